@@ -1,0 +1,74 @@
+//! The `rushlight` command. It uses nothing but the library's public API.
+
+mod args;
+mod bench;
+mod console;
+mod generate;
+mod info;
+mod sd_cli;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::{Parser, Subcommand};
+
+use crate::args::PictureArgs;
+use crate::console::Console;
+
+/// A fast diffusion engine. With no command, it reads a stable-diffusion.cpp (sd-cli) command line.
+#[derive(Parser)]
+#[command(version, args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Say what is being done, and how long each stage takes
+    #[arg(short, long, global = true)]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make a picture from a prompt
+    Txt2img(PictureArgs),
+    /// Redraw a picture (-i) to follow a prompt
+    Img2img(PictureArgs),
+    /// Time whole requests
+    Bench(bench::Args),
+    /// Say what a model file is and its defaults, or print a PNG's settings
+    Info(info::Args),
+    /// List the devices that models can run on
+    Devices,
+    /// What a line with no command stands for.
+    #[command(name = sd_cli::COMMAND, hide = true)]
+    SdCli(PictureArgs),
+}
+
+fn run(cli: Cli) -> Result<()> {
+    let console = Console::start(cli.verbose)?;
+    match cli.command {
+        Command::Txt2img(args) => {
+            ensure!(
+                args.request.init_img.is_none(),
+                "-i is for `rushlight img2img`: txt2img takes no starting picture"
+            );
+            generate::run(&args, &console)
+        }
+        Command::Img2img(args) => {
+            ensure!(args.request.init_img.is_some(), "img2img needs a starting picture: name one with -i");
+            generate::run(&args, &console)
+        }
+        Command::SdCli(args) => generate::run(&args, &console),
+        Command::Bench(args) => bench::run(&args, &console),
+        Command::Info(args) => info::describe(&args, &console),
+        Command::Devices => info::devices(),
+    }
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(sd_cli::parse(std::env::args_os().collect())) else { return ExitCode::SUCCESS };
+    match error.downcast_ref() {
+        Some(rushlight::Error::Setting { name, problem, .. }) => eprintln!("error: {}: {problem}", args::flag_of(name)),
+        _ => eprintln!("error: {error:#}"),
+    }
+    ExitCode::from(if matches!(error.downcast_ref(), Some(rushlight::Error::Cancelled)) { 130 } else { 1 })
+}

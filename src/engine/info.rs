@@ -1,0 +1,67 @@
+//! Describing a model.
+
+use std::collections::BTreeSet;
+
+use crate::error::Result;
+use crate::models::Defaults;
+use crate::pipeline::{Request, Settings};
+use crate::weights::{Checkpoint, Component, Part};
+
+/// What a model is.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ModelInfo {
+    /// The name of its file or folder.
+    pub name: String,
+    /// Its family, for people to read: "Stable Diffusion 1".
+    pub family: String,
+    /// Its networks.
+    pub parts: Vec<PartInfo>,
+    /// Widths and heights are rounded up to a multiple of this.
+    pub size_multiple: u32,
+    /// What a request gets where it sets nothing. The seed is not a default: without one a request's is random.
+    pub defaults: Settings,
+}
+
+/// One network of a model.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PartInfo {
+    /// What it does, for people to read: "denoiser", "VAE".
+    pub role: String,
+    /// The number of its weights.
+    pub parameters: u64,
+    /// Their size in memory.
+    pub bytes: u64,
+    /// The types that they are held in, such as "f16".
+    pub types: Vec<String>,
+    /// Tensors of its file that are neither used nor known to be needless.
+    pub unused_tensors: Vec<String>,
+}
+
+impl ModelInfo {
+    /// `checkpoint` must have been loaded, so that it knows which weights are used.
+    pub(super) fn new(name: String, checkpoint: &Checkpoint, defaults: &Defaults) -> Result<Self> {
+        Ok(Self {
+            name,
+            family: defaults.family.into(),
+            parts: checkpoint.parts.iter().map(|(&part, weights)| PartInfo::new(part, weights)).collect(),
+            size_multiple: defaults.multiple,
+            defaults: Settings::resolve(&Request::new("").seed(0), defaults)?,
+        })
+    }
+}
+
+impl PartInfo {
+    fn new(part: Part, component: &Component) -> Self {
+        let weights = component.used();
+        let types: BTreeSet<_> = weights.iter().filter_map(|weight| Some(weight.stored().ok()?.encoding)).collect();
+        Self {
+            role: part.to_string(),
+            parameters: weights.iter().map(|weight| weight.count() as u64).sum(),
+            bytes: weights.iter().map(|weight| weight.byte_len() as u64).sum(),
+            types: types.iter().map(ToString::to_string).collect(),
+            unused_tensors: component.unused().into_iter().map(String::from).collect(),
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Work in the background.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::task::{Context, Poll, Waker};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::worker::{self, Worker};
+use crate::error::{Error, Result};
+use crate::progress::{Monitor, Progress, lock};
+
+/// Work that is running in the background: poll it once a frame, wait for it, or `.await` it on any runtime.
+///
+/// Dropping a job cancels it. A job gives its result once, and after that [`Error::Cancelled`] to any wait.
+#[must_use = "dropping a job cancels it"]
+pub struct Job<T> {
+    shared: Arc<Shared<T>>,
+    /// Keeps the engine's thread alive, even if the engine is dropped first.
+    _worker: Option<Arc<Worker>>,
+    /// The thread of a job that has one to itself.
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared<T> {
+    monitor: Arc<Monitor>,
+    state: Mutex<State<T>>,
+    waker: Mutex<Option<Waker>>,
+    ended: Condvar,
+}
+
+enum State<T> {
+    Queued,
+    Running,
+    /// `None` once the result has been taken.
+    Ended(Option<Result<T>>),
+}
+
+impl<T> Shared<T> {
+    fn new() -> Arc<Self> {
+        let state = Mutex::new(State::Queued);
+        Arc::new(Self { monitor: Arc::default(), state, waker: Mutex::default(), ended: Condvar::new() })
+    }
+
+    /// Whether the job was still queued. Whoever is told so has to end it.
+    fn claim(&self) -> bool {
+        let mut state = lock(&self.state);
+        let queued = matches!(*state, State::Queued);
+        if queued {
+            *state = State::Running;
+        }
+        queued
+    }
+
+    fn end(&self, result: Result<T>) {
+        *lock(&self.state) = State::Ended(Some(result));
+        self.ended.notify_all();
+        let waker = lock(&self.waker).take();
+        waker.into_iter().for_each(Waker::wake);
+    }
+
+    fn run(&self, work: impl FnOnce(&Arc<Monitor>) -> Result<T>) {
+        if self.claim() {
+            let result = catch_unwind(AssertUnwindSafe(|| work(&self.monitor)));
+            self.end(result.unwrap_or_else(|_| Err(Error::Worker("it panicked, which is a bug in rushlight".into()))));
+        }
+    }
+}
+
+impl<T: Send + 'static> Job<T> {
+    /// Queues `work` on an engine's thread.
+    pub(super) fn on(worker: Arc<Worker>, work: impl FnOnce(&Arc<Monitor>) -> Result<T> + Send + 'static) -> Self {
+        let shared = Shared::new();
+        let theirs = shared.clone();
+        worker.submit(move || theirs.run(work)).unwrap_or_else(|error| shared.end(Err(error)));
+        Self { shared, _worker: Some(worker), thread: None }
+    }
+
+    /// Starts `work` on a thread of its own.
+    pub(super) fn alone(work: impl FnOnce(&Arc<Monitor>) -> Result<T> + Send + 'static) -> Self {
+        let shared = Shared::new();
+        let theirs = shared.clone();
+        let thread = worker::spawn(move || theirs.run(work)).map_err(|error| shared.end(Err(error))).ok();
+        Self { shared, _worker: None, thread }
+    }
+}
+
+impl<T> Job<T> {
+    /// The result, if the job has ended and the result has not been taken. Never waits.
+    pub fn poll(&mut self) -> Option<Result<T>> {
+        if let State::Ended(result) = &mut *lock(&self.shared.state) { result.take() } else { None }
+    }
+
+    /// Waits for the result.
+    pub fn wait(mut self) -> Result<T> {
+        loop {
+            if let Some(result) = self.wait_timeout(Duration::from_secs(3600)) {
+                self.thread.take().map(JoinHandle::join);
+                return result;
+            }
+        }
+    }
+
+    /// Waits for the result, but no longer than `timeout`.
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Result<T>> {
+        let running = |state: &mut State<T>| !matches!(state, State::Ended(_));
+        let waited = self.shared.ended.wait_timeout_while(lock(&self.shared.state), timeout, running);
+        match &mut *waited.unwrap_or_else(PoisonError::into_inner).0 {
+            State::Ended(result) => Some(result.take().unwrap_or(Err(Error::Cancelled))),
+            _ => None,
+        }
+    }
+
+    /// How far it has come.
+    pub fn progress(&self) -> Progress {
+        self.shared.monitor.progress()
+    }
+
+    /// Asks it to stop, and returns at once. It ends with [`Error::Cancelled`] within a fraction of one
+    /// operation, unless it finishes first.
+    pub fn cancel(&self) {
+        self.shared.monitor.cancel();
+        if self.shared.claim() {
+            self.shared.end(Err(Error::Cancelled));
+        }
+    }
+}
+
+impl<T> Future for Job<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        // Left before looking, so that an end in between is not missed.
+        *lock(&self.shared.waker) = Some(context.waker().clone());
+        self.wait_timeout(Duration::ZERO).map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl<T> Drop for Job<T> {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}
+
+impl<T> std::fmt::Debug for Job<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Job").field("progress", &self.progress()).finish()
+    }
+}

@@ -1,0 +1,52 @@
+//! A fast diffusion engine for games and apps.
+//!
+//! An [`Engine`] holds a model. Give it a [`Request`], and either wait for the [`Output`] or take a
+//! [`Job`] that runs in the background.
+//!
+//! ```
+//! # #[cfg(feature = "demo")] {
+//! use rushlight::{Engine, ModelSource, Request};
+//!
+//! let engine = Engine::builder(ModelSource::demo()).build()?; // or a path, or "owner/name" on the hub
+//! let request = Request::new("mossy cobblestone").steps(4).seed(7);
+//! let output = engine.generate(&request)?; // blocks
+//! assert_eq!(output.image().width(), 256);
+//!
+//! let mut job = engine.spawn(request); // returns at once; dropping the job cancels it
+//! let done = loop {
+//!     if let Some(done) = job.poll() {
+//!         break done?;
+//!     }
+//!     # std::thread::sleep(std::time::Duration::from_millis(5));
+//!     // Draw a frame.
+//! };
+//! assert_eq!(done.image(), output.image());
+//! # }
+//! # Ok::<(), rushlight::Error>(())
+//! ```
+
+mod engine;
+mod error;
+mod exec;
+#[cfg(test)]
+mod golden;
+pub mod models;
+mod ops;
+pub mod picture;
+mod pipeline;
+mod placement;
+mod plan;
+mod progress;
+mod sampling;
+mod text;
+mod weights;
+
+pub use engine::{Engine, EngineBuilder, Job, ModelInfo, Output, PartInfo, WeightType};
+pub use error::{Error, Result};
+pub use exec::OpTime;
+pub use pipeline::{Request, Settings, Tiling};
+pub use placement::{DeviceInfo, devices};
+pub use progress::{Progress, Stage};
+pub use sampling::{Prediction, Rng, Sampler, Scheduler};
+pub use weights::ModelSource;
+pub use {candle_core, candle_nn, image};

@@ -1,0 +1,121 @@
+//! The UNet's sizes.
+
+use serde::Deserialize;
+
+use super::config::{Config, PerLevel};
+use crate::error::Result;
+use crate::weights::Component;
+
+/// The sizes of a [`UNet`](super::UNet). The default is Stable Diffusion 1.5's.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default)]
+pub struct UNetConfig {
+    pub(super) in_channels: usize,
+    pub(super) out_channels: usize,
+    pub(super) block_out_channels: Vec<usize>,
+    pub(super) down_block_types: Vec<DownBlock>,
+    pub(super) up_block_types: Vec<UpBlock>,
+    pub(super) layers_per_block: usize,
+    pub(super) transformer_layers_per_block: PerLevel,
+    /// Despite its name, the number of heads.
+    pub(super) attention_head_dim: PerLevel,
+    pub(super) cross_attention_dim: usize,
+    pub(super) norm_num_groups: usize,
+    pub(super) norm_eps: f32,
+    /// The latent's side in training.
+    pub(super) sample_size: PerLevel,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+pub(super) enum DownBlock {
+    #[serde(rename = "DownBlock2D")]
+    Plain,
+    #[serde(rename = "CrossAttnDownBlock2D")]
+    Attending,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+pub(super) enum UpBlock {
+    #[serde(rename = "UpBlock2D")]
+    Plain,
+    #[serde(rename = "CrossAttnUpBlock2D")]
+    Attending,
+}
+
+impl Default for UNetConfig {
+    fn default() -> Self {
+        Self {
+            in_channels: 4,
+            out_channels: 4,
+            block_out_channels: vec![320, 640, 1280, 1280],
+            down_block_types: vec![DownBlock::Attending, DownBlock::Attending, DownBlock::Attending, DownBlock::Plain],
+            up_block_types: vec![UpBlock::Plain, UpBlock::Attending, UpBlock::Attending, UpBlock::Attending],
+            layers_per_block: 2,
+            transformer_layers_per_block: PerLevel::All(1),
+            attention_head_dim: PerLevel::All(8),
+            cross_attention_dim: 768,
+            norm_num_groups: 32,
+            norm_eps: 1e-5,
+            sample_size: PerLevel::All(64),
+        }
+    }
+}
+
+impl UNetConfig {
+    /// Reads the text of a diffusers `config.json`. Options that are not implemented are refused.
+    pub fn from_json(json: &str) -> Result<Self> {
+        Self::from_text(json)
+    }
+}
+
+impl Config for UNetConfig {
+    const FIXED: &[(&str, &str)] = &[
+        ("act_fn", "\"silu\""),
+        ("addition_embed_type", "null"),
+        ("attention_type", "\"default\""),
+        ("center_input_sample", "false"),
+        ("class_embed_type", "null"),
+        ("cross_attention_norm", "null"),
+        ("downsample_padding", "1"),
+        ("dual_cross_attention", "false"),
+        ("encoder_hid_dim", "null"),
+        ("flip_sin_to_cos", "true"),
+        ("freq_shift", "0"),
+        ("mid_block_scale_factor", "1"),
+        ("mid_block_type", "\"UNetMidBlock2DCrossAttn\""),
+        ("num_class_embeds", "null"),
+        ("only_cross_attention", "false"),
+        ("resnet_out_scale_factor", "1"),
+        ("resnet_skip_time_act", "false"),
+        ("resnet_time_scale_shift", "\"default\""),
+        ("time_cond_proj_dim", "null"),
+        ("time_embedding_act_fn", "null"),
+        ("time_embedding_type", "\"positional\""),
+        ("timestep_post_act", "null"),
+    ];
+
+    fn from_shapes(weights: &Component) -> Result<Self> {
+        let levels = 0..weights.count(|level| format!("down_blocks.{level}.resnets.0.conv1"));
+        let depth = |block: String| weights.count(|index| format!("{block}.attentions.0.transformer_blocks.{index}"));
+        let mut depths: Vec<usize> = levels.clone().map(|level| depth(format!("down_blocks.{level}"))).collect();
+        let down = |&depth: &usize| if depth > 0 { DownBlock::Attending } else { DownBlock::Plain };
+        let up = |&depth: &usize| if depth > 0 { UpBlock::Attending } else { UpBlock::Plain };
+        let (down_block_types, up_block_types) =
+            (depths.iter().map(down).collect(), depths.iter().rev().map(up).collect());
+        if let Some(last) = depths.last_mut() {
+            *last = depth("mid_block".into());
+        }
+        let widths = levels.map(|level| weights.length(&format!("down_blocks.{level}.resnets.0.conv1.bias"), 0));
+        Ok(Self {
+            in_channels: weights.length("conv_in.weight", 1)?,
+            out_channels: weights.length("conv_out.weight", 0)?,
+            block_out_channels: widths.collect::<Result<_>>()?,
+            down_block_types,
+            up_block_types,
+            layers_per_block: weights.count(|index| format!("down_blocks.0.resnets.{index}.conv1")),
+            transformer_layers_per_block: PerLevel::Each(depths),
+            cross_attention_dim: weights.length("mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight", 1)?,
+            ..Self::default()
+        })
+    }
+}

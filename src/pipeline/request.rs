@@ -1,0 +1,140 @@
+//! What a caller asks for.
+
+use std::sync::Arc;
+
+use image::DynamicImage;
+
+use crate::sampling::{Rng, Sampler, Scheduler};
+
+/// A picture to make. Whatever is not set comes from the model.
+///
+/// Values are checked when the request is run; each method states its limits.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Request {
+    pub(super) prompt: String,
+    pub(super) negative_prompt: String,
+    pub(super) literal: bool,
+    pub(super) width: Option<u32>,
+    pub(super) height: Option<u32>,
+    pub(super) steps: Option<u32>,
+    pub(super) guidance: Option<f32>,
+    pub(super) seed: Option<u64>,
+    pub(super) batch: Option<u32>,
+    pub(super) image: Option<Arc<DynamicImage>>,
+    pub(super) strength: Option<f32>,
+    pub(super) sampler: Option<Sampler>,
+    pub(super) scheduler: Option<Scheduler>,
+    pub(super) sigmas: Option<Vec<f64>>,
+    pub(super) eta: Option<f32>,
+    pub(super) extra_sample_args: String,
+    pub(super) rng: Rng,
+    pub(super) sampler_rng: Option<Rng>,
+    pub(super) clip_skip: Option<u32>,
+}
+
+impl Request {
+    /// The longest prompt, in bytes.
+    pub const MAX_PROMPT_BYTES: usize = 64 * 1024;
+
+    /// A request for `prompt`, which may weight its words: `(more)`, `[less]`, `(exactly:1.3)`.
+    /// `BREAK` starts a new chunk of 75 tokens, and a backslash makes a bracket plain.
+    pub fn new(prompt: impl Into<String>) -> Self {
+        Self { prompt: prompt.into(), ..Self::default() }
+    }
+
+    /// What to steer away from. It has no effect at a guidance of 1.
+    pub fn negative_prompt(self, prompt: impl Into<String>) -> Self {
+        Self { negative_prompt: prompt.into(), ..self }
+    }
+
+    /// Takes both prompts as plain text, with no syntax. Use this for anything that a player typed.
+    pub fn literal(self, literal: bool) -> Self {
+        Self { literal, ..self }
+    }
+
+    /// The size in pixels, each side from 1 to 16,384. It is rounded up to the model's multiple.
+    pub fn size(self, width: u32, height: u32) -> Self {
+        self.width(width).height(height)
+    }
+
+    /// The width alone. See [`Request::size`].
+    pub fn width(self, width: u32) -> Self {
+        Self { width: Some(width), ..self }
+    }
+
+    /// The height alone. See [`Request::size`].
+    pub fn height(self, height: u32) -> Self {
+        Self { height: Some(height), ..self }
+    }
+
+    /// The number of denoising steps, from 1 to 1,000.
+    pub fn steps(self, steps: u32) -> Self {
+        Self { steps: Some(steps), ..self }
+    }
+
+    /// The classifier-free guidance scale, from 0 to 100. At 1 the negative prompt is not run, which halves the work.
+    pub fn guidance(self, guidance: f32) -> Self {
+        Self { guidance: Some(guidance), ..self }
+    }
+
+    /// The seed. Without one it is random, and [`Settings::seed`](crate::Settings::seed) reports it.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// How many pictures to make, from 1 to 1,000. Picture `i` has the seed plus `i`.
+    pub fn batch(self, count: u32) -> Self {
+        Self { batch: Some(count), ..self }
+    }
+
+    /// A picture to start from. The result keeps its alpha and, unless a size is set, its size, rounded up.
+    pub fn image(self, image: impl Into<DynamicImage>) -> Self {
+        Self { image: Some(Arc::new(image.into())), ..self }
+    }
+
+    /// How much of the starting picture to redraw, from 0, which returns it, to 1. The default is 0.75.
+    pub fn strength(self, strength: f32) -> Self {
+        Self { strength: Some(strength), ..self }
+    }
+
+    /// The sampler.
+    pub fn sampler(self, sampler: Sampler) -> Self {
+        Self { sampler: Some(sampler), ..self }
+    }
+
+    /// The spacing of the noise levels.
+    pub fn scheduler(self, scheduler: Scheduler) -> Self {
+        Self { scheduler: Some(scheduler), ..self }
+    }
+
+    /// The noise levels themselves, falling, usually to 0. They replace the steps and the scheduler.
+    pub fn sigmas(self, sigmas: impl IntoIterator<Item = f64>) -> Self {
+        Self { sigmas: Some(sigmas.into_iter().collect()), ..self }
+    }
+
+    /// How much fresh noise the sampler adds at each step, from 0 to 10.
+    pub fn eta(self, eta: f32) -> Self {
+        Self { eta: Some(eta), ..self }
+    }
+
+    /// Settings of particular samplers and schedulers, as `key=value,key=value`.
+    pub fn extra_sample_args(self, pairs: impl Into<String>) -> Self {
+        Self { extra_sample_args: pairs.into(), ..self }
+    }
+
+    /// The generator of the noise.
+    pub fn rng(self, rng: Rng) -> Self {
+        Self { rng, ..self }
+    }
+
+    /// Another generator for the noise that the sampler adds.
+    pub fn sampler_rng(self, rng: Rng) -> Self {
+        Self { sampler_rng: Some(rng), ..self }
+    }
+
+    /// Which of CLIP's layers gives the prompt's encoding, counted from the end: 1 is the last.
+    pub fn clip_skip(self, layer: u32) -> Self {
+        Self { clip_skip: Some(layer), ..self }
+    }
+}

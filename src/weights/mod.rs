@@ -1,0 +1,40 @@
+//! From files to named weights.
+//!
+//! Nothing here reads a weight's values until asked: opening a model parses its headers and maps
+//! its files. Networks ask for weights by their diffusers names, whatever the file calls them.
+
+mod bytes;
+mod checkpoint;
+mod component;
+#[cfg(feature = "demo")]
+mod demo;
+mod encoding;
+mod file;
+mod folder;
+#[cfg(feature = "hub")]
+mod hub;
+mod names;
+mod params;
+mod pickle;
+mod safetensors;
+mod source;
+#[cfg(test)]
+mod tests;
+mod torch;
+mod weight;
+
+pub(crate) use bytes::Bytes;
+pub(crate) use checkpoint::{Checkpoint, Part};
+pub(crate) use component::Component;
+pub(crate) use encoding::Encoding;
+pub(crate) use params::Params;
+pub use source::ModelSource;
+pub(crate) use weight::{Stored, Weight};
+
+/// A file's tensors by name.
+type Tensors = std::collections::BTreeMap<String, Weight>;
+
+/// What a parser finds wrong with a file. The caller adds which file.
+type Parsed<T> = Result<T, String>;
+
+const CUT_SHORT: &str = "the file is cut short, or declares sizes beyond its end: download it again";
