@@ -102,6 +102,10 @@ impl Error {
         Self::Setting { name, problem: problem.to_string() }
     }
 
+    pub(crate) fn write<P: Display>(path: impl Into<PathBuf>) -> impl FnOnce(P) -> Self {
+        |problem| Self::Write { path: path.into(), problem: problem.to_string() }
+    }
+
     pub(crate) fn read(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
         |cause| Self::Read { path: path.into(), cause }
     }

@@ -25,6 +25,7 @@
 //! # Ok::<(), rushlight::Error>(())
 //! ```
 
+mod destination;
 mod engine;
 mod error;
 mod exec;
@@ -41,10 +42,11 @@ mod sampling;
 mod text;
 mod weights;
 
-pub use engine::{Engine, EngineBuilder, Job, ModelInfo, Output, PartInfo, WeightType};
+pub use engine::{Engine, EngineBuilder, Job, MaterialMaps, ModelInfo, Output, PartInfo, WeightType};
 pub use error::{Error, Result};
 pub use exec::OpTime;
-pub use pipeline::{Request, Settings, Tiling};
+pub use models::Task;
+pub use pipeline::{MaterialRequest, Request, Settings, Tiling};
 pub use placement::{DeviceInfo, devices};
 pub use progress::{Progress, Stage};
 pub use sampling::{Prediction, Rng, Sampler, Scheduler};

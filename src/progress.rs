@@ -3,6 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use image::RgbImage;
+
 use crate::error::{Error, Result};
 
 /// What a job is doing.
@@ -31,6 +33,9 @@ pub enum Stage {
     /// Turning latents into pictures. Counts tiles, over the whole batch.
     #[strum(to_string = "decoding")]
     Decoding,
+    /// Writing a converted model. Counts the bytes read.
+    #[strum(to_string = "converting")]
+    Converting,
 }
 
 /// How far a job has come within its current stage.
@@ -50,6 +55,7 @@ pub struct Progress {
 pub(crate) struct Monitor {
     cancelled: AtomicBool,
     progress: Mutex<Progress>,
+    preview: Mutex<Option<RgbImage>>,
 }
 
 impl Monitor {
@@ -68,6 +74,14 @@ impl Monitor {
 
     pub fn advance(&self, units: usize) {
         lock(&self.progress).done += units as u64;
+    }
+
+    pub fn show(&self, preview: RgbImage) {
+        *lock(&self.preview) = Some(preview);
+    }
+
+    pub fn take_preview(&self) -> Option<RgbImage> {
+        lock(&self.preview).take()
     }
 
     pub fn progress(&self) -> Progress {

@@ -1,47 +1,27 @@
 //! Choosing an engine's files and settings, and loading it.
 
-use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{Core, Engine, Job, ModelInfo, Worker};
+use super::{Adapters, Core, Engine, Job, ModelInfo, WeightType, Worker};
 use crate::error::Result;
-use crate::exec::cpu::Cpu;
+use crate::exec::cpu::{Cpu, CpuRun};
 use crate::models::{self, Defaults, Model};
 use crate::pipeline::{Tiling, in_range};
-use crate::placement;
+use crate::placement::{self, DeviceInfo};
 use crate::progress::{Monitor, Stage};
 use crate::sampling::Prediction;
-use crate::weights::{Checkpoint, Encoding, ModelSource, Part, Weight};
-
-/// The precision in which an engine holds its weights. On the CPU the arithmetic is always f32.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantNames)]
-#[strum(serialize_all = "lowercase")]
-#[non_exhaustive]
-pub enum WeightType {
-    /// Exact mode: f32 arithmetic throughout, on the weights as they are stored.
-    F32,
-    /// Wider matrices are rounded to f16 when they are loaded.
-    F16,
-    /// Wider matrices are rounded to bf16 when they are loaded.
-    Bf16,
-}
-
-impl WeightType {
-    fn encoding(self) -> Option<Encoding> {
-        match self {
-            Self::F32 => None,
-            Self::F16 => Some(Encoding::F16),
-            Self::Bf16 => Some(Encoding::Bf16),
-        }
-    }
-}
+use crate::weights::{Checkpoint, Conversion, Library, ModelSource, Part};
 
 /// The settings of an [`Engine`]. Start from [`Engine::builder`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct EngineBuilder {
     model: ModelSource,
-    parts: BTreeMap<Part, ModelSource>,
+    parts: Vec<(Part, ModelSource)>,
+    loras: Option<Library>,
+    inversions: Option<Library>,
+    taesd_preview_only: bool,
     backend: Option<String>,
     threads: Option<usize>,
     weight_type: Option<WeightType>,
@@ -51,8 +31,9 @@ pub struct EngineBuilder {
 
 impl EngineBuilder {
     pub(super) fn new(model: ModelSource) -> Self {
-        let parts = BTreeMap::new();
-        Self { model, parts, backend: None, threads: None, weight_type: None, prediction: None, tiling: None }
+        let (parts, loras, inversions, taesd_preview_only, backend, threads, weight_type, prediction, tiling) =
+            Default::default();
+        Self { model, parts, loras, inversions, taesd_preview_only, backend, threads, weight_type, prediction, tiling }
     }
 
     /// A VAE to use in place of the model's own.
@@ -70,8 +51,50 @@ impl EngineBuilder {
         self.part(Part::Denoiser, source.into())
     }
 
+    /// The larger CLIP text encoder of SDXL and SD3.
+    pub fn clip_g(self, source: impl Into<ModelSource>) -> Self {
+        self.part(Part::ClipG, source.into())
+    }
+
+    /// The T5 text encoder of FLUX.1 and SD3.
+    pub fn t5xxl(self, source: impl Into<ModelSource>) -> Self {
+        self.part(Part::T5, source.into())
+    }
+
+    /// The Qwen3 text encoder of FLUX.2 Klein.
+    pub fn llm(self, source: impl Into<ModelSource>) -> Self {
+        self.part(Part::Llm, source.into())
+    }
+
+    /// A ControlNet, for requests with a [control picture](crate::Request::control_image).
+    pub fn control_net(self, source: impl Into<ModelSource>) -> Self {
+        self.part(Part::ControlNet, source.into())
+    }
+
+    /// A tiny autoencoder, which stands in for the VAE and makes [previews](crate::Request::previews). It is
+    /// several times faster, and loses fine detail.
+    pub fn taesd(self, source: impl Into<ModelSource>) -> Self {
+        self.part(Part::Taesd, source.into())
+    }
+
+    /// Keeps the TAESD for previews, and the VAE for the finished pictures.
+    pub fn taesd_preview_only(self, only: bool) -> Self {
+        Self { taesd_preview_only: only, ..self }
+    }
+
+    /// The folder whose files, and whose subfolders' files, a prompt may name as `<lora:name:0.8>`.
+    pub fn lora_model_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self { loras: Some(Library(folder.into())), ..self }
+    }
+
+    /// The folder of textual inversions. A file's name, as a word in a prompt, stands for its learnt tokens.
+    pub fn embd_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self { inversions: Some(Library(folder.into())), ..self }
+    }
+
     fn part(mut self, part: Part, source: ModelSource) -> Self {
-        self.parts.insert(part, source);
+        self.parts.retain(|named| named.0 != part);
+        self.parts.push((part, source));
         self
     }
 
@@ -111,58 +134,109 @@ impl EngineBuilder {
         Job::alone(move |monitor| self.load(monitor))
     }
 
-    /// Finds out in the background what the model is. Its files are downloaded, but only their headers are read.
+    /// Finds out in the background what the model is. Its files are downloaded, but only their headers are
+    /// read, except that a Stable Diffusion 2 file has to be run once to tell which it is.
     pub fn inspect(self) -> Job<ModelInfo> {
         Job::alone(move |monitor| {
-            let checkpoint = self.open(monitor)?;
-            ModelInfo::new(self.model.name(), &checkpoint, &self.defaults(&*models::load(&checkpoint)?))
+            let ((_, cpu), checkpoint) = (self.device()?, self.open(monitor)?);
+            ModelInfo::new(self.model.name(), &checkpoint, &self.defaults(&models::load(&checkpoint)?, &cpu, monitor)?)
         })
     }
 
+    /// Writes the model's networks, in the background, to one `.gguf` or `.safetensors` file of the given
+    /// type. They need not make a whole model. Tensors that are never used are left out.
+    pub fn convert(self, weight_type: WeightType, path: impl Into<PathBuf>) -> Job<()> {
+        let path = path.into();
+        Job::alone(move |monitor| {
+            let (conversion, (_, cpu)) = (Conversion::to(&path, weight_type.encoding())?, self.device()?);
+            let checkpoint = self.open(monitor)?;
+            models::visit(&checkpoint)?;
+            warn_of_unused(&checkpoint);
+            cpu.install(|| conversion.write(&checkpoint, monitor))
+        })
+    }
+
+    fn device(&self) -> Result<(DeviceInfo, Cpu)> {
+        let device = placement::choose(self.backend.as_deref())?;
+        let threads = in_range("threads", self.threads.unwrap_or(device.cores - device.cores / 4), 1..=1024)?;
+        tracing::info!("running on {} ({}) with {threads} threads", device.name, device.description);
+        Ok((device, Cpu::new(threads)?))
+    }
+
     fn open(&self, monitor: &Arc<Monitor>) -> Result<Checkpoint> {
-        let mut checkpoint = self.model.open(&|part| !self.parts.contains_key(&part), monitor)?;
-        for (&part, source) in &self.parts {
-            checkpoint.parts.insert(part, source.open(&|found| found == part, monitor)?.into_part(part)?);
+        let mut checkpoint = self.model.open(&|part| self.parts.iter().all(|named| named.0 != part), monitor)?;
+        let open = |(part, source): &(Part, ModelSource)| {
+            Ok((*part, source.open(&|found| found == *part, monitor)?.into_part(*part)?))
+        };
+        let mut components = self.parts.iter().map(open).collect::<Result<Vec<_>>>()?;
+        // A file counts as what it is, whatever it was named as. But it displaces nothing that it was not named for.
+        components.sort_by_key(|(named, component)| component.part != *named);
+        for (named, component) in components {
+            if component.part != named {
+                let mistake = component.error(format!("this is a {}, not a {named}", component.part));
+                if checkpoint.parts.contains_key(&component.part) {
+                    return Err(mistake);
+                }
+                tracing::warn!("{mistake}, and is used as one");
+            }
+            checkpoint.parts.insert(component.part, component);
         }
         Ok(checkpoint)
     }
 
-    fn defaults(&self, model: &dyn Model) -> Defaults {
-        let mut defaults = model.defaults().clone();
+    fn defaults(&self, model: &Model, cpu: &Cpu, monitor: &Monitor) -> Result<Defaults> {
+        let mut defaults = model.defaults(&CpuRun::new(cpu, monitor))?;
         defaults.noise.prediction = self.prediction.unwrap_or(defaults.noise.prediction);
-        defaults
+        Ok(defaults)
     }
 
     fn load(self, monitor: &Arc<Monitor>) -> Result<Engine> {
-        let device = placement::choose(self.backend.as_deref())?;
-        let threads = in_range("threads", self.threads.unwrap_or(device.cores - device.cores / 4), 1..=1024)?;
+        let (device, cpu) = self.device()?;
         self.tiling.iter().try_for_each(Tiling::validate)?;
+        self.loras.iter().chain(&self.inversions).try_for_each(|library| library.entries().map(drop))?;
         let mut checkpoint = self.open(monitor)?;
         let mut model = models::load(&checkpoint)?;
-
-        let (cpu, encoding) = (Cpu::new(threads)?, self.weight_type.and_then(WeightType::encoding));
-        let weights = checkpoint.parts.values().flat_map(|component| component.used());
-        monitor.begin(Stage::Loading, weights.map(|weight| Weight::byte_len(&weight)).sum());
-        for component in checkpoint.parts.values_mut() {
-            if let unused @ [first, ..] = &component.unused()[..] {
-                tracing::warn!("{}: {} tensors are not used, such as {first}", component.label, unused.len());
-            }
-            cpu.install(|| component.prepare(encoding, monitor))?;
+        warn_of_unused(&checkpoint);
+        if self.inversions.is_some() && !checkpoint.parts.contains_key(&Part::Clip) {
+            tracing::warn!("textual inversions have no effect on a model without CLIP");
         }
-        if encoding.is_some() {
+
+        let weights = checkpoint.parts.values().flat_map(|component| component.used());
+        monitor.begin(Stage::Loading, weights.map(|(_, weight)| weight.byte_len()).sum());
+        let (encoding, mut converted) = (self.weight_type.map(WeightType::encoding), false);
+        for component in checkpoint.parts.values_mut() {
+            converted |= cpu.install(|| component.prepare(encoding, monitor))?;
+        }
+        if converted {
             model = models::load(&checkpoint)?;
         }
 
-        let defaults = self.defaults(&*model);
+        let defaults = self.defaults(&model, &cpu, monitor)?;
         let info = ModelInfo::new(self.model.name(), &checkpoint, &defaults)?;
-        tracing::info!(
-            "{} is {}; it runs on {} ({}) with {threads} threads",
-            info.name,
-            info.family,
-            device.name,
-            device.description
-        );
-        let core = Core { model, defaults, info, device, cpu, tiling: self.tiling, prompts: Default::default() };
+        tracing::info!("{} is {}", info.name, info.family);
+        let Self { tiling, inversions, taesd_preview_only, .. } = self;
+        let (adapters, prompts) = (Adapters { library: self.loras, last: Default::default() }, Default::default());
+        let core = Core {
+            checkpoint,
+            model,
+            adapters,
+            inversions,
+            taesd_preview_only,
+            defaults,
+            info,
+            device,
+            cpu,
+            tiling,
+            prompts,
+        };
         Ok(Engine { core: Arc::new(core), worker: Arc::new(Worker::start()?) })
+    }
+}
+
+fn warn_of_unused(checkpoint: &Checkpoint) {
+    for component in checkpoint.parts.values() {
+        if let unused @ [first, ..] = &component.unused()[..] {
+            tracing::warn!("{}: {} tensors are not used, such as {first}", component.label, unused.len());
+        }
     }
 }

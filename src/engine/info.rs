@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::error::Result;
-use crate::models::Defaults;
+use crate::models::{Defaults, Task};
 use crate::pipeline::{Request, Settings};
 use crate::weights::{Checkpoint, Component, Part};
 
@@ -15,6 +15,8 @@ pub struct ModelInfo {
     pub name: String,
     /// Its family, for people to read: "Stable Diffusion 1".
     pub family: String,
+    /// What it is for.
+    pub task: Task,
     /// Its networks.
     pub parts: Vec<PartInfo>,
     /// Widths and heights are rounded up to a multiple of this.
@@ -45,22 +47,24 @@ impl ModelInfo {
         Ok(Self {
             name,
             family: defaults.family.into(),
+            task: defaults.task,
             parts: checkpoint.parts.iter().map(|(&part, weights)| PartInfo::new(part, weights)).collect(),
             size_multiple: defaults.multiple,
-            defaults: Settings::resolve(&Request::new("").seed(0), defaults)?,
+            defaults: Settings::fill(&Request::new("").seed(0), defaults)?,
         })
     }
 }
 
 impl PartInfo {
     fn new(part: Part, component: &Component) -> Self {
-        let weights = component.used();
-        let types: BTreeSet<_> = weights.iter().filter_map(|weight| Some(weight.stored().ok()?.encoding)).collect();
+        let weights: Vec<_> = component.used().into_iter().map(|(_, weight)| weight).collect();
+        let types: BTreeSet<_> =
+            weights.iter().filter_map(|weight| Some(weight.stored().ok()?.encoding.to_string())).collect();
         Self {
             role: part.to_string(),
             parameters: weights.iter().map(|weight| weight.count() as u64).sum(),
             bytes: weights.iter().map(|weight| weight.byte_len() as u64).sum(),
-            types: types.iter().map(ToString::to_string).collect(),
+            types: types.into_iter().collect(),
             unused_tensors: component.unused().into_iter().map(String::from).collect(),
         }
     }

@@ -117,6 +117,12 @@ impl<T> Job<T> {
         self.shared.monitor.progress()
     }
 
+    /// The newest glimpse of the unfinished picture, if there has been one since the last call.
+    /// See [`Request::previews`](crate::Request::previews).
+    pub fn preview(&mut self) -> Option<image::RgbImage> {
+        self.shared.monitor.take_preview()
+    }
+
     /// Asks it to stop, and returns at once. It ends with [`Error::Cancelled`] within a fraction of one
     /// operation, unless it finishes first.
     pub fn cancel(&self) {

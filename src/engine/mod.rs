@@ -1,26 +1,34 @@
 //! The public face: an engine, how it is built, its jobs and their results.
 
+mod adapters;
 mod builder;
 mod info;
 mod job;
+mod maps;
 mod output;
+mod weight_type;
 mod worker;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-pub use builder::{EngineBuilder, WeightType};
+pub use builder::EngineBuilder;
 pub use info::{ModelInfo, PartInfo};
 pub use job::Job;
+pub use maps::MaterialMaps;
 pub use output::Output;
+pub use weight_type::WeightType;
 
+use self::adapters::{Adapted, Adapters};
 use self::worker::Worker;
 use crate::error::Result;
+use crate::exec::OpTime;
 use crate::exec::cpu::{Cpu, CpuRun};
 use crate::models::{Defaults, Model};
-use crate::pipeline::{Pipeline, PromptCache, Request, Tiling};
+use crate::pipeline::{MaterialRequest, Pipeline, PromptCache, Request, Tiling};
 use crate::placement::DeviceInfo;
-use crate::progress::Monitor;
-use crate::weights::ModelSource;
+use crate::progress::{Monitor, Stage, lock};
+use crate::weights::{Checkpoint, Component, Library, ModelSource};
 
 /// A loaded model, with the threads that run it.
 ///
@@ -33,7 +41,11 @@ pub struct Engine {
 }
 
 struct Core {
-    model: Box<dyn Model>,
+    checkpoint: Checkpoint,
+    model: Model,
+    adapters: Adapters,
+    inversions: Option<Library>,
+    taesd_preview_only: bool,
     /// The model's, with the builder's overrides.
     defaults: Defaults,
     info: ModelInfo,
@@ -41,6 +53,12 @@ struct Core {
     cpu: Cpu,
     tiling: Option<Tiling>,
     prompts: PromptCache,
+}
+
+#[derive(Clone, Debug)]
+struct Timings {
+    stages: Vec<(Stage, Duration)>,
+    ops: Vec<OpTime>,
 }
 
 impl Engine {
@@ -60,6 +78,20 @@ impl Engine {
         Job::on(self.worker.clone(), move |monitor| core.generate(&request, monitor))
     }
 
+    /// Estimates a picture's material maps with a Marigold model, and waits for them.
+    pub fn materials(&self, request: &MaterialRequest) -> Result<MaterialMaps> {
+        self.spawn_materials(request.clone()).wait()
+    }
+
+    /// Queues a request for material maps, and returns at once.
+    pub fn spawn_materials(&self, request: MaterialRequest) -> Job<MaterialMaps> {
+        let core = self.core.clone();
+        Job::on(self.worker.clone(), move |monitor| {
+            core.run(None, monitor, |pipeline| pipeline.materials(&request))
+                .map(|(maps, timings)| MaterialMaps::new(maps, timings))
+        })
+    }
+
     /// What the model is, and its defaults.
     pub fn model(&self) -> &ModelInfo {
         &self.core.info
@@ -73,24 +105,46 @@ impl Engine {
     /// Forgets the encodings of recent prompts, which the engine otherwise keeps and reuses.
     pub fn forget_prompts(&self) {
         self.core.prompts.clear();
+        lock(&self.core.adapters.last).iter().flat_map(|adapted| &adapted.prompts).for_each(PromptCache::clear);
     }
 }
 
 impl Core {
-    fn generate(&self, request: &Request, monitor: &Monitor) -> Result<Output> {
-        let device = CpuRun::new(&self.cpu, monitor);
+    fn generate(&self, request: &Request, monitor: &Arc<Monitor>) -> Result<Output> {
+        request.validate()?;
+        let adapted = self.adapters.apply(&self.checkpoint, request, monitor)?;
+        let ((images, settings), timings) =
+            self.run(adapted.as_deref(), monitor, |pipeline| pipeline.generate(request))?;
+        Ok(Output { images, settings, model: self.info.name.clone(), timings })
+    }
+
+    fn run<T>(
+        &self,
+        adapted: Option<&Adapted>,
+        monitor: &Monitor,
+        work: impl FnOnce(&mut Pipeline) -> Result<T>,
+    ) -> Result<(T, Timings)> {
+        let (device, model) = (CpuRun::new(&self.cpu, monitor), adapted.map_or(&self.model, |adapted| &adapted.model));
         let mut pipeline = Pipeline {
-            model: &*self.model,
+            model,
             defaults: &self.defaults,
+            coder: model.codec.coder(self.taesd_preview_only)?,
             tiling: self.tiling.as_ref(),
-            prompts: &self.prompts,
+            prompts: adapted.and_then(|adapted| adapted.prompts.as_ref()).unwrap_or(&self.prompts),
+            inversions: self.inversions.as_ref(),
+            text_done: &|| {
+                self.checkpoint
+                    .parts
+                    .values()
+                    .filter(|weights| weights.part.encodes_text())
+                    .for_each(Component::release)
+            },
             device: &device,
             monitor,
             times: Vec::new(),
         };
-        let (images, settings) = pipeline.generate(request)?;
-        let stage_times = pipeline.times;
-        Ok(Output { images, settings, model: self.info.name.clone(), stage_times, op_times: device.into_profile() })
+        let result = work(&mut pipeline)?;
+        Ok((result, Timings { stages: pipeline.times, ops: device.into_profile() }))
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use image::DynamicImage;
 
+use super::Timings;
 use crate::error::{Error, Result};
 use crate::exec::OpTime;
 use crate::picture;
@@ -17,8 +18,7 @@ pub struct Output {
     pub(super) images: Vec<DynamicImage>,
     pub(super) settings: Settings,
     pub(super) model: String,
-    pub(super) stage_times: Vec<(Stage, Duration)>,
-    pub(super) op_times: Vec<OpTime>,
+    pub(super) timings: Timings,
 }
 
 impl Output {
@@ -44,12 +44,12 @@ impl Output {
 
     /// The time of each stage, in order.
     pub fn stage_times(&self) -> &[(Stage, Duration)] {
-        &self.stage_times
+        &self.timings.stages
     }
 
     /// The time of each operation, the slowest first.
     pub fn op_times(&self) -> &[OpTime] {
-        &self.op_times
+        &self.timings.ops
     }
 
     /// Saves picture `index` as [`picture::save`] does, with its [`parameters`](Output::parameters).
@@ -66,6 +66,8 @@ impl Output {
             if text.contains([',', ':', '"', '\n']) { serde_json::json!(text).to_string() } else { text.into() }
         };
         let sigmas = || s.sigmas.iter().map(f64::to_string).collect::<Vec<_>>().join(",");
+        let loras =
+            || s.loras.iter().map(|(name, strength)| format!("{name}:{strength}")).collect::<Vec<_>>().join(",");
         let fields = [
             ("Steps", Some(s.steps.to_string())),
             ("Sampler", Some(s.sampler.to_string())),
@@ -75,7 +77,11 @@ impl Output {
             ("Size", Some(format!("{}x{}", s.width, s.height))),
             ("Model", Some(self.model.clone())),
             ("Denoising strength", s.strength.map(|strength| strength.to_string())),
-            ("Clip skip", Some(s.clip_skip.to_string())),
+            ("Clip skip", s.clip_skip.map(|layer| layer.to_string())),
+            ("Guidance", s.distilled_guidance.map(|guidance| guidance.to_string())),
+            ("Flow shift", s.flow_shift.map(|shift| shift.to_string())),
+            ("Control strength", s.control_strength.map(|strength| strength.to_string())),
+            ("LoRAs", (!s.loras.is_empty()).then(loras)),
             ("Eta", Some(s.eta.to_string())),
             ("RNG", Some(s.rng.to_string())),
             ("Sampler RNG", (s.sampler_rng != s.rng).then(|| s.sampler_rng.to_string())),

@@ -1,7 +1,7 @@
 //! Blocks that several networks share.
 
 use crate::error::Result;
-use crate::ops::{Array, Conv, GroupNorm, Heads, Linear, Ops};
+use crate::ops::{Activation, Array, Conv, Finish, GroupNorm, Heads, Linear, Ops};
 use crate::weights::Params;
 
 /// The residual block of Ho et al. 2020, appendix B.
@@ -67,4 +67,66 @@ pub(super) fn sinusoids(value: f64, width: usize) -> Array {
     let angle = |i: usize| value * 10_000f64.powf(-(i as f64) / half as f64);
     let wave = |i: usize| if i < half { angle(i).cos() } else { angle(i - half).sin() };
     Array::new(&[1, width], (0..width).map(|i| wave(i) as f32).collect())
+}
+
+/// The operand of [`Ops::rope`]. A position has a coordinate for each axis, and `axes` says how many features each turns.
+pub(super) fn turns(positions: impl Iterator<Item = Vec<usize>>, axes: &[usize], theta: f64) -> Array {
+    let (mut data, size) = (Vec::new(), axes.iter().map(|features| features / 2 * 2).sum());
+    for position in positions {
+        let along = |(&at, &features): (&usize, &usize)| {
+            (0..features / 2).map(move |pair| at as f64 * theta.powf(-2.0 * pair as f64 / features as f64))
+        };
+        let angles = position.iter().zip(axes).flat_map(along);
+        data.extend(angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value as f32));
+    }
+    Array::new(&[data.len() / usize::max(size, 1), size], data)
+}
+
+/// Two layers with a SiLU between them, which turn a timestep or the like into features.
+#[derive(Debug)]
+pub(super) struct Embedder([Linear; 2]);
+
+impl Embedder {
+    pub fn load(params: &Params, width: usize, biased: bool) -> Result<Self> {
+        let first = Linear::load_if(biased, &params.at("linear_1"), params.length("linear_1.weight", 1)?, width)?;
+        Ok(Self([first, Linear::load_if(biased, &params.at("linear_2"), width, width)?]))
+    }
+
+    pub fn inputs(&self) -> usize {
+        self.0[0].weight.dims()[1]
+    }
+
+    /// The embedding of `x`, added to `others`.
+    pub fn forward<T: Ops>(&self, x: &T, others: Option<&T>) -> Result<T> {
+        let h = x.linear_then(&self.0[0], Finish::activate(Activation::Silu))?;
+        h.linear_then(&self.0[1], Finish { addend: others, ..Finish::none() })
+    }
+}
+
+/// A gated feed-forward layer (Shazeer 2020).
+#[derive(Debug)]
+pub(super) struct GatedMlp {
+    pub gate: Linear,
+    pub value: Linear,
+    pub contract: Linear,
+    pub activation: Activation,
+}
+
+impl GatedMlp {
+    /// One without biases. `names` are those of the gate, the value and the contraction.
+    pub fn load(params: &Params, names: [&str; 3], width: usize, activation: Activation) -> Result<Self> {
+        let [gate, value, contract] = names.map(|name| params.at(name));
+        let wide = contract.length("weight", 1)?;
+        Ok(Self {
+            gate: Linear::load_unbiased(&gate, width, wide)?,
+            value: Linear::load_unbiased(&value, width, wide)?,
+            contract: Linear::load_unbiased(&contract, wide, width)?,
+            activation,
+        })
+    }
+
+    pub fn forward<T: Ops>(&self, x: &T, residual: &T) -> Result<T> {
+        x.linear_then(&self.gate, Finish::activate(self.activation).times(&x.linear(&self.value)?))?
+            .linear_add(&self.contract, residual)
+    }
 }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::blocks::Attention;
 use super::config::Config;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::ops::{Activation, Finish, Heads, Linear, Norm, Ops};
 use crate::weights::{Component, Params, Weight};
 
@@ -18,7 +18,7 @@ pub struct ClipConfig {
     max_position_embeddings: usize,
     pub(super) hidden_size: usize,
     intermediate_size: usize,
-    num_hidden_layers: usize,
+    pub(super) num_hidden_layers: usize,
     num_attention_heads: usize,
     hidden_act: String,
     layer_norm_eps: f32,
@@ -68,8 +68,8 @@ impl Config for ClipConfig {
 /// CLIP's text encoder.
 #[derive(Debug)]
 pub struct Clip {
-    tokens: Weight,
-    positions: Weight,
+    pub(super) tokens: Weight,
+    pub(super) positions: Weight,
     layers: Vec<Layer>,
     final_norm: Norm,
 }
@@ -82,8 +82,10 @@ impl Clip {
 
     /// Encodes whole-number `ids`, `[batch, tokens]`, as `[batch, tokens, width]`.
     pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        let positions = Tensor::arange(0, ids.dims2()?.1 as u32, ids.device())?.broadcast_as(ids.shape())?;
-        self.normalise(&self.hidden(ids, &positions, 1)?)
+        let ((batch, len), device) = (ids.dims2()?, ids.device());
+        let tokens = self.tokens.tensor(device)?.index_select(&ids.flatten_all()?, 0)?.reshape((batch, len, ()))?;
+        let layers = self.layers(tokens.broadcast_add(&self.positions.rows(0..len)?.tensor(device)?)?)?;
+        self.normalise(&layers[self.layers.len()])
     }
 
     pub(super) fn load(config: &ClipConfig, params: &Params) -> Result<Self> {
@@ -97,14 +99,13 @@ impl Clip {
         })
     }
 
-    /// The output of the layer that is `skip` from the end, the last being 1.
-    pub(super) fn hidden<T: Ops>(&self, ids: &T, positions: &T, skip: usize) -> Result<T> {
-        let count = self.layers.len();
-        if skip > count {
-            return Err(Error::setting("clip_skip", format!("{skip} is more than the text encoder's {count} layers")));
+    /// The tokens' and positions' embeddings, and then each layer's output.
+    pub(super) fn layers<T: Ops>(&self, embedded: T) -> Result<Vec<T>> {
+        let mut outputs = vec![embedded];
+        for (index, layer) in self.layers.iter().enumerate() {
+            outputs.push(layer.forward(&outputs[index])?);
         }
-        let embedded = ids.gather(&self.tokens)?.add(&positions.gather(&self.positions)?)?;
-        self.layers[..count + 1 - skip].iter().try_fold(embedded, |x, layer| layer.forward(&x))
+        Ok(outputs)
     }
 
     pub(super) fn normalise<T: Ops>(&self, hidden: &T) -> Result<T> {

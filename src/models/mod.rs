@@ -21,15 +21,30 @@
 
 mod blocks;
 mod clip;
+mod clip_encoder;
+mod codec;
 mod config;
-mod family;
-mod stable_diffusion;
+mod control_net;
+mod families;
+mod flux;
+mod joint;
+mod mmdit;
+mod model;
+mod qwen3;
+mod t5;
+mod taesd;
+#[cfg(test)]
+mod tests;
 mod unet;
+mod unet_blocks;
 mod unet_config;
 mod vae;
 
 pub use clip::{Clip, ClipConfig};
-pub(crate) use family::{Condition, Defaults, Denoiser, Model, load};
+pub(crate) use codec::{Codec, Coder};
+pub(crate) use families::{load, visit};
+pub use model::Task;
+pub(crate) use model::{Condition, Defaults, Denoiser, Guides, Model, Predictor, TextEncoder};
 pub use unet::UNet;
 pub use unet_config::UNetConfig;
 pub use vae::{Vae, VaeConfig};

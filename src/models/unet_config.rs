@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::config::{Config, PerLevel};
 use crate::error::Result;
-use crate::weights::Component;
+use crate::weights::{Component, Part};
 
 /// The sizes of a [`UNet`](super::UNet). The default is Stable Diffusion 1.5's.
 #[derive(Clone, Debug, Deserialize)]
@@ -22,6 +22,8 @@ pub struct UNetConfig {
     pub(super) cross_attention_dim: usize,
     pub(super) norm_num_groups: usize,
     pub(super) norm_eps: f32,
+    /// Present in SDXL, whose timestep features also take in a vector.
+    pub(super) addition_embed_type: Option<String>,
     /// The latent's side in training.
     pub(super) sample_size: PerLevel,
 }
@@ -56,6 +58,7 @@ impl Default for UNetConfig {
             cross_attention_dim: 768,
             norm_num_groups: 32,
             norm_eps: 1e-5,
+            addition_embed_type: None,
             sample_size: PerLevel::All(64),
         }
     }
@@ -71,7 +74,9 @@ impl UNetConfig {
 impl Config for UNetConfig {
     const FIXED: &[(&str, &str)] = &[
         ("act_fn", "\"silu\""),
-        ("addition_embed_type", "null"),
+        ("addition_embed_type", "\"text_time\""),
+        ("controlnet_conditioning_channel_order", "\"rgb\""),
+        ("global_pool_conditions", "false"),
         ("attention_type", "\"default\""),
         ("center_input_sample", "false"),
         ("class_embed_type", "null"),
@@ -106,15 +111,25 @@ impl Config for UNetConfig {
             *last = depth("mid_block".into());
         }
         let widths = levels.map(|level| weights.length(&format!("down_blocks.{level}.resnets.0.conv1.bias"), 0));
+        let widths: Vec<usize> = widths.collect::<Result<_>>()?;
+        let context = weights.length("mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight", 1)?;
+        let extra_large = weights.has("add_embedding.linear_1");
         Ok(Self {
             in_channels: weights.length("conv_in.weight", 1)?,
-            out_channels: weights.length("conv_out.weight", 0)?,
-            block_out_channels: widths.collect::<Result<_>>()?,
+            // A ControlNet has no way up.
+            out_channels: if weights.part == Part::ControlNet { 0 } else { weights.length("conv_out.weight", 0)? },
             down_block_types,
             up_block_types,
             layers_per_block: weights.count(|index| format!("down_blocks.0.resnets.{index}.conv1")),
             transformer_layers_per_block: PerLevel::Each(depths),
-            cross_attention_dim: weights.length("mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight", 1)?,
+            // No shape shows the heads. Stable Diffusion 1 has eight, and its successors, with wider contexts, have heads of 64.
+            attention_head_dim: PerLevel::Each(
+                widths.iter().map(|width| if context < 1024 { 8 } else { width / 64 }).collect(),
+            ),
+            block_out_channels: widths,
+            cross_attention_dim: context,
+            addition_embed_type: extra_large.then(|| "text_time".into()),
+            sample_size: PerLevel::All(if extra_large { 128 } else { 64 }),
             ..Self::default()
         })
     }

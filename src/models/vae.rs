@@ -9,7 +9,7 @@ use super::config::Config;
 use crate::error::Result;
 use crate::ops::reference::{channels_first, channels_last};
 use crate::ops::{Conv, GroupNorm, Heads, Linear, Ops};
-use crate::weights::{Component, Params};
+use crate::weights::{Component, Params, Weight};
 
 const EPS: f32 = 1e-6;
 
@@ -23,8 +23,9 @@ pub struct VaeConfig {
     norm_num_groups: usize,
     use_quant_conv: bool,
     use_post_quant_conv: bool,
-    /// What latents are multiplied by for the denoiser, if the file says.
+    /// How latents are scaled and shifted for the denoiser, if the file says.
     pub(super) scaling_factor: Option<f32>,
+    pub(super) shift_factor: Option<f32>,
 }
 
 impl Default for VaeConfig {
@@ -37,6 +38,7 @@ impl Default for VaeConfig {
             use_quant_conv: true,
             use_post_quant_conv: true,
             scaling_factor: None,
+            shift_factor: None,
         }
     }
 }
@@ -78,10 +80,12 @@ impl Config for VaeConfig {
 /// The autoencoder of Stable Diffusion. Its latents are as it was trained, without the denoiser's scaling.
 #[derive(Debug)]
 pub struct Vae {
-    encoder: Coder,
+    encoder: Half,
     to_moments: Option<Linear>,
     from_latent: Option<Linear>,
-    decoder: Coder,
+    decoder: Half,
+    /// FLUX.2's: the mean and the variance of each channel of a 2×2 patch.
+    pub(super) statistics: Option<[Weight; 2]>,
 }
 
 impl Vae {
@@ -102,17 +106,17 @@ impl Vae {
     }
 
     /// Pixels to a latent cell, along each side.
-    pub(crate) fn scale(&self) -> usize {
+    pub(super) fn scale(&self) -> usize {
         1 << (self.decoder.levels.len() - 1)
     }
 
-    pub(crate) fn moments<T: Ops>(&self, pixels: &T) -> Result<T> {
+    pub(super) fn moments<T: Ops>(&self, pixels: &T) -> Result<T> {
         let encoder = &self.encoder;
         let x = encoder.finish(&encoder.middle(&encoder.resample(pixels.conv(&encoder.conv_in)?)?)?)?;
         self.to_moments.iter().try_fold(x, |x, layer| x.linear(layer))
     }
 
-    pub(crate) fn pixels<T: Ops>(&self, latent: &T) -> Result<T> {
+    pub(super) fn pixels<T: Ops>(&self, latent: &T) -> Result<T> {
         let (decoder, x) =
             (&self.decoder, self.from_latent.iter().try_fold(latent.clone(), |x, layer| x.linear(layer))?);
         decoder.finish(&decoder.resample(decoder.middle(&x.conv(&decoder.conv_in)?)?)?)
@@ -120,12 +124,15 @@ impl Vae {
 
     pub(super) fn load(config: &VaeConfig, params: &Params) -> Result<Self> {
         let channels = config.latent_channels;
+        let statistic = |name| params.get(name, &[4 * channels]);
+        let statistics = || -> Result<_> { Ok([statistic("bn.running_mean")?, statistic("bn.running_var")?]) };
         let square = |name, width| Linear::load(&params.at(name), width, width);
         Ok(Self {
-            encoder: Coder::load(config, &params.at("encoder"), Direction::Down)?,
+            encoder: Half::load(config, &params.at("encoder"), Direction::Down)?,
             to_moments: config.use_quant_conv.then(|| square("quant_conv", 2 * channels)).transpose()?,
             from_latent: config.use_post_quant_conv.then(|| square("post_quant_conv", channels)).transpose()?,
-            decoder: Coder::load(config, &params.at("decoder"), Direction::Up)?,
+            decoder: Half::load(config, &params.at("decoder"), Direction::Up)?,
+            statistics: params.contains("bn.running_mean").then(statistics).transpose()?,
         })
     }
 }
@@ -138,7 +145,7 @@ enum Direction {
 
 /// The encoder or the decoder. They have the same parts, in opposite order.
 #[derive(Debug)]
-struct Coder {
+struct Half {
     conv_in: Conv,
     levels: Vec<(Vec<ResBlock>, Option<Conv>)>,
     middle: Vec<ResBlock>,
@@ -148,7 +155,7 @@ struct Coder {
     conv_out: Conv,
 }
 
-impl Coder {
+impl Half {
     fn load(config: &VaeConfig, params: &Params, direction: Direction) -> Result<Self> {
         let (mut widths, groups) = (config.block_out_channels.clone(), config.norm_num_groups);
         let deepest =

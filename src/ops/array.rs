@@ -1,6 +1,7 @@
 //! Values on the host, between networks.
 
 use crate::error::{Error, Result};
+use crate::weights::Weight;
 
 /// A row-major f32 array. Latents and pictures pass between the stages in these.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,10 +25,38 @@ impl Array {
         Ok(Self::new(dims, data))
     }
 
-    /// Token ids or positions as `[1, count]`. f32 holds every whole number up to 2²⁴.
-    pub fn indices(ids: impl IntoIterator<Item = u32>) -> Self {
-        let data: Vec<f32> = ids.into_iter().map(|id| id as f32).collect();
-        Self::new(&[1, data.len()], data)
+    /// Some rows of a table, as `[1, rows, width]`. Tables stay on the host, since a request reads few rows of one.
+    pub fn lookup(table: &Weight, rows: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let data = rows.into_iter().map(|row| table.rows(row..row + 1)?.to_vec()).collect::<Result<Vec<_>>>()?;
+        Ok(Self::new(&[1, data.len(), table.columns()], data.concat()))
+    }
+
+    pub fn filled(dims: &[usize], value: f32) -> Self {
+        Self::new(dims, vec![value; dims.iter().product()])
+    }
+
+    pub fn reshaped(self, dims: &[usize]) -> Self {
+        Self::new(dims, self.data)
+    }
+
+    /// The same array `count` times along its first axis.
+    pub fn repeated(&self, count: usize) -> Self {
+        Self::concat(vec![self; count], 0)
+    }
+
+    /// Pictures with each 2×2 patch as one position, ordered by channel, row and column. An odd side is padded with zeros.
+    pub fn to_patches(&self) -> Self {
+        let [batch, height, width, channels] = [0, 1, 2, 3].map(|axis| self.dims[axis]);
+        let mut patches = Self::filled(&[batch, height.div_ceil(2), width.div_ceil(2), 4 * channels], 0.0);
+        patch_places(&self.dims, [4, 1]).zip(&self.data).for_each(|(place, value)| patches.data[place] = *value);
+        patches
+    }
+
+    /// The inverse of [`Array::to_patches`], for pictures of `size`. `channels_last` orders a patch by row, column and channel.
+    pub fn unpatched(&self, [height, width]: [usize; 2], channels_last: bool) -> Self {
+        let dims = [self.dims[0], height, width, self.width() / 4];
+        let places = patch_places(&dims, if channels_last { [1, dims[3]] } else { [4, 1] });
+        Self::new(&dims, places.map(|place| self.data[place]).collect())
     }
 
     /// Joins one or more arrays that differ at most along `axis`.
@@ -50,7 +79,7 @@ impl Array {
     }
 
     /// Reads one picture from planes, the order in which noise is drawn, as `[1, height, width, channels]`.
-    pub fn from_planes(planes: &[f32], height: usize, width: usize) -> Self {
+    pub fn from_planes(planes: &[f32], [height, width]: [usize; 2]) -> Self {
         Self::new(&[1, height, width, planes.len() / (height * width)], transpose(planes, height * width))
     }
 
@@ -80,6 +109,16 @@ impl Array {
     pub fn finite(self, stage: &'static str) -> Result<Self> {
         if self.is_finite() { Ok(self) } else { Err(Error::NotFinite { stage }) }
     }
+}
+
+/// Where each value of pictures of these `dims` lies among their patches, given the strides of a channel and of a corner.
+fn patch_places(dims: &[usize], [channel, corner]: [usize; 2]) -> impl Iterator<Item = usize> {
+    let [batch, height, width, channels] = [0, 1, 2, 3].map(|axis| dims[axis]);
+    (0..batch * height * width).flat_map(move |pixel| {
+        let (picture, y, x) = (pixel / (height * width), pixel / width % height, pixel % width);
+        let patch = (picture * height.div_ceil(2) + y / 2) * width.div_ceil(2) + x / 2;
+        (0..channels).map(move |c| patch * 4 * channels + c * channel + (y % 2 * 2 + x % 2) * corner)
+    })
 }
 
 fn transpose(matrix: &[f32], columns: usize) -> Vec<f32> {

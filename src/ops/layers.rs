@@ -20,16 +20,18 @@ impl Linear {
         Ok(Self { weight: params.get("weight", &[outputs, inputs])?, bias: None })
     }
 
+    pub fn load_if(biased: bool, params: &Params, inputs: usize, outputs: usize) -> Result<Self> {
+        if biased { Self::load(params, inputs, outputs) } else { Self::load_unbiased(params, inputs, outputs) }
+    }
+
     /// Cuts a fused layer into equal shares of its outputs, without copying.
-    pub fn split<const N: usize>(&self) -> Result<[Self; N]> {
-        let share = self.weight.dims()[0] / N;
-        let mut shares = std::array::from_fn(|_| self.clone());
-        for (index, part) in shares.iter_mut().enumerate() {
-            let rows = index * share..(index + 1) * share;
-            part.weight = self.weight.rows(rows.clone())?;
-            part.bias = self.bias.as_ref().map(|bias| bias.rows(rows)).transpose()?;
-        }
-        Ok(shares)
+    pub fn split(&self, count: usize) -> Result<Vec<Self>> {
+        let share = self.weight.dims()[0] / count;
+        let part = |index| {
+            let cut = |weight: &Weight| weight.rows(index * share..(index + 1) * share);
+            Ok(Self { weight: cut(&self.weight)?, bias: self.bias.as_ref().map(cut).transpose()? })
+        };
+        (0..count).map(part).collect()
     }
 }
 
@@ -48,8 +50,17 @@ pub(crate) struct Conv {
 impl Conv {
     /// A convolution that keeps the size.
     pub fn load(params: &Params, inputs: usize, outputs: usize) -> Result<Self> {
-        let weight = params.get("weight", &[outputs, inputs, 3, 3])?;
-        Ok(Self { weight, bias: Some(params.get("bias", &[outputs])?), stride: 1, lead: 1, upsample: false })
+        Ok(Self { bias: Some(params.get("bias", &[outputs])?), ..Self::load_unbiased(params, inputs, outputs)? })
+    }
+
+    pub fn load_unbiased(params: &Params, inputs: usize, outputs: usize) -> Result<Self> {
+        Ok(Self {
+            weight: params.get("weight", &[outputs, inputs, 3, 3])?,
+            bias: None,
+            stride: 1,
+            lead: 1,
+            upsample: false,
+        })
     }
 
     pub fn halving(self, lead: usize) -> Self {
@@ -81,16 +92,29 @@ impl GroupNorm {
     }
 }
 
-/// Layer normalisation (Ba et al. 2016) of each row.
+/// Normalisation of each run of `width` features: a whole row, or each head in it.
 #[derive(Clone, Debug)]
 pub(crate) struct Norm {
-    pub weight: Weight,
-    pub bias: Weight,
+    pub width: usize,
+    /// Whether the mean is taken off first.
+    pub centred: bool,
+    pub weight: Option<Weight>,
+    pub bias: Option<Weight>,
     pub eps: f32,
 }
 
 impl Norm {
+    /// Layer normalisation (Ba et al. 2016) with no weights of its own.
+    pub fn plain(width: usize, eps: f32) -> Self {
+        Self { width, centred: true, weight: None, bias: None, eps }
+    }
+
     pub fn layer(params: &Params, width: usize, eps: f32) -> Result<Self> {
-        Ok(Self { weight: params.get("weight", &[width])?, bias: params.get("bias", &[width])?, eps })
+        Ok(Self { centred: true, bias: Some(params.get("bias", &[width])?), ..Self::rms(params, width, eps)? })
+    }
+
+    /// Zhang and Sennrich 2019.
+    pub fn rms(params: &Params, width: usize, eps: f32) -> Result<Self> {
+        Ok(Self { centred: false, weight: Some(params.get("weight", &[width])?), ..Self::plain(width, eps) })
     }
 }

@@ -10,12 +10,13 @@ mod layers;
 mod op;
 pub(crate) mod reference;
 
+use std::ops::Range;
+
 pub(crate) use array::Array;
 pub(crate) use layers::{Conv, GroupNorm, Linear, Norm};
-pub(crate) use op::{Activation, Finish, Heads, Op};
+pub(crate) use op::{Activation, Finish, Heads, Modulation, Op, Pairing};
 
 use crate::error::Result;
-use crate::weights::Weight;
 
 /// A tensor that operations can be applied to.
 pub(crate) trait Ops: Clone {
@@ -36,16 +37,20 @@ pub(crate) trait Ops: Clone {
     }
 
     fn conv(&self, layer: &Conv) -> Result<Self> {
-        Self::apply(Op::Conv { x: self, layer: layer.clone(), finish: Finish::none() })
+        self.conv_then(layer, Finish::none())
+    }
+
+    fn conv_then(&self, layer: &Conv, finish: Finish<&Self>) -> Result<Self> {
+        Self::apply(Op::Conv { x: self, layer: layer.clone(), finish })
     }
 
     fn conv_add(&self, layer: &Conv, addend: &Self) -> Result<Self> {
-        Self::apply(Op::Conv { x: self, layer: layer.clone(), finish: Finish::none().plus(addend) })
+        self.conv_then(layer, Finish::none().plus(addend))
     }
 
     /// `self` holds the queries.
     fn attend(&self, keys: &Self, values: &Self, heads: Heads) -> Result<Self> {
-        Self::apply(Op::Attention { queries: self, keys, values, heads })
+        Self::apply(Op::Attention { queries: self, keys, values, bias: None, heads })
     }
 
     fn group_norm(&self, layer: &GroupNorm) -> Result<Self> {
@@ -57,12 +62,24 @@ pub(crate) trait Ops: Clone {
     }
 
     fn norm(&self, layer: &Norm) -> Result<Self> {
-        Self::apply(Op::Norm { x: self, layer: layer.clone() })
+        Self::apply(Op::Norm { x: self, layer: layer.clone(), modulation: None })
     }
 
-    /// `self` holds row numbers of `table`.
-    fn gather(&self, table: &Weight) -> Result<Self> {
-        Self::apply(Op::Gather { ids: self, table: table.clone() })
+    fn norm_modulated(&self, layer: &Norm, scale: &Self, shift: &Self) -> Result<Self> {
+        Self::apply(Op::Norm { x: self, layer: layer.clone(), modulation: Some(Modulation { scale, shift }) })
+    }
+
+    fn rope(&self, turns: &Self, pairing: Pairing) -> Result<Self> {
+        Self::apply(Op::Rope { x: self, turns, pairing })
+    }
+
+    fn activate(&self, activation: Activation) -> Result<Self> {
+        Self::apply(Op::Elementwise { x: self, finish: Finish::activate(activation) })
+    }
+
+    /// Some positions of `[batch, positions, width]`.
+    fn positions(&self, range: Range<usize>) -> Result<Self> {
+        Self::apply(Op::Narrow { x: self, range })
     }
 
     fn add(&self, addend: &Self) -> Result<Self> {

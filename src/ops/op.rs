@@ -1,8 +1,9 @@
 //! Each operation as data, with its shape rule and its cost.
 
+use std::ops::Range;
+
 use super::layers::{Conv, GroupNorm, Linear, Norm};
 use crate::error::{Error, Result};
-use crate::weights::Weight;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Activation {
@@ -11,6 +12,9 @@ pub(crate) enum Activation {
     Gelu,
     /// CLIP's `x·sigmoid(1.702x)`.
     QuickGelu,
+    /// The approximation by a hyperbolic tangent.
+    GeluTanh,
+    Relu,
 }
 
 /// What is done to a result `y` before it is stored: `addend + gate · activation(y)`.
@@ -50,14 +54,37 @@ impl<T> Finish<T> {
 /// How attention divides its rows, and which keys a query sees.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Heads {
+    /// Of the queries. Keys and values may have fewer, each serving an equal run of these.
     pub count: usize,
     /// Query `i` sees keys `0..=i` only.
     pub causal: bool,
+    /// Scores are divided by the root of a head's size.
+    pub scaled: bool,
+}
+
+/// Which of a head's features a rotary embedding turns together.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Pairing {
+    Neighbours,
+    /// Feature `i` of the first half with feature `i` of the second.
+    Halves,
+}
+
+/// `y · (1 + scale) + shift`. Both are spread over `y`'s rows as a [`Finish`]'s operands are.
+#[derive(Clone, Debug)]
+pub(crate) struct Modulation<T> {
+    pub scale: T,
+    pub shift: T,
 }
 
 impl Heads {
     pub fn new(count: usize) -> Self {
-        Self { count, causal: false }
+        Self { count, causal: false, scaled: true }
+    }
+
+    /// What the scores of heads of this size are multiplied by.
+    pub fn scale(&self, size: usize) -> f32 {
+        if self.scaled { (size as f32).sqrt().recip() } else { 1.0 }
     }
 
     pub fn causal(self) -> Self {
@@ -78,11 +105,13 @@ pub(crate) enum Op<T> {
         layer: Conv,
         finish: Finish<T>,
     },
-    /// Scaled dot-product attention. Operands are `[batch, positions.., heads · size]`.
+    /// Dot-product attention. Operands are `[batch, positions.., heads · size]`, and a bias on the
+    /// scores is `[heads, queries, keys]`.
     Attention {
         queries: T,
         keys: T,
         values: T,
+        bias: Option<T>,
         heads: Heads,
     },
     GroupNorm {
@@ -93,10 +122,14 @@ pub(crate) enum Op<T> {
     Norm {
         x: T,
         layer: Norm,
+        modulation: Option<Modulation<T>>,
     },
-    Gather {
-        ids: T,
-        table: Weight,
+    /// A rotary embedding (Su et al. 2021) of each head of `[batch, positions, heads · size]`. `turns` is
+    /// `[positions, size]`: each pair's cosine, and then each pair's sine.
+    Rope {
+        x: T,
+        turns: T,
+        pairing: Pairing,
     },
     Elementwise {
         x: T,
@@ -107,6 +140,11 @@ pub(crate) enum Op<T> {
         second: T,
         axis: usize,
     },
+    /// A run of the second axis.
+    Narrow {
+        x: T,
+        range: Range<usize>,
+    },
 }
 
 impl<T> Op<T> {
@@ -115,16 +153,25 @@ impl<T> Op<T> {
         match self {
             Self::Linear { x, layer, finish } => Op::Linear { x: f(x), layer: layer.clone(), finish: finish.map(f) },
             Self::Conv { x, layer, finish } => Op::Conv { x: f(x), layer: layer.clone(), finish: finish.map(f) },
-            Self::Attention { queries, keys, values, heads } => {
-                Op::Attention { queries: f(queries), keys: f(keys), values: f(values), heads: *heads }
-            }
+            Self::Attention { queries, keys, values, bias, heads } => Op::Attention {
+                queries: f(queries),
+                keys: f(keys),
+                values: f(values),
+                bias: bias.as_ref().map(f),
+                heads: *heads,
+            },
             Self::GroupNorm { x, layer, activation } => {
                 Op::GroupNorm { x: f(x), layer: layer.clone(), activation: *activation }
             }
-            Self::Norm { x, layer } => Op::Norm { x: f(x), layer: layer.clone() },
-            Self::Gather { ids, table } => Op::Gather { ids: f(ids), table: table.clone() },
+            Self::Norm { x, layer, modulation } => Op::Norm {
+                x: f(x),
+                layer: layer.clone(),
+                modulation: modulation.as_ref().map(|by| Modulation { scale: f(&by.scale), shift: f(&by.shift) }),
+            },
+            Self::Rope { x, turns, pairing } => Op::Rope { x: f(x), turns: f(turns), pairing: *pairing },
             Self::Elementwise { x, finish } => Op::Elementwise { x: f(x), finish: finish.map(f) },
             Self::Concat { first, second, axis } => Op::Concat { first: f(first), second: f(second), axis: *axis },
+            Self::Narrow { x, range } => Op::Narrow { x: f(x), range: range.clone() },
         }
     }
 
@@ -157,9 +204,9 @@ impl Op<&[usize]> {
     }
 
     fn checked_shape(&self) -> Option<Vec<usize>> {
+        let spreads = |dims: &[usize], out: &[usize]| width(dims) == width(out) && rows(out).is_multiple_of(rows(dims));
         let finished = |out: Vec<usize>, finish: &Finish<&[usize]>| {
-            let fits = |dims: &&[usize]| width(dims) == width(&out) && rows(&out).is_multiple_of(rows(dims));
-            finish.gate.iter().chain(&finish.addend).all(fits).then_some(out)
+            finish.gate.iter().chain(&finish.addend).all(|dims| spreads(dims, &out)).then_some(out)
         };
         match *self {
             Self::Linear { x, ref layer, ref finish } => match *layer.weight.dims() {
@@ -172,15 +219,27 @@ impl Op<&[usize]> {
                 }
                 _ => None,
             },
-            Self::Attention { queries, keys, values, heads } => {
-                let alike = keys == values && keys[0] == queries[0] && width(keys) == width(queries);
-                (alike && width(queries).is_multiple_of(heads.count)).then(|| queries.to_vec())
+            Self::Attention { queries, keys, values, bias, heads } => {
+                let size =
+                    width(queries).checked_div(heads.count).filter(|size| size * heads.count == width(queries))?;
+                let grouped = width(keys).is_multiple_of(size) && width(queries).is_multiple_of(width(keys));
+                let scores = [heads.count, rows(queries) / queries[0], rows(keys) / keys[0]];
+                (keys == values && keys[0] == queries[0] && grouped && bias.is_none_or(|bias| bias == scores))
+                    .then(|| queries.to_vec())
             }
             Self::GroupNorm { x, ref layer, .. } => {
                 (layer.weight.dims() == [width(x)] && width(x).is_multiple_of(layer.groups)).then(|| x.to_vec())
             }
-            Self::Norm { x, ref layer } => (layer.weight.dims() == [width(x)]).then(|| x.to_vec()),
-            Self::Gather { ids, ref table } => Some([ids, &table.dims()[1..]].concat()),
+            Self::Norm { x, ref layer, ref modulation } => {
+                let whole =
+                    |by: &Modulation<&[usize]>| layer.width == width(x) && spreads(by.scale, x) && spreads(by.shift, x);
+                (width(x).is_multiple_of(layer.width) && modulation.as_ref().is_none_or(whole)).then(|| x.to_vec())
+            }
+            Self::Rope { x, turns, .. } => {
+                let pairs = width(turns).is_multiple_of(2) && width(x).is_multiple_of(width(turns));
+                (x.len() == 3 && rows(turns) == x[1] && pairs).then(|| x.to_vec())
+            }
+            Self::Narrow { x, ref range } => (range.end <= x[1]).then(|| [&[x[0], range.len()], &x[2..]].concat()),
             Self::Elementwise { x, ref finish } => finished(x.to_vec(), finish),
             Self::Concat { first, second, axis } => {
                 let mut out = first.to_vec();
@@ -220,7 +279,8 @@ impl std::fmt::Display for Op<&[usize]> {
             }
             Self::GroupNorm { x, layer, .. } => write!(f, "group-norm {x:?}, {} groups", layer.groups),
             Self::Norm { x, .. } => write!(f, "norm {x:?}"),
-            Self::Gather { ids, table } => write!(f, "gather {ids:?} from {:?}", table.dims()),
+            Self::Rope { x, turns, .. } => write!(f, "rope {x:?} by {turns:?}"),
+            Self::Narrow { x, range } => write!(f, "narrow {x:?} to {range:?}"),
             Self::Elementwise { .. } => write!(f, "elementwise {:?}", self.operands()),
             Self::Concat { first, second, .. } => write!(f, "concat {first:?} and {second:?}"),
         }

@@ -4,7 +4,7 @@
 
 use candle_core::{D, DType, Tensor};
 
-use super::{Activation, Conv, Finish, GroupNorm, Heads, Op, Ops};
+use super::{Activation, Conv, Finish, GroupNorm, Heads, Modulation, Norm, Op, Ops, Pairing};
 use crate::error::Result;
 use crate::weights::Weight;
 
@@ -21,15 +21,11 @@ impl Ops for Tensor {
                 finished(biased(product, layer.bias.as_ref())?, &finish)?
             }
             Op::Conv { x, layer, finish } => finished(biased(conv(x, &layer)?, layer.bias.as_ref())?, &finish)?,
-            Op::Attention { queries, keys, values, heads } => attention(queries, keys, values, heads)?,
+            Op::Attention { queries, keys, values, bias, heads } => attention(queries, keys, values, bias, heads)?,
             Op::GroupNorm { x, layer, activation } => activated(group_norm(x, &layer)?, activation)?,
-            Op::Norm { x, layer } => {
-                let scaled = standardised(x, layer.eps)?.broadcast_mul(&like(&layer.weight, x)?)?;
-                biased(scaled, Some(&layer.bias))?
-            }
-            Op::Gather { ids, table } => {
-                table.tensor(ids.device())?.index_select(&ids.flatten_all()?.to_dtype(DType::U32)?, 0)?
-            }
+            Op::Norm { x, layer, modulation } => norm(x, &layer, modulation)?,
+            Op::Rope { x, turns, pairing } => rope(x, turns, pairing)?,
+            Op::Narrow { x, range } => x.narrow(1, range.start, range.len())?,
             Op::Elementwise { x, finish } => finished(x.clone(), &finish)?,
             Op::Concat { first, second, axis } => Tensor::cat(&[first, second], axis)?,
         };
@@ -68,6 +64,8 @@ fn activated(y: Tensor, activation: Option<Activation>) -> Result<Tensor> {
         None => y,
         Some(Activation::Silu) => y.silu()?,
         Some(Activation::Gelu) => y.gelu_erf()?,
+        Some(Activation::GeluTanh) => y.gelu()?,
+        Some(Activation::Relu) => y.relu()?,
         Some(Activation::QuickGelu) => (candle_nn::ops::sigmoid(&(&y * 1.702)?)? * y)?,
     })
 }
@@ -99,11 +97,18 @@ fn conv(x: &Tensor, layer: &Conv) -> Result<Tensor> {
     channels_last(&padded.conv2d(&like(&layer.weight, &x)?, 0, layer.stride, 1, 1)?)
 }
 
-fn attention(queries: &Tensor, keys: &Tensor, values: &Tensor, heads: Heads) -> Result<Tensor> {
-    let size = queries.dim(D::Minus1)? / heads.count;
-    let by_head = |x: &Tensor| x.reshape((x.dim(0)?, (), heads.count, size))?.transpose(1, 2)?.contiguous();
+fn attention(queries: &Tensor, keys: &Tensor, values: &Tensor, bias: Option<&Tensor>, heads: Heads) -> Result<Tensor> {
+    let (batch, size) = (queries.dim(0)?, queries.dim(D::Minus1)? / heads.count);
+    let by_head = |x: &Tensor| {
+        let own = x.dim(D::Minus1)? / size;
+        let repeated = x.reshape((batch, (), own, 1, size))?.repeat((1, 1, 1, heads.count / own, 1))?;
+        repeated.reshape((batch, (), heads.count, size))?.transpose(1, 2)?.contiguous()
+    };
     let scores = by_head(queries)?.matmul(&by_head(keys)?.t()?)?.to_dtype(DType::F32)?;
-    let mut scores = (scores / (size as f64).sqrt())?;
+    let mut scores = (scores * f64::from(heads.scale(size)))?;
+    if let Some(bias) = bias {
+        scores = scores.broadcast_add(bias)?;
+    }
     if heads.causal {
         let (_, _, rows, columns) = scores.dims4()?;
         let mask = (0..rows * columns).map(|i| if i % columns > i / columns { f32::NEG_INFINITY } else { 0.0 });
@@ -113,10 +118,28 @@ fn attention(queries: &Tensor, keys: &Tensor, values: &Tensor, heads: Heads) -> 
     Ok(weights.matmul(&by_head(values)?)?.transpose(1, 2)?)
 }
 
-/// Zero mean and unit variance along the last axis, computed in f32.
-fn standardised(x: &Tensor, eps: f32) -> Result<Tensor> {
+fn rope(x: &Tensor, turns: &Tensor, pairing: Pairing) -> Result<Tensor> {
+    let ((batch, positions, _), size) = (x.dims3()?, turns.dim(D::Minus1)?);
+    let (heads, turns) =
+        (x.reshape((batch, positions, (), size))?.transpose(1, 2)?.contiguous()?, as_rows(turns)?.chunk(2, 1)?);
+    let rotate = if pairing == Pairing::Halves { candle_nn::rotary_emb::rope } else { candle_nn::rotary_emb::rope_i };
+    Ok(rotate(&heads, &turns[0].contiguous()?, &turns[1].contiguous()?)?.transpose(1, 2)?)
+}
+
+fn norm(x: &Tensor, layer: &Norm, modulation: Option<Modulation<&Tensor>>) -> Result<Tensor> {
+    let mut y = standardised(&x.reshape(((), layer.width))?, layer.centred, layer.eps)?;
+    if let Some(weight) = &layer.weight {
+        y = y.broadcast_mul(&like(weight, x)?)?;
+    }
+    let y = biased(y, layer.bias.as_ref())?;
+    let Some(Modulation { scale, shift }) = modulation else { return Ok(y) };
+    finished(y, &Finish::none().times(&(scale + 1.0)?).plus(shift))
+}
+
+/// Unit mean square along the last axis, computed in f32.
+fn standardised(x: &Tensor, centre: bool, eps: f32) -> Result<Tensor> {
     let wide = x.to_dtype(DType::F32)?;
-    let centred = wide.broadcast_sub(&wide.mean_keepdim(D::Minus1)?)?;
+    let centred = if centre { wide.broadcast_sub(&wide.mean_keepdim(D::Minus1)?)? } else { wide };
     let deviation = (centred.sqr()?.mean_keepdim(D::Minus1)? + f64::from(eps))?.sqrt()?;
     Ok(centred.broadcast_div(&deviation)?.to_dtype(x.dtype())?)
 }
@@ -124,6 +147,6 @@ fn standardised(x: &Tensor, eps: f32) -> Result<Tensor> {
 fn group_norm(x: &Tensor, layer: &GroupNorm) -> Result<Tensor> {
     let (batch, channels) = (x.dim(0)?, x.dim(D::Minus1)?);
     let groups = x.reshape((batch, (), channels))?.t()?.reshape((batch, layer.groups, ()))?;
-    let rows = standardised(&groups, layer.eps)?.reshape((batch, channels, ()))?.t()?;
+    let rows = standardised(&groups, true, layer.eps)?.reshape((batch, channels, ()))?.t()?;
     biased(rows.broadcast_mul(&like(&layer.weight, x)?)?, Some(&layer.bias))
 }

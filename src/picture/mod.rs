@@ -6,6 +6,7 @@ mod write;
 
 pub use read::{open, parameters};
 pub use resize::crop_and_resize;
+pub(crate) use resize::to_srgb;
 pub use write::{check_writable, save};
 
 /// The longest side of any picture, read or made.

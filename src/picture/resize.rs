@@ -43,7 +43,7 @@ fn to_linear(level: u8) -> f32 {
     if level <= 0.04045 { level / 12.92 } else { ((level + 0.055) / 1.055).powf(2.4) }
 }
 
-fn to_srgb(light: f32) -> u8 {
+pub(crate) fn to_srgb(light: f32) -> u8 {
     (255.0 * if light <= 0.003_130_8 { 12.92 * light } else { 1.055 * light.powf(1.0 / 2.4) - 0.055 }).round() as u8
 }
 

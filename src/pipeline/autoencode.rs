@@ -3,85 +3,71 @@
 use super::Pipeline;
 use super::tiling::{Grid, Tiling};
 use crate::error::Result;
-use crate::models::Vae;
+use crate::models::Coder;
 use crate::ops::Array;
 use crate::plan::{Device, Plan, Tracer};
-use crate::progress::Monitor;
 
 /// The encoder's tiles are larger than the decoder's by this much, as in the NVIGI plugin.
 const ENCODER_TILE_FACTOR: f32 = 1.30539;
 
-/// The VAE, for pictures of one size.
+/// One half of an autoencoder, planned for pictures of one size.
 pub(super) struct Autoencoder<'a> {
-    vae: &'a Vae,
-    channels: usize,
+    coder: &'a Coder,
     device: &'a dyn Device,
-    monitor: &'a Monitor,
-    encoding: Grid,
-    decoding: Grid,
+    encodes: bool,
+    grid: Grid,
+    plan: Plan,
 }
 
 impl<'a> Autoencoder<'a> {
+    /// From pixels to the latent's means and log-variances. `size` is the latent's.
+    pub fn encoder(pipeline: &Pipeline<'a>, coder: &'a Coder, size: [usize; 2]) -> Result<Self> {
+        Self::fit(pipeline, coder, size, true)
+    }
+
+    pub fn decoder(pipeline: &Pipeline<'a>, coder: &'a Coder, size: [usize; 2]) -> Result<Self> {
+        Self::fit(pipeline, coder, size, false)
+    }
+
     /// Uses tiles if the engine was told to, or if the whole picture does not fit in memory.
-    pub fn fit(pipeline: &Pipeline<'a>, size: [usize; 2], encodes: bool) -> Result<Self> {
-        let Pipeline { model, defaults, device, monitor, .. } = *pipeline;
-        let with = |encoding, decoding| Self {
-            vae: model.vae(),
-            channels: defaults.channels,
-            device,
-            monitor,
-            encoding,
-            decoding,
+    fn fit(pipeline: &Pipeline<'a>, coder: &'a Coder, size: [usize; 2], encodes: bool) -> Result<Self> {
+        let planned = |grid: Grid| {
+            let (tracer, [height, width]) = (Tracer::default(), grid.tile_size(coder.scale()));
+            let output = match encodes {
+                true => coder.encoder(&tracer.input(&[1, height, width, 3]))?,
+                false => coder.decoder(&tracer.input(&coder.raw_dims(grid.tile_size(1))))?,
+            };
+            Ok(Self { coder, device: pipeline.device, encodes, grid, plan: tracer.finish(&[&output]) })
         };
-        let tiled = |tiling: &Tiling| with(tiling.grid(size, ENCODER_TILE_FACTOR), tiling.grid(size, 1.0));
+        let tiled = |tiling: &Tiling| planned(tiling.grid(size, if encodes { ENCODER_TILE_FACTOR } else { 1.0 }));
         if let Some(tiling) = pipeline.tiling {
-            return Ok(tiled(tiling));
+            return tiled(tiling);
         }
-        let whole = with(Grid::whole(size), Grid::whole(size));
-        if device.fits(&whole.decoder_plan()?) && (!encodes || device.fits(&whole.encoder_plan()?)) {
+        let whole = planned(Grid::whole(size))?;
+        if pipeline.device.fits(&whole.plan) {
             return Ok(whole);
         }
         tracing::warn!("the VAE runs in tiles, since the whole picture does not fit in memory");
-        Ok(tiled(&Tiling::default()))
+        tiled(&Tiling::default())
     }
 
-    pub fn is_tiled(&self) -> bool {
-        self.decoder_tiles() > 1
+    pub fn tiles(&self) -> usize {
+        self.grid.count()
     }
 
-    pub fn encoder_tiles(&self) -> usize {
-        self.encoding.count()
-    }
-
-    pub fn decoder_tiles(&self) -> usize {
-        self.decoding.count()
-    }
-
-    /// The means and log-variances of a picture's latent.
-    pub fn encode(&self, pixels: &Array) -> Result<Array> {
-        self.runner(self.encoder_plan()?, &self.encoding, "VAE encoder")?(pixels)
-    }
-
-    pub fn decoder(&self) -> Result<impl FnMut(&Array) -> Result<Array>> {
-        self.runner(self.decoder_plan()?, &self.decoding, "VAE decoder")
-    }
-
-    fn runner(&self, plan: Plan, grid: &Grid, name: &'static str) -> Result<impl FnMut(&Array) -> Result<Array>> {
-        let mut session = self.device.start(plan)?;
+    /// Takes its memory, and gives the function that runs it. `advance` is called after each tile.
+    pub fn start<'b>(self, advance: &'b dyn Fn()) -> Result<impl FnMut(&Array) -> Result<Array> + use<'a, 'b>> {
+        let Self { coder, device, encodes, grid, plan } = self;
+        let mut session = device.start(plan)?;
         Ok(move |input: &Array| {
-            grid.apply(input, |tile| session.run_one(&[tile])?.finite(name).inspect(|_| self.monitor.advance(1)))
+            grid.apply(input, |tile| {
+                let run = |input: &Array| session.run_one(&[input]).inspect(|_| advance());
+                if encodes {
+                    coder.encode(tile, run)?.finite("VAE encoder")
+                } else {
+                    coder.decode(tile, run)?.finite("VAE decoder")
+                }
+            })
         })
-    }
-
-    fn encoder_plan(&self) -> Result<Plan> {
-        let (tracer, [height, width]) = (Tracer::default(), self.encoding.tile_size(self.vae.scale()));
-        let moments = self.vae.moments(&tracer.input(&[1, height, width, 3]))?;
-        Ok(tracer.finish(&[&moments]))
-    }
-
-    fn decoder_plan(&self) -> Result<Plan> {
-        let (tracer, [height, width]) = (Tracer::default(), self.decoding.tile_size(1));
-        let pixels = self.vae.pixels(&tracer.input(&[1, height, width, self.channels]))?;
-        Ok(tracer.finish(&[&pixels]))
     }
 }

@@ -2,49 +2,55 @@
 
 use super::Settings;
 use crate::error::Result;
-use crate::sampling::{Estimate, Latent, Noise, NoiseModel, Walk, mix};
+use crate::sampling::{Estimate, Latent, Noise, Walk, mix, narrowed, widened};
 
 /// Takes a scaled latent and a timestep. Gives the prompt's prediction, then the negative prompt's if it has one.
 pub(super) type Network<'a> = &'a mut dyn FnMut(&[f32], f64) -> Result<Vec<Vec<f32>>>;
 
-fn widened(values: &[f32]) -> Latent {
-    values.iter().copied().map(f64::from).collect()
-}
-
-fn narrowed(values: &[f64], factor: f64) -> Vec<f32> {
-    values.iter().map(|value| (value * factor) as f32).collect()
+/// Where sampling begins.
+pub(super) struct Start {
+    /// The encoded starting picture, or zeros.
+    pub latent: Latent,
+    /// For each cell, 1 if it is redrawn and 0 if it keeps the starting picture.
+    pub redrawn: Option<Vec<f64>>,
 }
 
 /// Draws a latent from the encoder's means and log-variances. The noise equals the first picture's starting noise.
-pub(super) fn sample_posterior(moments: &[f32], settings: &Settings) -> Latent {
+pub(super) fn sample_posterior(moments: &[f32], settings: &Settings) -> Vec<f32> {
     let moments = widened(moments);
     let (means, log_variances) = moments.split_at(moments.len() / 2);
     let noise = Noise::new(settings.rng, settings.seed).draw(means.len());
     let spread = log_variances.iter().zip(noise).map(|(log, z)| (0.5 * log.clamp(-30.0, 20.0)).exp() * z);
-    means.iter().zip(spread).map(|(mean, spread)| mean + spread).collect()
+    means.iter().zip(spread).map(|(mean, spread)| (mean + spread) as f32).collect()
 }
 
-/// The finished latent of each picture. `start` is the encoded starting picture, or zeros.
+/// The finished latent of each picture. `observe` sees each estimate of the clean latent.
 pub(super) fn batch(
     settings: &Settings,
-    model: &NoiseModel,
-    start: &[f64],
+    start: &Start,
     network: Network,
+    observe: &mut dyn FnMut(&[f64]) -> Result<()>,
     stepped: &dyn Fn(),
 ) -> Result<Vec<Vec<f32>>> {
-    let (sigmas, guidance) = (settings.sigmas_run(), f64::from(settings.guidance));
+    let (model, sigmas, guidance) = (&settings.noise, settings.sigmas_run(), f64::from(settings.guidance));
     let denoise = &mut |x: &[f64], sigma| {
         let [skip, out, scale] = model.scalings(sigma);
         let predictions = network(&narrowed(x, scale), model.timestep(sigma))?;
         let mut clean = predictions.iter().map(|prediction| mix(&[(skip, x), (out, &widened(prediction))]));
         let (positive, unguided) = (clean.next().unwrap_or_default(), clean.next());
         let guided = unguided.as_ref().map(|negative| mix(&[(guidance, &positive), (1.0 - guidance, negative)]));
-        Ok(Estimate { guided: guided.unwrap_or(positive), unguided })
+        let mut guided = guided.unwrap_or(positive);
+        for ((value, kept), redrawn) in guided.iter_mut().zip(&start.latent).zip(start.redrawn.iter().flatten().cycle())
+        {
+            *value = kept + redrawn * (*value - kept);
+        }
+        observe(&guided)?;
+        Ok(Estimate { guided, unguided })
     };
     let picture = |index| {
         let seed = settings.seed.wrapping_add(index);
         let mut noise = Noise::new(settings.rng, seed);
-        let x = model.add_noise(start, &noise.draw(start.len()), sigmas[0]);
+        let x = model.add_noise(&start.latent, &noise.draw(start.latent.len()), sigmas[0]);
         if settings.sampler_rng != settings.rng {
             noise = Noise::new(settings.sampler_rng, seed);
         }

@@ -29,19 +29,23 @@ pub(super) fn to_array(image: &DynamicImage) -> Result<Array> {
     Ok(array)
 }
 
-/// The inverse of [`to_array`], with the alpha of `input` if that has any.
-pub(super) fn to_image(array: &Array, input: Option<&DynamicImage>) -> DynamicImage {
+/// The inverse of [`to_array`].
+pub(super) fn to_image(array: &Array) -> RgbImage {
     let (width, height) = (array.dims[2] as u32, array.dims[1] as u32);
-    let colour = |x: u32, y: u32| {
+    RgbImage::from_fn(width, height, |x, y| {
         let values: [f32; 3] = array.data.as_chunks().0[(y * width + x) as usize];
-        values.map(|value| (127.5 * (value + 1.0)).round() as u8)
-    };
-    match input.and_then(DynamicImage::as_rgba8) {
-        Some(input) => RgbaImage::from_fn(width, height, |x, y| {
-            let [red, green, blue] = colour(x, y);
-            Rgba([red, green, blue, input[(x, y)][3]])
-        })
-        .into(),
-        None => RgbImage::from_fn(width, height, |x, y| Rgb(colour(x, y))).into(),
+        Rgb(values.map(|value| (127.5 * (value + 1.0)).round() as u8))
+    })
+}
+
+/// `colours`, with the alpha of `other` if that has any. They are one size.
+pub(super) fn with_alpha_of(colours: RgbImage, other: &DynamicImage) -> DynamicImage {
+    if !other.color().has_alpha() {
+        return colours.into();
     }
+    let pixel = |x, y| {
+        let [red, green, blue] = colours[(x, y)].0;
+        Rgba([red, green, blue, other.get_pixel(x, y)[3]])
+    };
+    RgbaImage::from_fn(other.width(), other.height(), pixel).into()
 }

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use image::DynamicImage;
 
+use crate::error::Result;
 use crate::sampling::{Rng, Sampler, Scheduler};
+use crate::text::{Tags, take_loras};
+use crate::weights::ModelSource;
 
 /// A picture to make. Whatever is not set comes from the model.
 ///
@@ -31,6 +34,14 @@ pub struct Request {
     pub(super) rng: Rng,
     pub(super) sampler_rng: Option<Rng>,
     pub(super) clip_skip: Option<u32>,
+    pub(super) distilled_guidance: Option<f32>,
+    pub(super) flow_shift: Option<f32>,
+    pub(super) references: Vec<Arc<DynamicImage>>,
+    pub(super) mask: Option<Arc<DynamicImage>>,
+    pub(super) control_image: Option<Arc<DynamicImage>>,
+    pub(super) control_strength: Option<f32>,
+    pub(super) loras: Vec<(ModelSource, f32)>,
+    pub(super) previews: bool,
 }
 
 impl Request {
@@ -39,6 +50,7 @@ impl Request {
 
     /// A request for `prompt`, which may weight its words: `(more)`, `[less]`, `(exactly:1.3)`.
     /// `BREAK` starts a new chunk of 75 tokens, and a backslash makes a bracket plain.
+    /// It may name LoRAs, as `<lora:name:0.8>`, and textual inversions, in the engine's folders for them.
     pub fn new(prompt: impl Into<String>) -> Self {
         Self { prompt: prompt.into(), ..Self::default() }
     }
@@ -48,7 +60,7 @@ impl Request {
         Self { negative_prompt: prompt.into(), ..self }
     }
 
-    /// Takes both prompts as plain text, with no syntax. Use this for anything that a player typed.
+    /// Takes both prompts as plain text, with no syntax and naming no files. Use this for anything that a player typed.
     pub fn literal(self, literal: bool) -> Self {
         Self { literal, ..self }
     }
@@ -89,6 +101,7 @@ impl Request {
     }
 
     /// A picture to start from. The result keeps its alpha and, unless a size is set, its size, rounded up.
+    /// An editing model takes it as its first [reference](Request::reference), and has no use for a strength.
     pub fn image(self, image: impl Into<DynamicImage>) -> Self {
         Self { image: Some(Arc::new(image.into())), ..self }
     }
@@ -136,5 +149,54 @@ impl Request {
     /// Which of CLIP's layers gives the prompt's encoding, counted from the end: 1 is the last.
     pub fn clip_skip(self, layer: u32) -> Self {
         Self { clip_skip: Some(layer), ..self }
+    }
+
+    /// The guidance that FLUX.1 dev takes as an input, from 0 to 100. It costs no extra work.
+    pub fn distilled_guidance(self, guidance: f32) -> Self {
+        Self { distilled_guidance: Some(guidance), ..self }
+    }
+
+    /// How far a flow model's noise levels are pushed towards noise, from 0.01 to 100.
+    pub fn flow_shift(self, shift: f32) -> Self {
+        Self { flow_shift: Some(shift), ..self }
+    }
+
+    /// Adds a picture for an editing model to work from, up to 16 in all. Unless a size is set, the result has the first one's.
+    pub fn reference(mut self, image: impl Into<DynamicImage>) -> Self {
+        self.references.push(Arc::new(image.into()));
+        self
+    }
+
+    /// Redraws the [starting picture](Request::image) only where `mask`, stretched over it, is white. The other
+    /// pixels come back exact, and unless a size is set the result has the picture's own.
+    pub fn mask(self, mask: impl Into<DynamicImage>) -> Self {
+        Self { mask: Some(Arc::new(mask.into())), ..self }
+    }
+
+    /// The edges, depth or pose for the engine's ControlNet to follow, stretched to the result's size.
+    pub fn control_image(self, image: impl Into<DynamicImage>) -> Self {
+        Self { control_image: Some(Arc::new(image.into())), ..self }
+    }
+
+    /// How closely to follow the control picture, from 0 to 10. The default is 0.9.
+    pub fn control_strength(self, strength: f32) -> Self {
+        Self { control_strength: Some(strength), ..self }
+    }
+
+    /// Adds a LoRA, for this request only, at a strength from −100 to 100. The model is not reloaded.
+    pub fn lora(mut self, source: impl Into<ModelSource>, strength: f32) -> Self {
+        self.loras.push((source.into(), strength));
+        self
+    }
+
+    /// Decodes the picture so far at each step, for [`Job::preview`](crate::Job::preview). The engine needs a
+    /// [TAESD](crate::EngineBuilder::taesd).
+    pub fn previews(self, previews: bool) -> Self {
+        Self { previews, ..self }
+    }
+
+    /// The LoRAs that were added, and the names in the prompt's tags.
+    pub(crate) fn loras(&self) -> Result<(&[(ModelSource, f32)], Tags)> {
+        Ok((&self.loras, if self.literal { Vec::new() } else { take_loras(&self.prompt)?.1 }))
     }
 }

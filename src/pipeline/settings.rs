@@ -1,17 +1,14 @@
 //! A request, checked and with its gaps filled from the model.
 
-use std::fmt::Display;
 use std::hash::{BuildHasher, RandomState};
-use std::ops::RangeInclusive;
+use std::sync::Arc;
 
-use super::Request;
+use super::{Request, in_range};
 use crate::error::{Error, Result};
-use crate::models::Defaults;
-use crate::picture::MAX_SIDE;
-use crate::sampling::{Extra, Prediction, Rng, Sampler, Schedule, Scheduler, first_step};
-use crate::text::Prompt;
-
-const MAX_STEPS: u32 = 1000;
+use crate::models::{Defaults, Task};
+use crate::sampling::{Extra, NoiseModel, Prediction, Rng, Sampler, Schedule, Scheduler, first_step};
+use crate::text::{Prompt, find_word, take_loras};
+use crate::weights::{Inversion, Library};
 
 /// The settings that a request ran with. The fields mean what [`Request`]'s methods of the same names do.
 #[derive(Clone, Debug)]
@@ -51,65 +48,58 @@ pub struct Settings {
     pub rng: Rng,
     /// The generator of the sampler's noise.
     pub sampler_rng: Rng,
-    /// The CLIP layer used, counted from the end.
-    pub clip_skip: u32,
+    /// The CLIP layer used, counted from the end, if the model has such a choice.
+    pub clip_skip: Option<u32>,
+    /// The guidance given to a model that takes it as an input.
+    pub distilled_guidance: Option<f32>,
+    /// A flow model's shift.
+    pub flow_shift: Option<f32>,
+    /// The ControlNet's strength, if there was a control picture.
+    pub control_strength: Option<f32>,
+    /// The names and strengths of the LoRAs that were added outside the prompt.
+    pub loras: Vec<(String, f32)>,
     /// What the denoiser was taken to predict.
     pub prediction: Prediction,
     /// Whether the VAE ran in tiles, which changes the picture slightly.
     pub vae_tiled: bool,
     pub(super) extra: Extra,
+    pub(super) noise: NoiseModel,
 }
 
-pub(crate) fn in_range<T: PartialOrd + Display>(name: &'static str, value: T, range: RangeInclusive<T>) -> Result<T> {
-    if range.contains(&value) {
-        return Ok(value);
-    }
-    Err(Error::setting(name, format!("it must be from {} to {}, not {value}", range.start(), range.end())))
-}
-
-impl Request {
-    /// Checks every limit that does not depend on the model, so that a mistake can be reported before one is loaded.
-    pub fn validate(&self) -> Result<()> {
-        for (name, text) in [("prompt", &self.prompt), ("negative_prompt", &self.negative_prompt)] {
-            if text.len() > Self::MAX_PROMPT_BYTES {
-                return Err(Error::setting(name, "the prompt is longer than the limit of 64 KiB"));
-            }
-        }
-        let image = self.image.as_ref();
-        let counts = [
-            ("width", self.width, MAX_SIDE),
-            ("height", self.height, MAX_SIDE),
-            ("image width", image.map(|image| image.width()), MAX_SIDE),
-            ("image height", image.map(|image| image.height()), MAX_SIDE),
-            ("steps", self.steps, MAX_STEPS),
-            ("batch", self.batch, 1000),
-            ("clip_skip", self.clip_skip, 100),
-        ];
-        for (name, count, most) in counts {
-            count.map(|count| in_range(name, count, 1..=most)).transpose()?;
-        }
-        for (name, amount, most) in
-            [("guidance", self.guidance, 100.0), ("strength", self.strength, 1.0), ("eta", self.eta, 10.0)]
-        {
-            amount.map(|amount| in_range(name, amount, 0.0..=most)).transpose()?;
-        }
-        let falls = |pair: &[f64]| pair[0] > 0.0 && pair[0] <= 1e5 && (0.0..=pair[0]).contains(&pair[1]);
-        let sound =
-            |sigmas: &Vec<f64>| (2..=MAX_STEPS as usize + 1).contains(&sigmas.len()) && sigmas.windows(2).all(falls);
-        if !self.sigmas.as_ref().is_none_or(sound) {
-            return Err(Error::setting(
-                "sigmas",
-                "give 2 to 1001 falling levels up to 100000, of which only the last may be 0",
-            ));
-        }
-        Extra::parse(&self.extra_sample_args).map(drop)
-    }
+/// 31 bits, so that every other program accepts it.
+pub(super) fn random_seed() -> u64 {
+    RandomState::new().hash_one(()) >> 33
 }
 
 impl Settings {
     pub(crate) fn resolve(request: &Request, model: &Defaults) -> Result<Self> {
         request.validate()?;
-        let image = request.image.as_ref();
+        let refusals = [
+            (model.task == Task::Materials, "model", "estimates material maps, and makes no pictures"),
+            (
+                model.task != Task::Editing && !request.references.is_empty(),
+                "references",
+                "takes no reference pictures; FLUX.2 Klein does",
+            ),
+            (
+                !model.controlled && request.control_image.is_some(),
+                "control_image",
+                "has no ControlNet loaded to follow it",
+            ),
+        ];
+        if let Some((_, name, problem)) = refusals.into_iter().find(|refusal| refusal.0) {
+            return Err(Error::setting(name, format!("{} {problem}", model.family)));
+        }
+        let settings = Self::fill(request, model)?;
+        settings.check_combination()?;
+        settings.warn_of_idle_settings(request);
+        Ok(settings)
+    }
+
+    /// The settings for a request that is known to be valid.
+    pub(crate) fn fill(request: &Request, model: &Defaults) -> Result<Self> {
+        let image = request.image.as_ref().or(request.references.first());
+        let shift = request.flow_shift.map_or(model.noise.shift, f64::from);
         let side = |asked: Option<u32>, input: Option<u32>| {
             asked.or(input).unwrap_or(model.size).next_multiple_of(model.multiple)
         };
@@ -129,10 +119,9 @@ impl Settings {
                 .or(request.steps)
                 .unwrap_or(model.steps),
             guidance: request.guidance.unwrap_or(model.guidance),
-            // 31 bits, so that every other program accepts it.
-            seed: request.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 33),
+            seed: request.seed.unwrap_or_else(random_seed),
             batch: request.batch.unwrap_or(1),
-            strength: image.map(|_| request.strength.unwrap_or(0.75)),
+            strength: image.filter(|_| model.task == Task::Pictures).map(|_| request.strength.unwrap_or(0.75)),
             sampler,
             scheduler: request.sigmas.is_none().then_some(scheduler),
             sigmas: Vec::new(),
@@ -140,19 +129,22 @@ impl Settings {
             extra_sample_args: request.extra_sample_args.clone(),
             rng: request.rng,
             sampler_rng: request.sampler_rng.unwrap_or(request.rng),
-            clip_skip: request.clip_skip.unwrap_or(model.clip_skip),
+            clip_skip: model.clip_skip.map(|usual| request.clip_skip.unwrap_or(usual)),
+            distilled_guidance: model.distilled_guidance.map(|usual| request.distilled_guidance.unwrap_or(usual)),
+            flow_shift: model.noise.prediction.is_flow().then_some(shift as f32),
+            control_strength: request.control_image.as_ref().map(|_| request.control_strength.unwrap_or(0.9)),
+            loras: request.loras.iter().map(|(source, strength)| (source.name(), *strength)).collect(),
+            noise: model.noise.clone().shifted_by(shift),
             prediction: model.noise.prediction,
             vae_tiled: false,
             extra: Extra::parse(&request.extra_sample_args)?,
         };
         let (steps, cells) = (settings.steps as usize, settings.latent_size(model).iter().product());
-        let schedule = Schedule { model: &model.noise, ays: model.ays, steps, cells, extra: &settings.extra };
+        let schedule = Schedule { model: &settings.noise, ays: model.ays, steps, cells, extra: &settings.extra };
         settings.sigmas = request.sigmas.clone().map_or_else(|| schedule.sigmas(scheduler), Ok)?;
         if sampler.needs_distinct_levels() {
             settings.sigmas.dedup();
         }
-        settings.check_combination()?;
-        settings.warn_of_idle_settings(request);
         Ok(settings)
     }
 
@@ -173,13 +165,28 @@ impl Settings {
     fn warn_of_idle_settings(&self, request: &Request) {
         let (sampler, scheduler) =
             (self.sampler.to_string(), self.scheduler.map(|s| s.to_string()).unwrap_or_default());
+        let shifts = self.prediction.is_flow() && self.scheduler.is_some_and(Scheduler::follows_the_model);
         let warnings = [
             (
                 self.guidance == 1.0 && !self.negative_prompt.is_empty(),
                 "the negative prompt has no effect at guidance 1",
             ),
             (self.guidance == 0.0, "guidance 0 ignores the prompt; it is guidance 1 that turns guidance off"),
-            (request.strength.is_some() && self.strength.is_none(), "strength has no effect without a picture"),
+            (request.strength.is_some() && request.image.is_none(), "strength has no effect without a picture"),
+            (
+                request.strength.and(request.image.as_ref()).is_some() && self.strength.is_none(),
+                "strength is ignored: this model takes the picture as a reference",
+            ),
+            (request.clip_skip.is_some() && self.clip_skip.is_none(), "clip skip has no effect on this model"),
+            (
+                request.distilled_guidance.is_some() && self.distilled_guidance.is_none(),
+                "distilled guidance has no effect on this model",
+            ),
+            (request.flow_shift.is_some() && !shifts, "the flow shift has no effect on this model and scheduler"),
+            (
+                request.control_strength.is_some() && self.control_strength.is_none(),
+                "control strength has no effect without a control picture",
+            ),
             (request.eta.is_some_and(|eta| eta != self.eta), "eta has no effect on this sampler"),
             (request.sigmas.is_some() && request.scheduler.is_some(), "the sigmas replace the scheduler"),
             (request.steps.is_some_and(|steps| steps != self.steps), "the sigmas replace the number of steps"),
@@ -205,11 +212,20 @@ impl Settings {
         self.sigmas_run().len() - 1
     }
 
-    /// The prompt, and the negative prompt if guidance needs it.
-    pub(super) fn prompts(&self) -> Vec<Prompt> {
-        let (literal, clip_skip) = (self.literal, self.clip_skip as usize);
-        let prompt = |negative, text: &String| Prompt { text: text.clone(), literal, clip_skip, negative };
-        let negative = (self.guidance != 1.0).then(|| prompt(true, &self.negative_prompt));
-        std::iter::once(prompt(false, &self.prompt)).chain(negative).collect()
+    /// The prompt, and the negative prompt if guidance needs it, each with the textual inversions that it names.
+    pub(super) fn prompts(&self, inversions: Option<&Library>) -> Result<Vec<Prompt>> {
+        let (literal, clip_skip) = (self.literal, self.clip_skip.unwrap_or(1) as usize);
+        let files = inversions.filter(|_| !literal).map(Library::entries).transpose()?.unwrap_or_default();
+        let prompt = |(negative, text): (bool, &String)| {
+            let text = if literal { text.clone() } else { take_loras(text)?.0 };
+            let words = files.iter().map(|(name, path)| (name.rsplit('/').next().unwrap_or(name), path));
+            let named = words.filter(|(word, _)| find_word(&text, word).is_some());
+            let inversions = named
+                .map(|(word, path)| Ok((word.to_owned(), Arc::new(Inversion::read(path)?))))
+                .collect::<Result<_>>()?;
+            Ok(Prompt { text, literal, clip_skip, negative, inversions })
+        };
+        let negative = (self.guidance != 1.0).then_some((true, &self.negative_prompt));
+        std::iter::once((false, &self.prompt)).chain(negative).map(prompt).collect()
     }
 }

@@ -1,28 +1,21 @@
 //! Whole requests on a toy network, sizes, and tiles, against stable-diffusion.cpp's numbers.
 
-use image::RgbImage;
+use image::{DynamicImage, RgbImage};
 use serde_json::Value;
 
 use super::tiling::Axis;
 use super::*;
 use crate::golden::{self, COARSE, FINE, assert_close, list, named, number, size};
-use crate::sampling::{AYS_SD1, NoiseModel, Prediction};
+use crate::ops::Array;
+use crate::sampling::{NoiseModel, Prediction, widened};
 
 fn defaults(family: &Value, noise: NoiseModel) -> Defaults {
     Defaults {
-        family: "toy",
-        size: 512,
-        steps: 20,
-        guidance: 7.0,
         sampler: named(&family["sampler"]),
         scheduler: named(&family["scheduler"]),
-        clip_skip: 1,
         noise,
-        ays: AYS_SD1,
         multiple: size(&family["multiple"]) as u32,
-        scale: size(&family["vae_scale"]),
-        channels: size(&family["channels"]),
-        latent_scale: 1.0,
+        ..Defaults::new("toy", size(&family["vae_scale"]), size(&family["channels"]))
     }
 }
 
@@ -63,6 +56,7 @@ fn whole_requests_reach_the_reference_latents() -> Result<()> {
             (0..len).map(|j| (0.8 * (0.7 * j as f64).cos()) as f32).chain(vec![log_variance; len]).collect();
         let start =
             if settings.strength.is_some() { denoise::sample_posterior(&moments, &settings) } else { vec![0.0; len] };
+        let start = denoise::Start { latent: widened(&start), redrawn: None };
         let mut timesteps = Vec::new();
         let network = &mut |y: &[f32], timestep: f64| {
             let time = if defaults.noise.prediction == Prediction::FluxFlow { timestep } else { timestep / 1000.0 };
@@ -71,9 +65,9 @@ fn whole_requests_reach_the_reference_latents() -> Result<()> {
                 let element = |(j, y): (usize, f64)| 0.7 * y + 0.3 * (2.0 * y + 1.3 * j as f64 + 3.0 * time + c).sin();
                 y.iter().copied().map(f64::from).enumerate().map(|pair| element(pair) as f32).collect()
             };
-            Ok([0.5, 2.0][..settings.prompts().len()].iter().map(predict).collect())
+            Ok([0.5, 2.0][..settings.prompts(None)?.len()].iter().map(predict).collect())
         };
-        let latents = denoise::batch(&settings, &defaults.noise, &start, network, &|| ())?;
+        let latents = denoise::batch(&settings, &start, network, &mut |_| Ok(()), &|| ())?;
         assert_close(&timesteps, &case["timesteps"], COARSE, case);
         assert_eq!(latents.len(), list(&case["latents"]).len());
         for (latent, expected) in latents.iter().zip(list(&case["latents"])) {

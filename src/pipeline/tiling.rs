@@ -1,6 +1,6 @@
 //! Running the autoencoder on overlapping tiles, laid out and blended as stable-diffusion.cpp does.
 
-use super::settings::in_range;
+use super::in_range;
 use crate::error::Result;
 use crate::ops::Array;
 

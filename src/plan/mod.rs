@@ -75,6 +75,11 @@ pub(crate) trait Device {
 
     /// Allocates the plan's memory and runs its setup.
     fn start(&self, plan: Plan) -> Result<Box<dyn Session + '_>>;
+
+    /// Runs a plan that has no inputs but its constants, and one output.
+    fn evaluate(&self, plan: Plan) -> Result<Array> {
+        self.start(plan)?.run_one(&[])
+    }
 }
 
 /// A plan with its memory.

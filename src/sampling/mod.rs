@@ -4,6 +4,7 @@
 //! Latents are flat, in channel, row, column order, and a network is a closure.
 
 mod brownian;
+mod ddim;
 mod extra;
 mod multistep;
 mod noise_model;
@@ -16,6 +17,7 @@ mod tables;
 mod tests;
 mod walk;
 
+pub(crate) use ddim::Ddim;
 pub(crate) use extra::Extra;
 pub use noise_model::Prediction;
 pub(crate) use noise_model::{NoiseModel, TRAINED_STEPS, alphas_cumprod};
@@ -36,6 +38,15 @@ pub(crate) fn mix(terms: &[(f64, &[f64])]) -> Latent {
         sum.iter_mut().zip(*latent).for_each(|(sum, value)| *sum += factor * value);
     }
     sum
+}
+
+pub(crate) fn widened(values: &[f32]) -> Latent {
+    values.iter().copied().map(f64::from).collect()
+}
+
+/// The values times `factor`, for a network.
+pub(crate) fn narrowed(values: &[f64], factor: f64) -> Vec<f32> {
+    values.iter().map(|value| (value * factor) as f32).collect()
 }
 
 fn lerp(from: f64, to: f64, fraction: f64) -> f64 {

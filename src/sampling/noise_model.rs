@@ -67,6 +67,10 @@ impl NoiseModel {
         Self { log_sigmas: alphas.iter().map(log_sigma).collect(), ..self }
     }
 
+    pub fn shifted_by(self, shift: f64) -> Self {
+        Self { shift, ..self }
+    }
+
     /// The noise level at `t` in [0, 999].
     pub fn sigma(&self, t: f64) -> f64 {
         let u = (t + 1.0) / TRAINED_STEPS as f64;

@@ -44,6 +44,17 @@ pub enum Scheduler {
     Flux,
     /// Quantiles of a beta distribution (Lee et al. 2024). It may give fewer steps than were asked for.
     Beta,
+    /// FLUX.1 dev's as its authors compute it, which depends on the size.
+    Flux1,
+    /// Evenly from 1 down: FLUX.1 schnell's. For flow models only.
+    Linear,
+}
+
+impl Scheduler {
+    /// Whether its levels come from the model's own, and so move with a flow's shift.
+    pub(crate) fn follows_the_model(self) -> bool {
+        !matches!(self, Self::Flux | Self::Flux1 | Self::Flux2 | Self::Linear | Self::Ltx2 | Self::LogitNormal)
+    }
 }
 
 /// What a scheduler may depend on.
@@ -77,6 +88,9 @@ impl Schedule<'_> {
             Scheduler::Ays | Scheduler::Gits if model.prediction.is_flow() => {
                 return Err(Error::setting("scheduler", format!("{scheduler} has no levels for a flow model")));
             }
+            Scheduler::Flux1 | Scheduler::Linear if !model.prediction.is_flow() => {
+                return Err(Error::setting("scheduler", format!("{scheduler} is only for flow models")));
+            }
             Scheduler::Discrete => rising(&|r| model.sigma(LAST * (1.0 - r))),
             Scheduler::Karras => rising(&|r| lerp(high.powf(1.0 / 7.0), low.powf(1.0 / 7.0), r).powi(7)),
             Scheduler::Exponential => rising(&|r| lerp(high.ln(), low.ln(), r).exp()),
@@ -101,6 +115,9 @@ impl Schedule<'_> {
                 levels
             }
             Scheduler::Flux => falling(&|u| shifted(sized_shift(256.0, 0.5, 1.15), u)),
+            // The authors count 2×2 patches.
+            Scheduler::Flux1 => falling(&|u| shifted(lerp(0.5, 1.15, (cells / 4.0 - 256.0) / (4096.0 - 256.0)), u)),
+            Scheduler::Linear => falling(&|u| u),
             Scheduler::Flux2 => {
                 let (at_200, at_10) = (0.000_169_27 * cells + 0.456_666_66, 8.738_095_24e-5 * cells + 1.898_333_33);
                 let mu = if cells > 4300.0 { at_200 } else { lerp(at_10, at_200, (n - 10.0) / 190.0) };

@@ -72,9 +72,10 @@ fn a_files_alphas_are_used_even_when_rounded() -> Result<()> {
 #[test]
 fn schedulers_give_the_reference_levels() -> Result<()> {
     let (golden, models) = (golden::load("sigmas"), golden::load("models"));
-    assert!(
-        Scheduler::VARIANTS.iter().all(|name| list(&golden["cases"]).iter().any(|case| case["scheduler"] == *name))
-    );
+    let absent =
+        Scheduler::VARIANTS.iter().filter(|&&name| list(&golden["cases"]).iter().all(|case| case["scheduler"] != name));
+    // These two are the authors', and are checked through the pictures that diffusers makes.
+    assert_eq!(absent.collect::<Vec<_>>(), [&"flux1", &"linear"]);
     for case in list(&golden["cases"]) {
         let model = &models["models"][case["model"].as_str().unwrap()];
         let schedule = Schedule {

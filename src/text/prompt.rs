@@ -1,5 +1,9 @@
 //! AUTOMATIC1111's prompt syntax: `(more)`, `[less]`, `(exactly:1.3)`, `\(escaped\)` and `BREAK`.
 
+use std::sync::Arc;
+
+use crate::weights::Inversion;
+
 const EMPHASIS: f32 = 1.1;
 
 /// Everything that a prompt's encoding depends on, given the model.
@@ -11,6 +15,8 @@ pub(crate) struct Prompt {
     /// Counts the text encoder's layers from its end, the last being 1.
     pub clip_skip: usize,
     pub negative: bool,
+    /// The textual inversions whose words it has.
+    pub inversions: Vec<(String, Arc<Inversion>)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -21,13 +27,14 @@ pub(crate) enum Segment {
 }
 
 impl Prompt {
-    pub(super) fn segments(&self) -> Vec<Segment> {
-        if self.literal { vec![Segment::Text(self.text.clone(), 1.0)] } else { parse(&self.text) }
+    /// Without `breaks`, `BREAK` is a word like any other.
+    pub(super) fn segments(&self, breaks: bool) -> Vec<Segment> {
+        if self.literal { vec![Segment::Text(self.text.clone(), 1.0)] } else { parse(&self.text, breaks) }
     }
 }
 
 /// Any text parses: what is not valid syntax stays text.
-pub(super) fn parse(text: &str) -> Vec<Segment> {
+pub(super) fn parse(text: &str, breaks: bool) -> Vec<Segment> {
     let mut spans = Spans::default();
     let (mut round, mut square) = (Vec::new(), Vec::new());
     let mut at = 0;
@@ -49,7 +56,7 @@ pub(super) fn parse(text: &str) -> Vec<Segment> {
         {
             spans.scale(start, weight);
             at = before.len() + len;
-        } else if is_break(before, from) {
+        } else if breaks && is_break(before, from) {
             spans.cut();
             spans.done.push(Segment::Break);
             at = before.len() + "BREAK".len();
@@ -59,7 +66,8 @@ pub(super) fn parse(text: &str) -> Vec<Segment> {
     }
     round.into_iter().for_each(|start| spans.scale(start, EMPHASIS));
     square.into_iter().for_each(|start| spans.scale(start, 1.0 / EMPHASIS));
-    spans.joined()
+    spans.cut();
+    joined(spans.done)
 }
 
 /// Reads `:1.3)` as its weight and its length. Of `1.2.3`, the number is `1.2`.
@@ -104,17 +112,16 @@ impl Spans {
             }
         }
     }
+}
 
-    /// The segments, with neighbours of equal weight as one.
-    fn joined(mut self) -> Vec<Segment> {
-        self.cut();
-        self.done.dedup_by(|later, earlier| match (later, earlier) {
-            (Segment::Text(more, weight), Segment::Text(text, same)) if weight == same => {
-                text.push_str(more);
-                true
-            }
-            _ => false,
-        });
-        self.done
-    }
+/// The segments, with neighbours of equal weight as one.
+pub(super) fn joined(mut segments: Vec<Segment>) -> Vec<Segment> {
+    segments.dedup_by(|later, earlier| match (later, earlier) {
+        (Segment::Text(more, weight), Segment::Text(text, same)) if weight == same => {
+            text.push_str(more);
+            true
+        }
+        _ => false,
+    });
+    segments
 }

@@ -1,12 +1,14 @@
 //! Sorting a file's tensors into networks, by what the names show.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde_json::Value;
 
 use super::component::has_prefix;
+use super::file::Contents;
 use super::names::Naming;
-use super::{Component, Tensors};
+use super::{Component, Lora, Tensors, convert};
 use crate::error::{Error, Result};
 
 /// A network's role in a model.
@@ -16,77 +18,142 @@ pub(crate) enum Part {
     Denoiser,
     #[strum(to_string = "CLIP text encoder")]
     Clip,
+    #[strum(to_string = "CLIP-G text encoder")]
+    ClipG,
+    #[strum(to_string = "T5 text encoder")]
+    T5,
+    #[strum(to_string = "Qwen3 language model")]
+    Llm,
     #[strum(to_string = "VAE")]
     Vae,
+    #[strum(to_string = "TAESD")]
+    Taesd,
+    #[strum(to_string = "ControlNet")]
+    ControlNet,
 }
 
 impl Part {
-    /// How a user names a separate file for it.
-    pub fn option(self) -> &'static str {
+    /// How a user names a separate file for it, and where the files that we write keep it.
+    fn names(self) -> (&'static str, &'static str) {
         match self {
-            Self::Denoiser => "--diffusion-model",
-            Self::Clip => "--clip_l",
-            Self::Vae => "--vae",
+            Self::Denoiser => ("--diffusion-model", "model.diffusion_model."),
+            Self::Clip => ("--clip_l", "text_encoders.clip_l.transformer."),
+            Self::ClipG => ("--clip_g", "text_encoders.clip_g.transformer."),
+            Self::T5 => ("--t5xxl", "text_encoders.t5xxl.transformer."),
+            Self::Llm => ("--llm", "text_encoders.llm."),
+            Self::Vae => ("--vae", "first_stage_model."),
+            Self::Taesd => ("--taesd", "tae."),
+            Self::ControlNet => ("--control-net", "control_model."),
         }
+    }
+
+    pub fn option(self) -> &'static str {
+        self.names().0
+    }
+
+    pub(super) fn prefix(self) -> &'static str {
+        self.names().1
+    }
+
+    pub fn encodes_text(self) -> bool {
+        matches!(self, Self::Clip | Self::ClipG | Self::T5 | Self::Llm)
     }
 }
 
 /// Where files that hold several networks put each. A tensor belongs to the first that it starts with.
-const PREFIXES: &[&str] =
-    &["model.diffusion_model.", "first_stage_model.", "vae.", "cond_stage_model.transformer.", ""];
+const PREFIXES: &[&str] = &[
+    "model.diffusion_model.",
+    "diffusion_model.",
+    "first_stage_model.",
+    "vae.",
+    "tae.",
+    "control_model.",
+    "cond_stage_model.transformer.",
+    "cond_stage_model.model.",
+    "cond_stage_model.1.transformer.",
+    "conditioner.embedders.0.transformer.",
+    "conditioner.embedders.0.model.",
+    "conditioner.embedders.1.model.",
+    "text_encoders.clip_l.transformer.",
+    "text_encoders.clip_g.transformer.",
+    "text_encoders.t5xxl.transformer.",
+    "text_encoders.qwen3_4b.transformer.",
+    "text_encoders.qwen3_8b.transformer.",
+    "text_encoders.llm.",
+    "",
+];
 
-/// Parts of names that mark something we do not run, and what to say about it.
+/// Parts of names that mark something that is no model of ours, and what to say about it.
 const FOREIGN: &[(&[&str], &str)] = &[
-    (&["lora_down", "lora_A", "lora.down", "lora_unet", "hada_w1", "lokr_w"], "a LoRA, which only adjusts a model"),
-    (&["input_hint_block", "controlnet_cond_embedding"], "a ControlNet, which only guides a model"),
-    (&["double_blocks.", "single_transformer_blocks."], "a FLUX model, which rushlight does not run"),
-    (&["joint_blocks.", "pos_embed.proj"], "a Stable Diffusion 3 model, which rushlight does not run"),
-    (&["cross_attn.norm_k"], "a Wan video model, which rushlight does not run"),
     (
-        &["conditioner.embedders.", "add_embedding.", "label_emb."],
-        "an SDXL or SD-Turbo model, which rushlight does not run",
+        &["lora_down", "lora_A", "lora.down", "_lora1.down", "_lora.down", "hada_w1", "lokr_w"],
+        "a LoRA, which only adjusts a model: put it in --lora-model-dir, and <lora:name:1> in the prompt",
     ),
-    (&["cond_stage_model.model."], "a Stable Diffusion 2 model, which rushlight does not run"),
-    (&["embed_tokens.", "lm_head.", "wte.weight", "SelfAttention."], "a language model, which makes no pictures"),
+    (&["emb_params", "string_to_param"], "a textual inversion: put it in --embd-dir, and its name in the prompt"),
+    (&["cross_attn.norm_k", "decoder.upsamples.0.residual"], "part of Wan, a video model that rushlight does not run"),
+    (
+        &["encoder.block.1.layer.0.SelfAttention.relative", "enc.blk.1.attn_rel_b", "blocks.1.pos_embedding"],
+        "UMT5, the text encoder of Wan, which rushlight does not run",
+    ),
+    (&["distilled_guidance_layer."], "Chroma, which rushlight does not run"),
+    (&["individual_token_refiner."], "a Hunyuan model, which rushlight does not run"),
+    (&["transformer_blocks.0.img_mod."], "Qwen-Image, which rushlight does not run"),
+    (&["cap_embedder."], "Z-Image or Lumina, which rushlight does not run"),
+    (
+        &["controlnet_blocks.", "control_add_embedding.", "task_embedding"],
+        "a kind of ControlNet that rushlight does not run",
+    ),
 ];
 
 /// Everything that the files of one model hold.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Checkpoint {
     /// The main file or folder, for errors.
     pub label: String,
+    /// Its last word. Only this tells some distilled models from their teachers.
+    pub name: String,
     pub parts: BTreeMap<Part, Component>,
     /// Tensors that belong to no network, such as `alphas_cumprod`.
     pub extras: Tensors,
-    /// A folder's `scheduler_config.json`.
-    pub scheduler: Option<Value>,
+    /// A folder's `scheduler_config.json` and `model_index.json`, or null.
+    pub scheduler: Value,
+    pub index: Value,
 }
 
 impl Checkpoint {
-    pub(super) fn from_tensors(label: &str, tensors: Tensors) -> Result<Self> {
-        let marked = |marks: &[&str]| tensors.keys().any(|name| marks.iter().any(|mark| name.contains(mark)));
+    pub(super) fn from_contents(label: &str, contents: Contents) -> Result<Self> {
+        let marked = |marks: &[&str]| contents.tensors.keys().any(|name| marks.iter().any(|mark| name.contains(mark)));
         if let Some((_, what)) = FOREIGN.iter().find(|(marks, _)| marked(marks)) {
             return Err(Error::model(label, format!("this is {what}")));
         }
+        let is_language_model = marked(&["embed_tokens.", "lm_head.", "wte.weight", "token_embd.", "word_embeddings."]);
         let mut groups: BTreeMap<&'static str, Tensors> = BTreeMap::new();
-        for (name, weight) in tensors {
+        for (name, weight) in contents.tensors {
             if let Some((prefix, rest)) = PREFIXES.iter().find_map(|prefix| Some((prefix, name.strip_prefix(prefix)?)))
             {
                 groups.entry(prefix).or_default().insert(rest.to_owned(), weight);
             }
         }
-        let mut checkpoint = Self { label: label.into(), ..Self::default() };
+        let (mut checkpoint, vocabulary) =
+            (Self { label: label.into(), ..Self::default() }, contents.vocabulary.map(Arc::new));
         for (prefix, group) in groups {
-            match recognise(&group) {
-                Some((part, naming)) => {
-                    drop(checkpoint.parts.insert(part, Component::new(label, prefix, naming, group)))
-                }
-                None => checkpoint.extras.extend(group),
-            }
+            let Some((part, naming)) = recognise(prefix, &group) else {
+                checkpoint.extras.extend(group);
+                continue;
+            };
+            let mut component = Component::new(part, label, prefix, naming, group);
+            component.vocabulary = vocabulary.clone().filter(|_| matches!(part, Part::T5 | Part::Llm));
+            checkpoint.parts.insert(part, component);
         }
         if checkpoint.parts.is_empty() {
-            return Err(Error::model(label, "this is not a diffusion model: none of its tensors has a known name"));
+            let what = if is_language_model {
+                "a language model, and not one that rushlight uses"
+            } else {
+                "no model that rushlight knows"
+            };
+            return Err(Error::model(label, format!("this is {what}")));
         }
+        contents.notes.iter().try_for_each(|notes| convert::restore(&mut checkpoint, notes))?;
         Ok(checkpoint)
     }
 
@@ -95,28 +162,65 @@ impl Checkpoint {
         self.parts.keys().map(|part| format!("a {part}")).collect::<Vec<_>>().join(" and ")
     }
 
-    /// Takes one network out of a file that was named for it.
+    /// Whether its name has `word` in it, whatever the case and the punctuation.
+    pub fn is_named(&self, word: &str) -> bool {
+        self.name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "").contains(word)
+    }
+
+    /// Takes the network that a file was named for, or else its only one.
     pub fn into_part(mut self, part: Part) -> Result<Component> {
-        let problem = format!("this is not a {part}: it holds {}", self.contents());
-        self.parts.remove(&part).ok_or_else(|| Error::model(&self.label, problem))
+        let error = Error::model(&self.label, format!("this is not a {part}: it holds {}", self.contents()));
+        let only = self.parts.len() == 1;
+        self.parts.remove(&part).or_else(|| self.parts.into_values().next().filter(|_| only)).ok_or(error)
+    }
+
+    /// The same files, with `loras` applied to each weight as it is asked for.
+    pub fn adapted(&self, loras: &Arc<[Lora]>) -> Self {
+        let mut adapted = self.clone();
+        adapted.parts.values_mut().for_each(|component| component.loras = loras.clone());
+        adapted
     }
 }
 
-fn recognise(tensors: &Tensors) -> Option<(Part, Naming)> {
-    let has = |prefix: &str| has_prefix(tensors, prefix);
-    if has("input_blocks.") {
+fn recognise(prefix: &str, tensors: &Tensors) -> Option<(Part, Naming)> {
+    let has = |start: &str| has_prefix(tensors, start);
+    let unet = || {
+        if has("input_hint_block.") || has("controlnet_cond_embedding.") { Part::ControlNet } else { Part::Denoiser }
+    };
+    let clip = || {
+        let wide =
+            tensors.iter().any(|(name, table)| name.ends_with("token_embedding.weight") && table.columns() == 1280);
+        if wide || prefix.contains(".1.") || prefix.contains("clip_g") { Part::ClipG } else { Part::Clip }
+    };
+    Some(if has("input_blocks.") {
         let per_level = (1..16).find(|block| has(&format!("input_blocks.{block}.0.op."))).unwrap_or(3);
-        Some((Part::Denoiser, Naming::OriginalUnet { per_level }))
-    } else if has("down_blocks.") {
-        Some((Part::Denoiser, Naming::Diffusers))
+        (unet(), Naming::OriginalUnet { per_level })
+    } else if has("down_blocks.") || has("transformer_blocks.") {
+        (unet(), Naming::Diffusers)
+    } else if has("double_blocks.") {
+        (Part::Denoiser, Naming::Flux)
+    } else if has("joint_blocks.") {
+        (Part::Denoiser, Naming::Mmdit)
     } else if has("decoder.up.") {
         let levels = (0..).take_while(|level| has(&format!("decoder.up.{level}."))).count();
-        Some((Part::Vae, Naming::OriginalVae { levels }))
+        (Part::Vae, Naming::OriginalVae { levels })
     } else if has("decoder.up_blocks.") {
-        Some((Part::Vae, Naming::Diffusers))
+        (Part::Vae, Naming::Diffusers)
+    } else if has("decoder.layers.2.conv.") {
+        (Part::Taesd, Naming::Diffusers)
     } else if has("text_model.encoder.") || has("encoder.layers.0.self_attn.") {
-        Some((Part::Clip, Naming::Diffusers))
+        (clip(), Naming::Diffusers)
+    } else if has("transformer.resblocks.") {
+        (clip(), Naming::OpenClip)
+    } else if has("encoder.block.") {
+        (Part::T5, Naming::Diffusers)
+    } else if has("enc.blk.") {
+        (Part::T5, Naming::LlamaCpp)
+    } else if has("model.layers.0.self_attn.q_norm.") || has("layers.0.self_attn.q_norm.") {
+        (Part::Llm, Naming::Diffusers)
+    } else if has("blk.0.attn_q_norm.") {
+        (Part::Llm, Naming::LlamaCpp)
     } else {
-        None
-    }
+        return None;
+    })
 }

@@ -1,38 +1,66 @@
 //! The tensors of one network, and what its folder says about it.
 
 use std::collections::BTreeSet;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::names::Naming;
+use super::names::{Cut, Naming};
 use super::params::Store;
-use super::{Bytes, Encoding, Params, Tensors, Weight};
+use super::{Encoding, Lora, Params, Part, Tensors, Weight, precision};
 use crate::error::{Error, Result};
 use crate::progress::{Monitor, lock};
 
-/// Names, or parts of names, that files carry and no network needs.
-const IGNORED: &[&str] =
-    &["position_ids", "logit_scale", "model_ema.", "loss.", "text_projection", "num_batches_tracked"];
+/// Parts of names that files carry and no network needs.
+const IGNORED: &[&str] = &["position_ids", "logit_scale", "model_ema.", "loss.", "num_batches_tracked"];
 
+/// The vocabulary that came with a text encoder.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Vocabulary {
+    /// The text of `vocab.json` and of `merges.txt`.
+    Files { tokens: String, merges: String },
+    /// The text of `tokenizer.json`.
+    Json(String),
+    /// A GGUF file's lists: merges for byte pairs, or scores for unigrams.
+    Listed { tokens: Vec<String>, merges: Vec<String>, scores: Vec<f64> },
+}
+
+#[derive(Clone)]
 pub(crate) struct Component {
+    pub part: Part,
     /// The file or folder, for errors.
     pub label: String,
     /// The folder's `config.json`.
     pub config: Option<Value>,
-    /// The `vocab.json` and `merges.txt` that came with a text encoder.
-    pub vocabulary: Option<(Bytes, Bytes)>,
+    pub vocabulary: Option<Arc<Vocabulary>>,
     /// What the file has before each name.
-    prefix: &'static str,
-    naming: Naming,
-    tensors: Tensors,
-    used: Mutex<BTreeSet<String>>,
+    pub prefix: &'static str,
+    pub(super) naming: Naming,
+    /// Keyed without the prefix.
+    pub(super) tensors: Tensors,
+    pub(super) loras: Arc<[Lora]>,
+    used: Arc<Mutex<BTreeSet<String>>>,
+    /// Beginnings of names that a network has declared needless.
+    skipped: Arc<Mutex<BTreeSet<String>>>,
 }
 
 impl Component {
-    /// `tensors` are keyed without `prefix`.
-    pub(super) fn new(label: &str, prefix: &'static str, naming: Naming, tensors: Tensors) -> Self {
-        Self { label: label.into(), config: None, vocabulary: None, prefix, naming, tensors, used: Mutex::default() }
+    pub(super) fn new(part: Part, label: &str, prefix: &'static str, naming: Naming, tensors: Tensors) -> Self {
+        let (loras, used, skipped) = Default::default();
+        Self {
+            part,
+            label: label.into(),
+            config: None,
+            vocabulary: None,
+            prefix,
+            naming,
+            tensors,
+            loras,
+            used,
+            skipped,
+        }
     }
 
     pub fn params(&self) -> Params<'_> {
@@ -41,7 +69,7 @@ impl Component {
 
     /// Whether any tensor lies under `module`. One missing tensor therefore never hides a whole block.
     pub fn has(&self, module: &str) -> bool {
-        self.naming.candidates(module).iter().any(|name| has_prefix(&self.tensors, &format!("{name}.")))
+        self.naming.candidates(module).iter().any(|(name, _)| has_prefix(&self.tensors, &format!("{name}.")))
     }
 
     /// How many of `module(0)`, `module(1)` and so on there are.
@@ -54,45 +82,63 @@ impl Component {
         self.params().length(name, axis)
     }
 
-    /// Fails unless a size of this network is the one that the denoiser needs.
-    pub fn expect(&self, what: &str, found: usize, needed: usize) -> Result<()> {
-        let problem =
-            format!("it belongs to another kind of model: {what} is {found}, and the denoiser needs {needed}");
-        if found == needed { Ok(()) } else { Err(Error::model(&self.label, problem)) }
+    /// Notes that what lies under `module`, unless it is asked for, is left out on purpose.
+    pub fn skip(&self, module: &str) {
+        lock(&self.skipped).extend(self.naming.candidates(module).into_iter().map(|(name, _)| name + "."));
     }
 
-    /// The weights that a network has asked for.
-    pub fn used(&self) -> Vec<Weight> {
-        lock(&self.used).iter().map(|name| self.tensors[name].clone()).collect()
+    pub fn error(&self, problem: impl std::fmt::Display) -> Error {
+        Error::model(&self.label, problem)
+    }
+
+    /// Fails unless a size of this network is the one that the denoiser needs.
+    pub fn expect(&self, what: &str, found: usize, needed: usize) -> Result<()> {
+        let problem = format!("its {} is for another kind of model: its {what} is {found}, not {needed}", self.part);
+        if found == needed { Ok(()) } else { Err(self.error(problem)) }
+    }
+
+    /// The weights that a network has asked for, by their names without the prefix.
+    pub fn used(&self) -> Vec<(String, Weight)> {
+        lock(&self.used).iter().map(|name| (name.clone(), self.tensors[name].clone())).collect()
     }
 
     /// The names of tensors that no network asked for, less those known to be of no use.
     pub fn unused(&self) -> Vec<&str> {
-        let used = lock(&self.used);
-        let unexplained = |name: &String| !used.contains(name) && !IGNORED.iter().any(|word| name.contains(word));
-        self.tensors.iter().filter(|(name, _)| unexplained(name)).map(|(_, weight)| weight.name()).collect()
+        let (used, skipped) = (lock(&self.used), lock(&self.skipped));
+        let explained = |name: &String| {
+            used.contains(name)
+                || skipped.iter().any(|start| format!("{name}.").starts_with(start))
+                || IGNORED.iter().any(|word| name.contains(word))
+        };
+        self.tensors.iter().filter(|(name, _)| !explained(name)).map(|(_, weight)| weight.name()).collect()
     }
 
-    /// Reads each used weight once, on the current rayon pool: refuses NaN and infinity, and converts
-    /// the matrices that `encoding` makes smaller. Networks loaded afterwards get the converted ones.
-    pub fn prepare(&mut self, encoding: Option<Encoding>, monitor: &Monitor) -> Result<()> {
-        for name in lock(&self.used).iter() {
+    /// Fails if a weight holds NaN or infinity. Runs on the current rayon pool.
+    pub(super) fn check(&self, weight: &Weight) -> Result<()> {
+        let problem = || format!("the tensor {} holds NaN or infinity, so the file is damaged", weight.name());
+        if weight.is_finite()? { Ok(()) } else { Err(self.error(problem())) }
+    }
+
+    /// Reads each used weight once: checks it, and converts it if `target` makes it smaller or no kernel
+    /// can read it as it is. Says whether any was converted, in which case networks must be loaded again.
+    pub fn prepare(&mut self, target: Option<Encoding>, monitor: &Monitor) -> Result<bool> {
+        let mut changed = false;
+        for (name, weight) in self.used() {
             monitor.check()?;
-            let stored = self.tensors[name].clone();
-            let mut problem = (!stored.is_finite()?).then(|| "holds NaN or infinity, so the file is damaged".into());
-            let shrinks = |to: &Encoding| stored.dims().len() > 1 && to.bytes(stored.count()) < stored.byte_len();
-            if let Some(to) = encoding.filter(shrinks).filter(|_| problem.is_none()) {
-                let converted = stored.converted(to)?;
-                problem = (!converted.is_finite()?).then(|| format!("has values too large for {to}"));
-                self.tensors.insert(name.clone(), converted);
+            self.check(&weight)?;
+            if let Some(to) = precision::in_memory(self.part, &weight, target)? {
+                self.tensors.insert(name, Weight::new(weight.name(), weight.dims(), to, weight.encoded(to)?));
+                changed = true;
             }
-            if let Some(problem) = problem {
-                return Err(Error::model(&self.label, format!("the tensor {} {problem}", stored.name())));
-            }
-            stored.release();
-            monitor.advance(stored.byte_len());
+            weight.release();
+            monitor.advance(weight.byte_len());
         }
-        Ok(())
+        Ok(changed)
+    }
+
+    /// Gives its mapped weights' memory back to the system until they are next used.
+    pub fn release(&self) {
+        self.tensors.values().for_each(Weight::release);
     }
 }
 
@@ -101,16 +147,22 @@ impl Store for Component {
         &self.label
     }
 
-    fn find(&self, name: &str) -> Result<Weight> {
+    fn find(&self, name: &str) -> Result<(Weight, Cut)> {
         let candidates = self.naming.candidates(name);
-        let Some((stored, weight)) = candidates.iter().find_map(|name| self.tensors.get_key_value(name)) else {
+        let Some((stored, cut)) = candidates.iter().find(|(name, _)| self.tensors.contains_key(name)) else {
             // Of several spellings, name the one whose module the file has.
-            let has_module = |name: &&String| name.rsplit_once('.').is_some_and(|n| has_prefix(&self.tensors, n.0));
-            let name = candidates.iter().find(has_module).or(candidates.first()).map_or(name, String::as_str);
-            return Err(Error::model(&self.label, format!("the tensor {}{name} is missing", self.prefix)));
+            let mut names = candidates.iter().map(|(name, _)| name.as_str());
+            let has_module =
+                |name: &&str| name.rsplit_once('.').is_some_and(|(module, _)| has_prefix(&self.tensors, module));
+            let name = names.clone().find(has_module).or(names.next()).unwrap_or(name);
+            return Err(self.error(format!("the tensor {}{name} is missing", self.prefix)));
         };
         lock(&self.used).insert(stored.clone());
-        Ok(weight.clone())
+        Ok((self.tensors[stored].clone(), *cut))
+    }
+
+    fn adapt(&self, name: &str, weight: Weight) -> Result<Weight> {
+        self.loras.iter().try_fold(weight, |weight, lora| lora.adapt(self, name, weight))
     }
 }
 

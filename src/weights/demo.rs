@@ -1,46 +1,63 @@
-//! The demo model's folder, inside the binary.
+//! The demo models' folders, inside the binary.
 
 use super::Bytes;
 use super::folder::Files;
 use crate::error::{Error, Result};
 
+type Embedded = &'static [(&'static str, &'static [u8])];
+
 macro_rules! embed {
-    ($($name:literal),* $(,)?) => {
-        &[$(($name, include_bytes!(concat!("../../assets/demo/textures/", $name)))),*]
+    ($folder:literal: $($name:literal),*) => {
+        &[$(($name, include_bytes!(concat!("../../assets/demo/", $folder, "/", $name)))),*]
     };
 }
 
-static TEXTURES: &[(&str, &[u8])] = embed![
-    "scheduler/scheduler_config.json",
-    "text_encoder/config.json",
-    "text_encoder/model.safetensors",
-    "tokenizer/merges.txt",
-    "tokenizer/vocab.json",
-    "unet/config.json",
-    "unet/diffusion_pytorch_model.safetensors",
-    "vae/config.json",
-    "vae/diffusion_pytorch_model.safetensors",
+static COMMON: Embedded = embed!["textures":
+    "text_encoder/config.json", "text_encoder/model.safetensors", "tokenizer/merges.txt", "tokenizer/vocab.json",
+    "vae/config.json", "vae/diffusion_pytorch_model.safetensors"
+];
+static TEXTURES: Embedded = embed!["textures":
+    "scheduler/scheduler_config.json", "unet/config.json", "unet/diffusion_pytorch_model.safetensors"
+];
+static MATERIALS: Embedded = embed!["materials":
+    "model_index.json", "scheduler/scheduler_config.json", "unet/config.json", "unet/diffusion_pytorch_model.safetensors"
 ];
 
-pub(super) struct Embedded(Vec<String>);
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Demo {
+    Textures,
+    Materials,
+}
 
-impl Embedded {
-    pub fn textures() -> Self {
-        Self(TEXTURES.iter().map(|file| file.0.to_owned()).collect())
+impl Demo {
+    pub fn files(self) -> impl Files {
+        let own = match self {
+            Self::Textures => TEXTURES,
+            Self::Materials => MATERIALS,
+        };
+        let (names, contents) = COMMON.iter().chain(own).map(|&(name, bytes)| (name.to_owned(), bytes)).unzip();
+        Folder { names, contents }
     }
 }
 
-impl Files for Embedded {
+struct Folder {
+    names: Vec<String>,
+    contents: Vec<&'static [u8]>,
+}
+
+impl Files for Folder {
     fn label(&self, name: &str) -> String {
         format!("the demo model {name}").trim_end().to_owned()
     }
 
     fn names(&self) -> &[String] {
-        &self.0
+        &self.names
     }
 
     fn open(&self, name: &str) -> Result<Bytes> {
-        let file = TEXTURES.iter().find(|file| file.0 == name);
-        file.map(|file| Bytes::held(file.1)).ok_or_else(|| Error::model(self.label(name), "no such file"))
+        let index = self.names.iter().position(|known| known == name);
+        index
+            .map(|index| Bytes::held(self.contents[index]))
+            .ok_or_else(|| Error::model(self.label(name), "no such file"))
     }
 }

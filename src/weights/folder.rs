@@ -1,10 +1,12 @@
 //! diffusers folders, wherever their files come from. Only the files that are needed are opened.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Bytes, Checkpoint, Part, Tensors, file};
+use super::file::{self, Contents};
+use super::{Bytes, Checkpoint, Part, Vocabulary};
 use crate::error::{Error, Result};
 
 /// A folder on disk, on the hub, or in this binary. Names are relative, with `/` between their parts.
@@ -18,12 +20,14 @@ pub(super) trait Files {
     fn open(&self, name: &str) -> Result<Bytes>;
 }
 
-/// The subfolders of a pipeline that hold networks, each with that of its vocabulary.
-const NETWORKS: &[(&str, Part, Option<&str>)] = &[
-    ("unet/", Part::Denoiser, None),
-    ("transformer/", Part::Denoiser, None),
-    ("text_encoder/", Part::Clip, Some("tokenizer/")),
-    ("vae/", Part::Vae, None),
+/// The subfolders of a pipeline that hold networks, each with its usual role.
+const NETWORKS: &[(&str, Part)] = &[
+    ("unet/", Part::Denoiser),
+    ("transformer/", Part::Denoiser),
+    ("text_encoder/", Part::Clip),
+    ("text_encoder_2/", Part::ClipG),
+    ("text_encoder_3/", Part::T5),
+    ("vae/", Part::Vae),
 ];
 
 const STEMS: &[&str] = &["diffusion_pytorch_model", "model", "pytorch_model"];
@@ -45,21 +49,31 @@ pub(super) const EXTENSIONS: &[&str] = &[".safetensors", ".sft", ".ckpt", ".pt",
 /// Reads a pipeline's `wanted` networks, or a folder that holds one network or one checkpoint.
 pub(super) fn read(files: &dyn Files, wanted: &dyn Fn(Part) -> bool) -> Result<Checkpoint> {
     let folder = Folder(files);
-    let present = |&&(subfolder, ..): &&(&str, Part, _)| files.names().iter().any(|name| name.starts_with(subfolder));
+    let present = |network: &&(&str, Part)| files.names().iter().any(|name| name.starts_with(network.0));
     let networks: Vec<_> = NETWORKS.iter().filter(present).collect();
     if networks.is_empty() {
         return folder.lone_model();
     }
-    let scheduler = folder.json("scheduler/scheduler_config.json")?;
-    let mut checkpoint = Checkpoint { label: files.label(""), scheduler, ..Checkpoint::default() };
-    for &(subfolder, part, tokenizer) in networks.into_iter().filter(|network| wanted(network.1)) {
-        let missing = || Error::model(files.label(subfolder), "the folder has no weight file, such as a .safetensors");
-        let mut component = folder.network(subfolder)?.ok_or_else(missing)?.into_part(part)?;
-        if let Some(tokenizer) = tokenizer {
-            let [tokens, merges] = ["vocab.json", "merges.txt"].map(|name| folder.bytes(&format!("{tokenizer}{name}")));
-            component.vocabulary = tokens?.zip(merges?);
+    let [scheduler, index] = ["scheduler/scheduler_config.json", "model_index.json"].map(|name| folder.json(name));
+    let (scheduler, index) = (scheduler?.unwrap_or_default(), index?.unwrap_or_default());
+    let mut checkpoint = Checkpoint { label: files.label(""), scheduler, index, ..Checkpoint::default() };
+    for &(subfolder, usual) in networks {
+        // A text encoder's kind is read from its config, so that an unwanted one is never downloaded.
+        let config = if usual.encodes_text() { folder.json(&format!("{subfolder}config.json"))? } else { None };
+        let part = match config.as_ref().and_then(|config| config["model_type"].as_str()) {
+            Some("t5") => Part::T5,
+            Some("qwen3") => Part::Llm,
+            _ => usual,
+        };
+        if wanted(part) {
+            let missing =
+                || Error::model(files.label(subfolder), "the folder has no weight file, such as a .safetensors");
+            let mut component = folder.network(subfolder)?.ok_or_else(missing)?.into_part(part)?;
+            if (component.part, part) == (Part::Clip, Part::ClipG) {
+                component.part = part;
+            }
+            checkpoint.parts.insert(component.part, component);
         }
-        checkpoint.parts.insert(part, component);
     }
     Ok(checkpoint)
 }
@@ -75,14 +89,31 @@ impl Folder<'_> {
         self.has(name).then(|| self.0.open(name)).transpose()
     }
 
+    fn text(&self, name: &str) -> Result<Option<String>> {
+        let text = |bytes: Bytes| str::from_utf8(&bytes).map(|text| text.trim_start_matches('\u{FEFF}').to_owned());
+        self.bytes(name)?.map(text).transpose().map_err(|error| Error::model(self.0.label(name), error))
+    }
+
     fn json(&self, name: &str) -> Result<Option<Value>> {
-        let parse = |bytes: Bytes| serde_json::from_slice(bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&bytes));
-        let parsed = self.bytes(name)?.map(parse).transpose();
+        let parsed = self.text(name)?.map(|text| text.parse()).transpose();
         parsed.map_err(|error| Error::model(self.0.label(name), format!("this is not valid JSON: {error}")))
     }
 
+    /// The vocabulary of the text encoder in `subfolder`: in the matching `tokenizer` folder, or else beside it.
+    fn vocabulary(&self, subfolder: &str) -> Result<Option<Vocabulary>> {
+        let [tokens, merges, json] = ["vocab.json", "merges.txt", "tokenizer.json"]
+            .map(|name| subfolder.replace("text_encoder", "tokenizer") + name);
+        if self.has(&tokens) && self.has(&merges) {
+            return Ok(self
+                .text(&tokens)?
+                .zip(self.text(&merges)?)
+                .map(|(tokens, merges)| Vocabulary::Files { tokens, merges }));
+        }
+        Ok(self.text(&json)?.map(Vocabulary::Json))
+    }
+
     /// The tensors of a weight file, or of the shards that an index names.
-    fn tensors(&self, subfolder: &str, name: &str) -> Result<Tensors> {
+    fn tensors(&self, subfolder: &str, name: &str) -> Result<Contents> {
         let read = |name: &str| match self.bytes(name)? {
             Some(bytes) => file::read(&self.0.label(name), &bytes),
             None => Err(Error::model(self.0.label(name), "this shard is missing: download it")),
@@ -92,11 +123,11 @@ impl Folder<'_> {
         };
         let map = index["weight_map"].as_object().ok_or_else(|| Error::model(self.0.label(name), "no weight_map"))?;
         let shards: std::collections::BTreeSet<&str> = map.values().filter_map(Value::as_str).collect();
-        let mut tensors = Tensors::new();
+        let mut contents = Contents::default();
         for shard in shards {
-            tensors.extend(read(&format!("{subfolder}{shard}"))?);
+            contents.tensors.extend(read(&format!("{subfolder}{shard}"))?.tensors);
         }
-        Ok(tensors)
+        Ok(contents)
     }
 
     /// The network that diffusers or transformers saved in `subfolder`, if it has weights.
@@ -105,8 +136,13 @@ impl Folder<'_> {
             ENDINGS.iter().flat_map(|ending| STEMS.iter().map(move |stem| format!("{subfolder}{stem}{ending}")));
         let Some(name) = names.find(|name| self.has(name)) else { return Ok(None) };
         let config = self.json(&format!("{subfolder}config.json"))?;
-        let mut checkpoint = Checkpoint::from_tensors(&self.0.label(&name), self.tensors(subfolder, &name)?)?;
-        checkpoint.parts.values_mut().for_each(|component| component.config.clone_from(&config));
+        let mut checkpoint = Checkpoint::from_contents(&self.0.label(&name), self.tensors(subfolder, &name)?)?;
+        for component in checkpoint.parts.values_mut() {
+            component.config = config.clone().or(component.config.take());
+            if component.part.encodes_text() {
+                component.vocabulary = self.vocabulary(subfolder)?.map(Arc::new).or(component.vocabulary.take());
+            }
+        }
         Ok(Some(checkpoint))
     }
 
@@ -114,15 +150,21 @@ impl Folder<'_> {
         if let Some(checkpoint) = self.network("")? {
             return Ok(checkpoint);
         }
-        let names = || self.0.names().iter().map(String::as_str).filter(|name| !name.contains('/'));
-        let ending_in = |extension: &&str| names().filter(|name| name.ends_with(extension)).collect::<Vec<_>>();
-        let problem = match EXTENSIONS.iter().map(ending_in).find(|names| !names.is_empty()).as_deref() {
-            Some([name]) => return Checkpoint::from_tensors(&self.0.label(name), self.tensors("", name)?),
-            Some(names) => format!("the folder holds several models, so name one of: {}", names.join(", ")),
-            None => "the folder holds no model: neither a diffusers pipeline nor a weight file".into(),
-        };
-        Err(Error::model(self.0.label(""), problem))
+        let name = only_file(self.0)?;
+        Checkpoint::from_contents(&self.0.label(name), self.tensors("", name)?)
     }
+}
+
+/// The name of a folder's one weight file, in the best format that it has.
+pub(super) fn only_file(files: &dyn Files) -> Result<&str> {
+    let names = || files.names().iter().map(String::as_str).filter(|name| !name.contains('/'));
+    let ending_in = |extension: &&str| names().filter(|name| name.ends_with(extension)).collect::<Vec<_>>();
+    let problem = match EXTENSIONS.iter().map(ending_in).find(|names| !names.is_empty()).as_deref() {
+        Some([name]) => return Ok(name),
+        Some(names) => format!("the folder holds several models, so name one of: {}", names.join(", ")),
+        None => "the folder holds no model: neither a diffusers pipeline nor a weight file".into(),
+    };
+    Err(Error::model(files.label(""), problem))
 }
 
 pub(super) struct OnDisk {

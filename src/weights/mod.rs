@@ -3,19 +3,25 @@
 //! Nothing here reads a weight's values until asked: opening a model parses its headers and maps
 //! its files. Networks ask for weights by their diffusers names, whatever the file calls them.
 
+mod blocks;
 mod bytes;
 mod checkpoint;
 mod component;
+mod convert;
 #[cfg(feature = "demo")]
 mod demo;
 mod encoding;
 mod file;
 mod folder;
+mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
+mod library;
+mod lora;
 mod names;
 mod params;
 mod pickle;
+mod precision;
 mod safetensors;
 mod source;
 #[cfg(test)]
@@ -25,11 +31,14 @@ mod weight;
 
 pub(crate) use bytes::Bytes;
 pub(crate) use checkpoint::{Checkpoint, Part};
-pub(crate) use component::Component;
+pub(crate) use component::{Component, Vocabulary};
+pub(crate) use convert::Conversion;
 pub(crate) use encoding::Encoding;
+pub(crate) use library::{Inversion, Library};
+pub(crate) use lora::Lora;
 pub(crate) use params::Params;
 pub use source::ModelSource;
-pub(crate) use weight::{Stored, Weight};
+pub(crate) use weight::{Delta, Stored, Weight};
 
 /// A file's tensors by name.
 type Tensors = std::collections::BTreeMap<String, Weight>;

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use candle_nn::VarBuilder;
 
 use super::Weight;
-use super::names::Naming;
+use super::names::{Cut, Naming};
 use crate::error::{Error, Result};
 
 /// Somewhere that weights can be found by their diffusers names.
@@ -13,7 +13,13 @@ pub(crate) trait Store {
     /// What errors call it.
     fn label(&self) -> &str;
 
-    fn find(&self, name: &str) -> Result<Weight>;
+    /// The stored tensor that holds the weight `name`, and where in it the weight lies.
+    fn find(&self, name: &str) -> Result<(Weight, Cut)>;
+
+    /// The weight `name` after any LoRAs.
+    fn adapt(&self, _name: &str, weight: Weight) -> Result<Weight> {
+        Ok(weight)
+    }
 }
 
 impl Store for VarBuilder<'_> {
@@ -21,10 +27,10 @@ impl Store for VarBuilder<'_> {
         "the VarBuilder"
     }
 
-    fn find(&self, name: &str) -> Result<Weight> {
-        let stored = Naming::Diffusers.candidates(name).into_iter().find(|name| self.contains_tensor(name));
-        let stored = stored.ok_or_else(|| Error::model(self.label(), format!("the tensor {name} is missing")))?;
-        Ok(Weight::from_tensor(&stored, self.get_unchecked(&stored)?))
+    fn find(&self, name: &str) -> Result<(Weight, Cut)> {
+        let found = Naming::Diffusers.candidates(name).into_iter().find(|(name, _)| self.contains_tensor(name));
+        let (stored, cut) = found.ok_or_else(|| Error::model(self.label(), format!("the tensor {name} is missing")))?;
+        Ok((Weight::from_tensor(&stored, self.get_unchecked(&stored)?), cut))
     }
 }
 
@@ -49,24 +55,39 @@ impl<'a> Params<'a> {
         (0..count).map(|index| load(&self.at(name).at(index), index)).collect()
     }
 
-    /// A weight that must have the shape `dims`, apart from any last axes of length one.
+    /// A weight that must have the shape `dims`, apart from any axes of length one.
     pub fn get(&self, name: &str, dims: &[usize]) -> Result<Weight> {
-        let weight = self.store.find(&format!("{}{name}", self.prefix))?;
-        let (name, found) = (weight.name(), weight.dims());
-        if let Some(kind) = weight.unusable_type() {
-            return Err(self.error(format!("the tensor {name} has the type {kind}, which is not supported")));
+        let name = format!("{}{name}", self.prefix);
+        let (stored, cut) = self.store.find(&name)?;
+        if let Some(kind) = stored.unusable_type() {
+            return Err(self.error(format!("the tensor {} has the type {kind}, which is not supported", stored.name())));
         }
-        if !found.strip_prefix(dims).is_some_and(|rest| rest.iter().all(|&length| length == 1)) || dims.contains(&0) {
-            return Err(self.error(format!("the tensor {name} has the shape {found:?}, where {dims:?} is needed")));
-        }
-        Ok(weight.reshaped(dims))
+        let long = |dims: &[usize]| dims.iter().copied().filter(|&length| length != 1).collect::<Vec<_>>();
+        let Some(weight) =
+            cut.apply(&stored, dims[0])?.filter(|weight| long(weight.dims()) == long(dims) && !dims.contains(&0))
+        else {
+            let (name, found) = (stored.name(), stored.dims());
+            let needed = if cut == Cut::Whole {
+                format!("{dims:?} is needed")
+            } else {
+                format!("it should hold one of {dims:?}")
+            };
+            return Err(self.error(format!("the tensor {name} has the shape {found:?}, where {needed}")));
+        };
+        self.store.adapt(&name, weight.reshaped(dims))
     }
 
-    /// The length of one axis of a weight, for sizes that are taken from the file.
+    /// Whether there is a weight of this name.
+    pub fn contains(&self, name: &str) -> bool {
+        self.store.find(&format!("{}{name}", self.prefix)).is_ok()
+    }
+
+    /// The length of one axis of a stored tensor, for sizes that are taken from the file.
     pub fn length(&self, name: &str, axis: usize) -> Result<usize> {
-        let weight = self.store.find(&format!("{}{name}", self.prefix))?;
+        let (weight, cut) = self.store.find(&format!("{}{name}", self.prefix))?;
         let problem = || format!("the tensor {} has the wrong shape, {:?}", weight.name(), weight.dims());
-        weight.dims().get(axis).copied().filter(|_| weight.count() > 0).ok_or_else(|| self.error(problem()))
+        let length = weight.dims().get(axis ^ usize::from(cut == Cut::Transposed));
+        length.copied().filter(|_| weight.count() > 0).ok_or_else(|| self.error(problem()))
     }
 
     /// An error about the file that these weights are in.

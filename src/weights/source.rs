@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::folder::{self, OnDisk};
-use super::{Bytes, Checkpoint, Part, file};
+use super::folder::{self, Files, OnDisk};
+use super::{Bytes, Checkpoint, Lora, Part, file};
 use crate::error::Result;
 use crate::progress::Monitor;
 
@@ -24,7 +24,7 @@ enum Source {
     Path(PathBuf),
     Bytes(Bytes),
     #[cfg(feature = "demo")]
-    Demo,
+    Demo(super::demo::Demo),
 }
 
 impl<P: Into<PathBuf>> From<P> for ModelSource {
@@ -42,7 +42,23 @@ impl ModelSource {
     /// The small built-in model, which draws 256×256 game textures and nothing else.
     #[cfg(feature = "demo")]
     pub fn demo() -> Self {
-        Self(Source::Demo)
+        Self(Source::Demo(super::demo::Demo::Textures))
+    }
+
+    /// The small built-in materials model, which knows only the textures that the other one draws.
+    #[cfg(feature = "demo")]
+    pub fn demo_materials() -> Self {
+        Self(Source::Demo(super::demo::Demo::Materials))
+    }
+
+    /// Something that differs when the source, or its file's contents, do. It holds while `self` is kept.
+    pub(crate) fn fingerprint(&self) -> String {
+        match &self.0 {
+            Source::Path(path) => format!("{path:?} {:?}", path.metadata().map(|file| (file.len(), file.modified()))),
+            Source::Bytes(bytes) => format!("{:?}", bytes.as_ptr_range()),
+            #[cfg(feature = "demo")]
+            Source::Demo(_) => self.name(),
+        }
     }
 
     /// A short name for people, such as the file's.
@@ -51,39 +67,64 @@ impl ModelSource {
             Source::Path(path) => path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned(),
             Source::Bytes(_) => "memory".into(),
             #[cfg(feature = "demo")]
-            Source::Demo => "rushlight-demo".into(),
+            Source::Demo(_) => "rushlight-demo".into(),
         }
     }
 
     /// Reads headers only. Of a folder, only the `wanted` networks are opened or downloaded.
-    #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
     pub(crate) fn open(&self, wanted: &dyn Fn(Part) -> bool, monitor: &Arc<Monitor>) -> Result<Checkpoint> {
+        let mut checkpoint = match self.locate(monitor)? {
+            Located::File(label, bytes) => Checkpoint::from_contents(&label, file::read(&label, &bytes)?)?,
+            Located::Folder(files) => folder::read(&*files, wanted)?,
+        };
+        if checkpoint.name.is_empty() {
+            checkpoint.name = self.name();
+        }
+        Ok(checkpoint)
+    }
+
+    pub(crate) fn open_lora(&self, strength: f32, monitor: &Arc<Monitor>) -> Result<Lora> {
+        let (label, bytes) = match self.locate(monitor)? {
+            Located::File(label, bytes) => (label, bytes),
+            Located::Folder(files) => {
+                folder::only_file(&*files).and_then(|name| Ok((files.label(name), files.open(name)?)))?
+            }
+        };
+        Lora::new(&label, file::read(&label, &bytes)?.tensors, strength)
+    }
+
+    #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
+    fn locate(&self, monitor: &Arc<Monitor>) -> Result<Located> {
         match &self.0 {
             Source::Path(path) => {
                 #[cfg(feature = "hub")]
                 if let Some(name) = super::hub::HubName::parse(path) {
                     return match super::hub::find(name, monitor)? {
-                        super::hub::Found::Local(path) => open_path(&path, wanted),
-                        super::hub::Found::Folder(files) => folder::read(&*files, wanted),
+                        super::hub::Found::Local(path) => Located::on_disk(&path),
+                        super::hub::Found::Folder(files) => Ok(Located::Folder(files)),
                     };
                 }
-                open_path(path, wanted)
+                Located::on_disk(path)
             }
-            Source::Bytes(bytes) => open_file("the model in memory", bytes),
+            Source::Bytes(bytes) => Ok(Located::File("the model in memory".into(), bytes.clone())),
             #[cfg(feature = "demo")]
-            Source::Demo => folder::read(&super::demo::Embedded::textures(), wanted),
+            Source::Demo(demo) => Ok(Located::Folder(Box::new(demo.files()))),
         }
     }
 }
 
-fn open_path(path: &Path, wanted: &dyn Fn(Part) -> bool) -> Result<Checkpoint> {
-    if path.is_dir() {
-        folder::read(&OnDisk::new(path)?, wanted)
-    } else {
-        open_file(&path.display().to_string(), &Bytes::map(path)?)
-    }
+enum Located {
+    /// What errors call it, and its contents.
+    File(String, Bytes),
+    Folder(Box<dyn Files>),
 }
 
-fn open_file(label: &str, bytes: &Bytes) -> Result<Checkpoint> {
-    Checkpoint::from_tensors(label, file::read(label, bytes)?)
+impl Located {
+    fn on_disk(path: &Path) -> Result<Self> {
+        Ok(if path.is_dir() {
+            Self::Folder(Box::new(OnDisk::new(path)?))
+        } else {
+            Self::File(path.display().to_string(), Bytes::map(path)?)
+        })
+    }
 }

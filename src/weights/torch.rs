@@ -105,13 +105,16 @@ fn view<'a>(pickle: &Pickle<'a>, id: Id) -> Option<View<'a>> {
     })
 }
 
-/// The tensors of the top dictionary, or of its `state_dict`. Copies may total `budget` bytes.
+/// The tensors of the top dictionary, or of the one inside it where checkpoints and textual inversions
+/// keep theirs. Copies may total `budget` bytes.
 fn tensors(pickle: &Pickle, storages: &HashMap<String, Bytes>, mut budget: usize) -> Parsed<Tensors> {
     let entries = |id| {
         let pairs = pickle.items(id).unwrap_or_default().as_chunks().0.iter();
         pairs.filter_map(|&[key, value]| Some((pickle.text(key).filter(|name| name.len() < 1024)?, value)))
     };
-    let root = entries(pickle.root).find(|entry| entry.0 == "state_dict").map_or(pickle.root, |entry| entry.1);
+    let root = entries(pickle.root)
+        .find(|entry| ["state_dict", "string_to_param"].contains(&entry.0))
+        .map_or(pickle.root, |entry| entry.1);
     let mut tensors = Tensors::new();
     for (name, view) in entries(root).filter_map(|(name, id)| Some((name, view(pickle, id)?))) {
         let (key, kind) = view.storage;

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::{Bytes, Encoding};
 use crate::error::{Error, Result};
 
-/// Values that one thread checks or converts at a time.
+/// Values that one thread checks or converts at a time. It is a whole number of any encoding's blocks.
 const PIECE: usize = 1 << 18;
 
 #[derive(Clone, Debug)]
@@ -21,20 +21,36 @@ enum Data {
     Other(String),
 }
 
-/// Cloning copies no values.
+/// A LoRA's change to a weight, which is seen as a matrix of its first axis by all the others: `up · down`.
+#[derive(Clone, Debug)]
+pub(crate) struct Delta {
+    pub rank: usize,
+    /// `[rows, rank]`, with the strength multiplied in.
+    pub up: Arc<[f32]>,
+    /// `[rank, columns]`.
+    pub down: Arc<[f32]>,
+}
+
+/// Its values are the stored ones, times its scales, plus its deltas. Cloning copies none of them.
 #[derive(Clone, Debug)]
 pub(crate) struct Weight {
     name: Arc<str>,
     dims: Arc<[usize]>,
     data: Data,
+    /// None, one for all, or one for each row.
+    scales: Arc<[f32]>,
+    deltas: Arc<[Delta]>,
 }
 
-/// A weight's bytes as a matrix: its first axis by all the others.
+/// A weight as a matrix, for a kernel to read.
 #[derive(Clone, Copy)]
 pub(crate) struct Stored<'a> {
     pub encoding: Encoding,
+    pub columns: usize,
+    pub deltas: &'a [Delta],
     data: &'a [u8],
     row_bytes: usize,
+    scales: &'a [f32],
 }
 
 impl<'a> Stored<'a> {
@@ -47,25 +63,51 @@ impl<'a> Stored<'a> {
     pub fn bytes(&self, row: usize, columns: Range<usize>) -> &'a [u8] {
         &self.data[row * self.row_bytes..][self.encoding.bytes(columns.start)..self.encoding.bytes(columns.end)]
     }
+
+    /// Applies a row's scale to values decoded from it.
+    #[inline(always)]
+    pub fn scale(&self, row: usize, values: &mut [f32]) {
+        if let Some(scale) = self.scales.get(row).or(self.scales.first()) {
+            values.iter_mut().for_each(|value| *value *= scale);
+        }
+    }
+
+    /// The values from flat index `start` on, scaled but without the deltas.
+    fn read(&self, start: usize, mut out: &mut [f32]) {
+        self.encoding.decode(&self.data[self.encoding.bytes(start)..self.encoding.bytes(start + out.len())], out);
+        let mut at = start;
+        while !out.is_empty() && !self.scales.is_empty() {
+            let (part, rest) = out.split_at_mut((self.columns - at % self.columns).min(out.len()));
+            self.scale(at / self.columns, part);
+            (at, out) = (at + part.len(), rest);
+        }
+    }
 }
 
 impl Weight {
+    fn of(name: &str, dims: &[usize], data: Data) -> Self {
+        Self { name: name.into(), dims: dims.into(), data, scales: Arc::default(), deltas: Arc::default() }
+    }
+
     /// `bytes` must be as long as `dims` and `encoding` say.
-    pub(super) fn new(name: &str, dims: &[usize], encoding: Encoding, bytes: Bytes) -> Self {
-        Self { name: name.into(), dims: dims.into(), data: Data::Stored(encoding, bytes) }
+    pub fn new(name: &str, dims: &[usize], encoding: Encoding, bytes: Bytes) -> Self {
+        Self::of(name, dims, Data::Stored(encoding, bytes))
     }
 
     pub(super) fn of_other_type(name: &str, dims: &[usize], type_name: String) -> Self {
-        Self { name: name.into(), dims: dims.into(), data: Data::Other(type_name) }
+        Self::of(name, dims, Data::Other(type_name))
     }
 
     pub(super) fn from_tensor(name: &str, tensor: Tensor) -> Self {
-        Self { name: name.into(), dims: tensor.dims().into(), data: Data::Candle(tensor) }
+        Self::of(name, tensor.shape().clone().dims(), Data::Candle(tensor))
     }
 
-    #[cfg(test)]
-    pub fn from_values(dims: &[usize], encoding: Encoding, values: &[f32]) -> Self {
-        Self::new("test", dims, encoding, Bytes::held(encoding.encode(values)))
+    pub fn scaled(self, scales: Vec<f32>) -> Self {
+        Self { scales: scales.into(), ..self }
+    }
+
+    pub fn plus(self, delta: Delta) -> Self {
+        Self { deltas: self.deltas.iter().cloned().chain([delta]).collect(), ..self }
     }
 
     /// The name that its file gives it.
@@ -81,6 +123,11 @@ impl Weight {
         self.dims.iter().product()
     }
 
+    /// The number of values in each step of its first axis.
+    pub fn columns(&self) -> usize {
+        self.dims.iter().skip(1).product()
+    }
+
     /// The name of its type, if that is one that no kernel reads.
     pub(super) fn unusable_type(&self) -> Option<&str> {
         if let Data::Other(name) = &self.data { Some(name) } else { None }
@@ -89,13 +136,20 @@ impl Weight {
     fn parts(&self) -> Result<(Encoding, &Bytes)> {
         match &self.data {
             Data::Stored(encoding, bytes) => Ok((*encoding, bytes)),
-            _ => Err(Error::Shape(format!("{} is not a stored weight", self.name))),
+            _ => Err(Error::Shape(format!("{} is not a weight of a supported type", self.name))),
         }
     }
 
     pub fn stored(&self) -> Result<Stored<'_>> {
-        let (encoding, data) = self.parts()?;
-        Ok(Stored { encoding, data, row_bytes: encoding.bytes(self.dims.iter().skip(1).product()) })
+        let ((encoding, data), columns) = (self.parts()?, self.columns());
+        Ok(Stored {
+            encoding,
+            columns,
+            data,
+            row_bytes: encoding.bytes(columns),
+            scales: &self.scales,
+            deltas: &self.deltas,
+        })
     }
 
     /// The memory that it takes in its stored form.
@@ -104,9 +158,16 @@ impl Weight {
     }
 
     pub fn to_vec(&self) -> Result<Vec<f32>> {
-        let (encoding, bytes) = self.parts()?;
+        let stored = self.stored()?;
         let mut values = vec![0.0; self.count()];
-        encoding.decode(bytes, &mut values);
+        stored.read(0, &mut values);
+        for Delta { rank, up, down } in stored.deltas {
+            for (row, up) in values.chunks_mut(stored.columns).zip(up.chunks(*rank)) {
+                for (factor, down) in up.iter().zip(down.chunks(stored.columns)) {
+                    row.iter_mut().zip(down).for_each(|(value, down)| *value += factor * down);
+                }
+            }
+        }
         Ok(values)
     }
 
@@ -118,42 +179,67 @@ impl Weight {
     }
 
     /// The same values under other dimensions, of the same product.
-    pub(super) fn reshaped(self, dims: &[usize]) -> Self {
+    pub fn reshaped(self, dims: &[usize]) -> Self {
         Self { dims: dims.into(), ..self }
     }
 
-    /// A run of its first axis, without a copy.
+    /// A run of its first axis, without a copy of the stored values.
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
+        if rows.end > self.dims[0] {
+            return Err(Error::Shape(format!("{} has no row {}, being {:?}", self.name, rows.end - 1, self.dims)));
+        }
         let data = match &self.data {
             Data::Candle(tensor) => Data::Candle(tensor.narrow(0, rows.start, rows.len())?),
             _ => {
-                let ((encoding, bytes), row_bytes) = (self.parts()?, self.stored()?.row_bytes);
-                let part = bytes.slice(rows.start * row_bytes, rows.len() * row_bytes);
-                Data::Stored(encoding, part.ok_or_else(|| Error::Shape(format!("{} has too few rows", self.name)))?)
+                let (encoding, bytes) = self.parts()?;
+                let [start, len] = [rows.start, rows.len()].map(|count| encoding.bytes(count * self.columns()));
+                Data::Stored(encoding, bytes.slice(start, len).ok_or_else(|| Error::Shape(self.name.to_string()))?)
             }
         };
-        Ok(Self { name: self.name.clone(), dims: [&[rows.len()], &self.dims[1..]].concat().into(), data })
+        let cut = |delta: &Delta| Delta {
+            up: delta.up[rows.start * delta.rank..rows.end * delta.rank].into(),
+            ..delta.clone()
+        };
+        Ok(Self {
+            name: self.name.clone(),
+            dims: [&[rows.len()], &self.dims[1..]].concat().into(),
+            data,
+            scales: if self.scales.len() > 1 { self.scales[rows.clone()].into() } else { self.scales.clone() },
+            deltas: self.deltas.iter().map(cut).collect(),
+        })
+    }
+
+    /// A transposed f32 copy of a matrix.
+    pub(super) fn transposed(&self) -> Result<Self> {
+        let (values, columns) = (self.to_vec()?, self.columns());
+        let values = (0..columns).flat_map(|column| values[column..].iter().step_by(columns));
+        let bytes = Bytes::held(values.flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>());
+        Ok(Self::new(&self.name, &[columns, self.dims[0]], Encoding::F32, bytes))
     }
 
     /// Whether it is free of NaN and infinity. Runs on the current rayon pool.
     pub(super) fn is_finite(&self) -> Result<bool> {
         let (encoding, bytes) = self.parts()?;
-        Ok(bytes.par_chunks(encoding.bytes(PIECE)).all(|piece| encoding.is_finite(piece)))
+        let scales = self.scales.iter().all(|scale| scale.is_finite());
+        Ok(scales && bytes.par_chunks(encoding.bytes(PIECE)).all(|piece| encoding.is_finite(piece)))
     }
 
-    /// A copy in another encoding. Runs on the current rayon pool.
-    pub(super) fn converted(&self, to: Encoding) -> Result<Self> {
-        let (from, bytes) = self.parts()?;
-        let (mut converted, len) = (Vec::new(), to.bytes(self.count()));
-        converted.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes: len as u64 })?;
-        converted.resize(len, 0);
-        let pieces = converted.par_chunks_mut(to.bytes(PIECE)).zip(bytes.par_chunks(from.bytes(PIECE)));
-        pieces.enumerate().for_each(|(index, (out, piece))| {
+    /// Its bytes in the encoding `to`, with its scales applied. Runs on the current rayon pool.
+    pub(super) fn encoded(&self, to: Encoding) -> Result<Bytes> {
+        let (stored, len) = (self.stored()?, to.bytes(self.count()));
+        if stored.encoding == to && self.scales.is_empty() {
+            return Ok(self.parts()?.1.clone());
+        }
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes: len as u64 })?;
+        bytes.resize(len, 0);
+        let done = bytes.par_chunks_mut(to.bytes(PIECE)).enumerate().try_for_each(|(index, out)| {
             let mut values = vec![0.0; PIECE.min(self.count() - index * PIECE)];
-            from.decode(piece, &mut values);
-            out.copy_from_slice(&to.encode(&values));
+            stored.read(index * PIECE, &mut values);
+            to.encode(&values).filter(|piece| to.is_finite(piece)).map(|piece| out.copy_from_slice(&piece))
         });
-        Ok(Self::new(&self.name, &self.dims, to, Bytes::held(converted)))
+        done.ok_or_else(|| Error::setting("type", format!("the values of {} do not fit in {to}", self.name)))?;
+        Ok(Bytes::held(bytes))
     }
 
     /// See [`Bytes::release`].

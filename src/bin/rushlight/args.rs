@@ -8,9 +8,10 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use rushlight::{
-    Engine, EngineBuilder, ModelSource, Prediction, Request, Rng, Sampler, Scheduler, Tiling, WeightType, picture,
-};
+use rushlight::{Request, Rng, Sampler, Scheduler, picture};
+
+use crate::engine_args::EngineArgs;
+use crate::materials::MaterialArgs;
 
 /// How the user spelt a setting that the library names in an error.
 pub fn flag_of(setting: &str) -> String {
@@ -20,6 +21,10 @@ pub fn flag_of(setting: &str) -> String {
         "batch" => "-b/--batch-count".into(),
         "threads" => "-t/--threads".into(),
         "guidance" => "--cfg-scale".into(),
+        "distilled_guidance" => "--guidance".into(),
+        "references" => "-r/--ref-image".into(),
+        "model" => "-m/--model".into(),
+        "lora" => "a LoRA's strength".into(),
         _ => format!("--{}", setting.replace('_', "-")),
     }
 }
@@ -36,7 +41,7 @@ pub struct PictureArgs {
     pub engine: EngineArgs,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Default, PartialEq)]
 pub struct RequestArgs {
     /// What to draw. (word) and (word:1.3) add weight, [word] lowers it
     #[arg(short, long, allow_hyphen_values = true, conflicts_with = "prompt_file")]
@@ -77,6 +82,24 @@ pub struct RequestArgs {
     /// How much of that picture to redraw, from 0 to 1 [default: 0.75]
     #[arg(long)]
     strength: Option<f32>,
+    /// Redraw only where this picture is white
+    #[arg(long, value_name = "FILE")]
+    mask: Option<PathBuf>,
+    /// A picture for an editing model to work from; it may be given several times
+    #[arg(short, long, value_name = "FILE")]
+    ref_image: Vec<PathBuf>,
+    /// The edges, depth or pose for the ControlNet to follow
+    #[arg(long, value_name = "FILE")]
+    control_image: Option<PathBuf>,
+    /// How closely to follow it [default: 0.9]
+    #[arg(long, value_name = "STRENGTH")]
+    control_strength: Option<f32>,
+    /// The guidance that FLUX.1 dev takes as an input [default: 3.5]
+    #[arg(long, value_name = "SCALE", help_heading = "Sampling")]
+    guidance: Option<f32>,
+    /// How far a flow model's noise levels are pushed towards noise [default: the model's]
+    #[arg(long, value_name = "SHIFT", help_heading = "Sampling")]
+    flow_shift: Option<f32>,
     /// The sampler [default: the model's]
     #[arg(long, value_name = "NAME", value_parser = named::<Sampler>(), help_heading = "Sampling")]
     sampling_method: Option<Sampler>,
@@ -103,59 +126,8 @@ pub struct RequestArgs {
     clip_skip: Option<i32>,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Model")]
-pub struct ModelArgs {
-    /// A checkpoint, a diffusers folder, or owner/name[/file] on the Hugging Face hub [default: the demo model]
-    #[arg(short, long)]
-    pub model: Option<PathBuf>,
-    /// A separate denoiser
-    #[arg(long, value_name = "MODEL")]
-    pub diffusion_model: Option<PathBuf>,
-    /// A separate VAE
-    #[arg(long, value_name = "MODEL")]
-    vae: Option<PathBuf>,
-    /// A separate CLIP text encoder
-    #[arg(long = "clip_l", value_name = "MODEL")]
-    clip_l: Option<PathBuf>,
-    /// What the denoiser predicts [default: what the file says]
-    #[arg(long, value_name = "NAME", value_parser = named::<Prediction>())]
-    prediction: Option<Prediction>,
-}
-
-#[derive(Args)]
-pub struct EngineArgs {
-    #[command(flatten)]
-    model: ModelArgs,
-    /// f32 for exact arithmetic; a narrower type converts wider weights as they load
-    #[arg(long = "type", value_name = "TYPE", value_parser = named::<WeightType>())]
-    weight_type: Option<WeightType>,
-    /// The device, as `rushlight devices` names it [default: the best]
-    #[arg(long, value_name = "DEVICE", help_heading = "Machine")]
-    backend: Option<String>,
-    /// Threads to compute with; 0 or -1 for one on each core
-    #[arg(short, long, default_value_t = -1, value_parser = clap::value_parser!(i32).range(-1..), help_heading = "Machine")]
-    threads: i32,
-    /// Run the VAE in tiles, to save memory. The next three flags imply it
-    #[arg(long, help_heading = "Machine")]
-    vae_tiling: bool,
-    /// A tile's size in latent cells [default: 32x32]
-    #[arg(long, value_name = "WxH", value_parser = pair::<u32>, help_heading = "Machine")]
-    vae_tile_size: Option<(u32, u32)>,
-    /// A tile's size as a fraction of the picture, or above 1 as the number of tiles
-    #[arg(long, value_name = "WxH", value_parser = pair::<f32>, help_heading = "Machine")]
-    vae_relative_tile_size: Option<(f32, f32)>,
-    /// The fraction by which tiles overlap, up to 0.5 [default: 0.5]
-    #[arg(long, value_name = "FRACTION", help_heading = "Machine")]
-    vae_tile_overlap: Option<f32>,
-    /// Accepted for stable-diffusion.cpp's sake, as are --diffusion-fa, --mmap, --vae-conv-direct and
-    /// --diffusion-conv-direct: what they ask for is always on
-    #[arg(long = "fa", aliases = ["diffusion-fa", "mmap", "vae-conv-direct", "diffusion-conv-direct"], help_heading = "Machine")]
-    _always_on: bool,
-}
-
 /// A parser for one of the library's enums, whose help and errors list the names.
-fn named<T>() -> impl TypedValueParser<Value = T>
+pub fn named<T>() -> impl TypedValueParser<Value = T>
 where
     T: strum::VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
 {
@@ -166,15 +138,8 @@ fn levels(text: &str) -> Result<Vec<f64>, std::num::ParseFloatError> {
     text.trim_matches(['[', ']']).split(',').map(|level| level.trim().parse()).collect()
 }
 
-/// `WxH`, or one number for both.
-fn pair<T: FromStr + PartialOrd + Default>(text: &str) -> Result<(T, T), &'static str> {
-    let (width, height) = text.split_once('x').unwrap_or((text, text));
-    let side = |text: &str| text.parse().ok().filter(|side| *side > T::default());
-    side(width).zip(side(height)).ok_or("give two numbers above zero, such as 16x16")
-}
-
 /// `value` after `set`, if the flag was given.
-fn with<T, V>(value: T, flag: Option<V>, set: impl FnOnce(T, V) -> T) -> T {
+pub fn with<T, V>(value: T, flag: Option<V>, set: impl FnOnce(T, V) -> T) -> T {
     if let Some(flag) = flag { set(value, flag) } else { value }
 }
 
@@ -211,8 +176,43 @@ impl RequestArgs {
         request = with(request, self.rng, Request::rng);
         request = with(request, self.sampler_rng, Request::sampler_rng);
         request = with(request, self.clip_skip.filter(|&layer| layer > 0).map(i32::unsigned_abs), Request::clip_skip);
+        request = with(request, self.guidance, Request::distilled_guidance);
+        request = with(request, self.flow_shift, Request::flow_shift);
+        request = with(request, self.control_strength, Request::control_strength);
+        // Before any picture is resized to a size that may be absurd.
         request.validate()?;
-        Ok(with(request, self.init_img.as_deref().map(|path| self.picture(path)).transpose()?, Request::image))
+        let fitted = |path: &Option<PathBuf>| path.as_deref().map(|path| self.picture(path)).transpose();
+        request = with(request, fitted(&self.init_img)?, Request::image);
+        request = with(request, fitted(&self.mask)?, Request::mask);
+        request = with(request, fitted(&self.control_image)?, Request::control_image);
+        request = self
+            .ref_image
+            .iter()
+            .try_fold(request, |request, path| picture::open(path).map(|image| request.reference(image)))?;
+        request.validate()?;
+        Ok(request)
+    }
+
+    pub fn has_control_image(&self) -> bool {
+        self.control_image.is_some()
+    }
+
+    /// The same flags as those of `materials`, which has few of them.
+    pub fn for_materials(&self) -> Result<MaterialArgs> {
+        let Self { width, height, steps, seed, rng, .. } = *self;
+        let init_img = self.init_img.clone().context("a materials model needs a picture: name one with -i")?;
+        let shared = Self {
+            init_img: Some(init_img.clone()),
+            width,
+            height,
+            steps,
+            seed,
+            rng,
+            batch_count: 1,
+            ..Self::default()
+        };
+        ensure!(*self == shared, "a materials model takes only -i, -W, -H, --steps, -s and --rng");
+        Ok(MaterialArgs { init_img, width, height, steps, seed, rng })
     }
 
     /// A picture file, fitted to `-W` and `-H` if both were given.
@@ -222,53 +222,5 @@ impl RequestArgs {
             Some((width, height)) => picture::crop_and_resize(&image, width, height),
             None => image,
         })
-    }
-}
-
-impl ModelArgs {
-    pub fn is_named(&self) -> bool {
-        self.model.is_some() || self.diffusion_model.is_some()
-    }
-
-    /// `other` is the model to use if no flag names one.
-    pub fn builder(&self, other: Option<&Path>) -> Result<EngineBuilder> {
-        let main = self.model.as_deref().or(other);
-        let mut builder =
-            Engine::builder(main.or(self.diffusion_model.as_deref()).map_or_else(demo, |path| Ok(path.into()))?);
-        builder = with(builder, main.and(self.diffusion_model.as_ref()), EngineBuilder::diffusion_model);
-        builder = with(builder, self.vae.as_ref(), EngineBuilder::vae);
-        builder = with(builder, self.clip_l.as_ref(), EngineBuilder::clip_l);
-        Ok(with(builder, self.prediction, EngineBuilder::prediction))
-    }
-}
-
-fn demo() -> Result<ModelSource> {
-    #[cfg(feature = "demo")]
-    return Ok(ModelSource::demo());
-    #[cfg(not(feature = "demo"))]
-    anyhow::bail!("this build has no demo model: name a model with -m")
-}
-
-impl EngineArgs {
-    pub fn uses_demo(&self) -> bool {
-        !self.model.is_named()
-    }
-
-    pub fn threads(&self) -> usize {
-        let cores = || rushlight::devices().iter().find(|device| device.name == "cpu").map_or(1, |cpu| cpu.cores);
-        self.threads.try_into().ok().filter(|&threads| threads > 0).unwrap_or_else(cores)
-    }
-
-    pub fn builder(&self) -> Result<EngineBuilder> {
-        let mut builder = self.model.builder(None)?.threads(self.threads());
-        builder = with(builder, self.weight_type, EngineBuilder::weight_type);
-        builder = with(builder, self.backend.as_deref(), EngineBuilder::backend);
-        let mut tiling = with(Tiling::default(), self.vae_tile_overlap, Tiling::overlap);
-        tiling = with(tiling, self.vae_tile_size, |tiling, (width, height)| tiling.size(width, height));
-        tiling =
-            with(tiling, self.vae_relative_tile_size, |tiling, (width, height)| tiling.relative_size(width, height));
-        let shaped =
-            self.vae_tile_overlap.is_some() || self.vae_tile_size.is_some() || self.vae_relative_tile_size.is_some();
-        Ok(with(builder, (self.vae_tiling || shaped).then_some(tiling), EngineBuilder::vae_tiling))
     }
 }

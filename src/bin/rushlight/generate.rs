@@ -3,35 +3,29 @@
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use rushlight::{Engine, picture};
+use anyhow::{Result, ensure};
+use rushlight::picture;
 
-use crate::args::{EngineArgs, PictureArgs};
+use crate::args::PictureArgs;
 use crate::console::Console;
+use crate::engine_args::Demo;
 
 pub fn run(args: &PictureArgs, console: &Console) -> Result<()> {
+    ensure!(
+        args.request.has_control_image() || !args.engine.has_control_net(),
+        "--control-net needs a --control-image"
+    );
     let (request, count) = (args.request.request(None)?, args.request.batch_count as usize);
     let paths: Vec<PathBuf> = (0..count).map(|index| numbered(&args.output, index, count)).collect();
     paths.iter().try_for_each(picture::check_writable)?;
-    let output = console.follow(load(&args.engine, console)?.spawn(request))?;
-    let settings = output.settings();
+    let output = console.follow(args.engine.load(Demo::Textures, console)?.spawn(request))?;
     for (index, path) in paths.iter().enumerate() {
         output.save(index, path)?;
-        let seed = settings.seed.wrapping_add(index as u64);
+        let (image, seed) = (&output.images()[index], output.settings().seed.wrapping_add(index as u64));
         // The picture is safe, so a closed pipe is no failure.
-        let _ = writeln!(stdout(), "wrote {} ({}x{}, seed {seed})", path.display(), settings.width, settings.height);
+        let _ = writeln!(stdout(), "wrote {} ({}x{}, seed {seed})", path.display(), image.width(), image.height());
     }
     Ok(())
-}
-
-pub fn load(args: &EngineArgs, console: &Console) -> Result<Engine> {
-    let engine = console.follow(args.builder()?.spawn())?;
-    if args.uses_demo() {
-        eprintln!(
-            "Using the built-in demo model, which draws only game textures. Name a real one with -m FILE or -m owner/name."
-        );
-    }
-    Ok(engine)
 }
 
 /// The path of picture `index`: `%d` or `%03d` in the name is replaced, or else a batch's are numbered `_0`, `_1`.

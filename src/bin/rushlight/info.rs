@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use indicatif::HumanBytes;
 use rushlight::image::{ImageFormat, guess_format};
-use rushlight::picture;
+use rushlight::{Task, picture};
 
-use crate::args::ModelArgs;
 use crate::console::Console;
+use crate::engine_args::{Demo, ModelArgs};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A model, or a PNG
-    #[arg(conflicts_with = "model")]
+    #[arg(conflicts_with_all = ["model", "diffusion_model"])]
     file: Option<PathBuf>,
     #[command(flatten)]
     parts: ModelArgs,
@@ -28,12 +28,13 @@ fn is_png(path: &Path) -> bool {
 }
 
 pub fn describe(args: &Args, console: &Console) -> Result<()> {
-    let mut out = stdout();
-    if let Some(path) = args.file.as_ref().or(args.parts.model.as_ref()).filter(|path| is_png(path)) {
+    let (mut out, file) = (stdout(), args.file.as_deref().or(args.parts.named()));
+    if let Some(path) = file.filter(|path| is_png(path)) {
         let none = || format!("{} is a PNG with no settings in it", path.display());
         return Ok(writeln!(out, "{}", picture::parameters(path)?.unwrap_or_else(none))?);
     }
-    let model = console.follow(args.parts.builder(args.file.as_deref())?.inspect())?;
+    let main = file.map_or_else(|| Demo::Textures.source(), |path| Ok(path.into()))?;
+    let model = console.follow(args.parts.builder(main).inspect())?;
     writeln!(out, "{}: {}", model.name, model.family)?;
     for part in &model.parts {
         let (millions, types) = (part.parameters as f64 / 1e6, part.types.join(" and "));
@@ -42,10 +43,16 @@ pub fn describe(args: &Args, console: &Console) -> Result<()> {
             writeln!(out, "    {} tensors are not used, such as {first}", part.unused_tensors.len())?;
         }
     }
+    match model.task {
+        Task::Editing => writeln!(out, "  It also edits reference pictures (-r).")?,
+        Task::Materials => writeln!(out, "  It estimates material maps (rushlight materials).")?,
+        _ => {}
+    }
     let defaults = &model.defaults;
     writeln!(out, "defaults:")?;
     writeln!(out, "  size: {}x{}, in multiples of {}", defaults.width, defaults.height, model.size_multiple)?;
     writeln!(out, "  steps: {}\n  cfg-scale: {}\n  sampler: {}", defaults.steps, defaults.guidance, defaults.sampler)?;
+    defaults.distilled_guidance.iter().try_for_each(|guidance| writeln!(out, "  guidance: {guidance}"))?;
     defaults.scheduler.iter().try_for_each(|scheduler| writeln!(out, "  scheduler: {scheduler}"))?;
     Ok(writeln!(out, "  prediction: {}", defaults.prediction)?)
 }

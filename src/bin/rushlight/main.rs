@@ -3,8 +3,11 @@
 mod args;
 mod bench;
 mod console;
+mod convert;
+mod engine_args;
 mod generate;
 mod info;
+mod materials;
 mod sd_cli;
 
 use std::process::ExitCode;
@@ -32,6 +35,10 @@ enum Command {
     Txt2img(PictureArgs),
     /// Redraw a picture (-i) to follow a prompt
     Img2img(PictureArgs),
+    /// Estimate a picture's albedo, roughness and metallic maps
+    Materials(materials::Args),
+    /// Write a model as a GGUF or safetensors file of a chosen type
+    Convert(convert::Args),
     /// Time whole requests
     Bench(bench::Args),
     /// Say what a model file is and its defaults, or print a PNG's settings
@@ -43,32 +50,41 @@ enum Command {
     SdCli(PictureArgs),
 }
 
-fn run(cli: Cli) -> Result<()> {
-    let console = Console::start(cli.verbose)?;
-    match cli.command {
+fn run(command: Command, console: &Console) -> Result<()> {
+    match command {
+        Command::Materials(args) => materials::run(&args, console),
+        Command::Convert(args) => convert::run(&args, console),
         Command::Txt2img(args) => {
             ensure!(
                 args.request.init_img.is_none(),
                 "-i is for `rushlight img2img`: txt2img takes no starting picture"
             );
-            generate::run(&args, &console)
+            generate::run(&args, console)
         }
         Command::Img2img(args) => {
             ensure!(args.request.init_img.is_some(), "img2img needs a starting picture: name one with -i");
-            generate::run(&args, &console)
+            generate::run(&args, console)
         }
-        Command::SdCli(args) => generate::run(&args, &console),
-        Command::Bench(args) => bench::run(&args, &console),
-        Command::Info(args) => info::describe(&args, &console),
+        Command::SdCli(args) => generate::run(&args, console),
+        Command::Bench(args) => bench::run(&args, console),
+        Command::Info(args) => info::describe(&args, console),
         Command::Devices => info::devices(),
     }
 }
 
-fn main() -> ExitCode {
-    let Err(error) = run(sd_cli::parse(std::env::args_os().collect())) else { return ExitCode::SUCCESS };
+fn describe(error: &anyhow::Error) -> String {
     match error.downcast_ref() {
-        Some(rushlight::Error::Setting { name, problem, .. }) => eprintln!("error: {}: {problem}", args::flag_of(name)),
-        _ => eprintln!("error: {error:#}"),
+        Some(rushlight::Error::Setting { name, problem, .. }) => format!("error: {}: {problem}", args::flag_of(name)),
+        _ => format!("error: {error:#}"),
     }
-    ExitCode::from(if matches!(error.downcast_ref(), Some(rushlight::Error::Cancelled)) { 130 } else { 1 })
+}
+
+fn main() -> Result<ExitCode> {
+    let cli = sd_cli::parse(std::env::args_os().collect());
+    let console = Console::start(cli.verbose)?;
+    let failure = run(cli.command, &console).err();
+    console.finish(failure.as_ref().map(describe));
+    let status =
+        |error: anyhow::Error| if matches!(error.downcast_ref(), Some(rushlight::Error::Cancelled)) { 130 } else { 1 };
+    Ok(failure.map_or(0, status).into())
 }

@@ -23,6 +23,7 @@ pub(super) fn attention<S: Simd>(
     s: S,
     workers: &mut Workers,
     [queries, keys, values]: [View; 3],
+    bias: Option<View>,
     heads: Heads,
     out: Block,
 ) -> Result<()> {
@@ -30,7 +31,8 @@ pub(super) fn attention<S: Simd>(
     let (query_count, key_count) = (queries.rows() / batch, keys.rows() / batch);
     let blocks = Cuts::new(query_count, S::PANEL, (QUERY_ELEMENTS / size).min(512));
     // Scores are kept in units of log₂, for `exp2`.
-    let scale = LOG2_E / (size as f32).sqrt();
+    let scale = LOG2_E * heads.scale(size);
+    let sharing = queries.width() / keys.width();
     // An odd number of cache lines between rows, so that a column of them spreads over the cache's sets.
     let stride = (size.div_ceil(16) | 1) * 16;
     let scratch_len = blocks.longest() * (2 * size + 2) + KEYS * (2 * stride + S::PANEL);
@@ -58,12 +60,22 @@ pub(super) fn attention<S: Simd>(
         for span in Cuts::new(visible, S::ROWS, KEYS).iter() {
             for (i, key) in span.clone().enumerate() {
                 let row = picture * key_count + key;
-                k[i * stride..][..size].copy_from_slice(&keys.row(row)[columns.clone()]);
-                v[i * stride..][..size].copy_from_slice(&values.row(row)[columns.clone()]);
+                k[i * stride..][..size].copy_from_slice(&keys.row(row)[head / sharing * size..][..size]);
+                v[i * stride..][..size].copy_from_slice(&values.row(row)[head / sharing * size..][..size]);
             }
             let scores = &mut scores[..span.len() * S::PANEL];
             for first in (0..padded).step_by(S::PANEL) {
                 multiply(s, Left::rows(k, stride), &q[first * size..], size, Block::new(scores, S::PANEL), false);
+                if let Some(bias) = bias {
+                    for (lane, query) in (block.start + first..block.end).take(S::PANEL).enumerate() {
+                        let terms = &bias.row(head * query_count + query)[span.clone()];
+                        scores[lane..]
+                            .iter_mut()
+                            .step_by(S::PANEL)
+                            .zip(terms)
+                            .for_each(|(score, term)| *score += term * LOG2_E);
+                    }
+                }
                 if heads.causal {
                     for (key, scores) in span.clone().zip(scores.chunks_mut(S::PANEL)) {
                         scores[..key.saturating_sub(block.start + first).min(S::PANEL)].fill(f32::NEG_INFINITY);

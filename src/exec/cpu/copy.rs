@@ -1,19 +1,16 @@
 //! Operations that only move values.
 
+use std::ops::Range;
+
 use super::memory::{Block, View};
 use super::workers::Workers;
-use crate::error::{Error, Result};
-use crate::weights::Weight;
+use crate::error::Result;
 
-pub(super) fn gather(ids: View, table: &Weight, mut out: Block) -> Result<()> {
-    let (stored, count) = (table.stored()?, table.dims()[0]);
-    for (row, id) in ids.data.iter().map(|&id| id as usize).enumerate() {
-        if id >= count {
-            return Err(Error::Shape(format!("there is no row {id} among the {count} of {}", table.name())));
-        }
-        stored.encoding.decode(stored.bytes(id, 0..out.columns()), out.row(row));
+pub(super) fn narrow(x: View, range: Range<usize>, out: &mut [f32]) {
+    let step: usize = x.dims[2..].iter().product();
+    for (to, from) in out.chunks_mut(range.len() * step).zip(x.data.chunks(x.dims[1] * step)) {
+        to.copy_from_slice(&from[range.start * step..range.end * step]);
     }
-    Ok(())
 }
 
 pub(super) fn concat(workers: &mut Workers, first: View, second: View, axis: usize, out: &mut [f32]) -> Result<()> {

@@ -89,6 +89,11 @@ pub(super) fn activate<S: Simd>(s: S, activation: Option<Activation>, x: S::V) -
         None => x,
         Some(Activation::Silu) => times_sigmoid(s, x, x),
         Some(Activation::QuickGelu) => times_sigmoid(s, x, x * s.splat(1.702)),
+        Some(Activation::Relu) => s.splat(0.0).max(x),
+        // ½(1 + tanh u) is sigmoid 2u.
+        Some(Activation::GeluTanh) => {
+            times_sigmoid(s, x, x * (x * x).mul_add(s.splat(0.071_354_816), s.splat(1.595_769)))
+        }
         Some(Activation::Gelu) => {
             // x·Φ(x) = max(x, 0) − |x|·Φ(−|x|), with the tail from Abramowitz and Stegun 7.1.26 (within 1.5e-7).
             let (zero, one) = (s.splat(0.0), s.splat(1.0));

@@ -8,6 +8,7 @@ mod linear;
 mod memory;
 mod norm;
 mod product;
+mod rope;
 mod session;
 mod simd;
 #[cfg(test)]
@@ -41,12 +42,16 @@ impl<S: Simd> Kernels for S {
                 input if winograd::suits(input) => winograd::conv(s, workers, shared, input, &finish, out),
                 input => conv::conv(s, workers, input, &finish, out),
             },
-            Op::Attention { queries, keys, values, heads } => {
-                attention::attention(s, workers, [queries, keys, values], heads, out)
+            Op::Attention { queries, keys, values, bias, heads } => {
+                attention::attention(s, workers, [queries, keys, values], bias, heads, out)
             }
             Op::GroupNorm { x, layer, activation } => norm::group_norm(s, workers, x, &layer, activation, out),
-            Op::Norm { x, layer } => norm::norm(s, workers, x, &layer, out),
-            Op::Gather { ids, table } => copy::gather(ids, &table, out),
+            Op::Norm { x, layer, modulation } => norm::norm(s, workers, x, &layer, modulation, out),
+            Op::Rope { x, turns, pairing } => rope::rope(s, workers, x, turns, pairing, out),
+            Op::Narrow { x, range } => {
+                copy::narrow(x, range, data);
+                Ok(())
+            }
             Op::Elementwise { x, finish } => finish::elementwise(s, workers, x, &finish, out),
             Op::Concat { first, second, axis } => copy::concat(workers, first, second, axis, data),
         }

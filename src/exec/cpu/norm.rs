@@ -1,13 +1,14 @@
-//! Group and layer normalisation.
+//! Group, layer and RMS normalisation.
 
 use std::ops::Range;
 
-use super::finish::activate;
+use super::finish::{Spread, activate};
 use super::memory::{Block, View};
 use super::simd::{Simd, Vector, vectorised};
 use super::workers::{Cuts, Workers};
 use crate::error::Result;
-use crate::ops::{Activation, GroupNorm, Norm};
+use crate::ops::{Activation, GroupNorm, Modulation, Norm};
+use crate::weights::Weight;
 
 /// Rows whose statistics are summed in f32 before they are merged in f64.
 const RUN: usize = 512;
@@ -91,30 +92,50 @@ fn sum_moments<S: Simd>(s: S, x: View, rows: Range<usize>, moments: &mut [f32]) 
     });
 }
 
-pub(super) fn norm<S: Simd>(s: S, workers: &mut Workers, x: View, layer: &Norm, out: Block) -> Result<()> {
-    let (weight, bias) = (&layer.weight.to_vec()?, &layer.bias.to_vec()?);
+pub(super) fn norm<S: Simd>(
+    s: S,
+    workers: &mut Workers,
+    x: View,
+    layer: &Norm,
+    modulation: Option<Modulation<View>>,
+    out: Block,
+) -> Result<()> {
+    let or_all =
+        |weight: &Option<Weight>, value| weight.as_ref().map_or_else(|| Ok(vec![value; layer.width]), Weight::to_vec);
+    let (weight, bias) = (&or_all(&layer.weight, 1.0)?, &or_all(&layer.bias, 0.0)?);
+    let modulation = modulation.map(|by| [by.scale, by.shift].map(|view| Spread::new(view, x.rows())));
     workers.run_rows(out, |rows, mut part| {
         vectorised!(s, {
             for (index, row) in rows.enumerate() {
-                let (from, to) = (x.row(row), part.row(index));
-                let mut sum = s.splat(0.0);
-                for lanes in from.chunks(S::LANES) {
-                    sum = sum + s.load(lanes);
-                }
-                let mean = s.splat(s.lanes(sum).iter().sum::<f32>() / from.len() as f32);
-                let mut squares = s.splat(0.0);
-                for (to, from) in to.chunks_mut(S::LANES).zip(from.chunks(S::LANES)) {
-                    s.store(to, s.load(from) - mean);
-                    // Read back, so that the lanes past the row's end are zero.
-                    squares = s.load(to).mul_add(s.load(to), squares);
-                }
-                let variance = s.lanes(squares).iter().sum::<f32>() / from.len() as f32;
-                let factor = s.splat((variance + layer.eps).sqrt().recip());
-                for i in (0..to.len()).step_by(S::LANES) {
-                    let y = (s.load(&to[i..]) * factor).mul_add(s.load(&weight[i..]), s.load(&bias[i..]));
-                    s.store(&mut to[i..], y);
+                let by = modulation.map(|[scale, shift]| (scale.row(row), shift.row(row)));
+                for (from, to) in x.row(row).chunks(layer.width).zip(part.row(index).chunks_mut(layer.width)) {
+                    let factor = s.splat((centre(s, from, layer.centred, to) + layer.eps).sqrt().recip());
+                    for i in (0..to.len()).step_by(S::LANES) {
+                        let mut y = (s.load(&to[i..]) * factor).mul_add(s.load(&weight[i..]), s.load(&bias[i..]));
+                        if let Some((scale, shift)) = by {
+                            y = y.mul_add(s.load(&scale[i..]), y + s.load(&shift[i..]));
+                        }
+                        s.store(&mut to[i..], y);
+                    }
                 }
             }
         });
     })
+}
+
+/// Copies `from`, less its mean if `centred`, and gives the copy's mean square.
+#[inline(always)]
+fn centre<S: Simd>(s: S, from: &[f32], centred: bool, to: &mut [f32]) -> f32 {
+    let mut sum = s.splat(0.0);
+    for lanes in from.chunks(S::LANES).filter(|_| centred) {
+        sum = sum + s.load(lanes);
+    }
+    let mean = s.splat(s.lanes(sum).iter().sum::<f32>() / from.len() as f32);
+    let mut squares = s.splat(0.0);
+    for (to, from) in to.chunks_mut(S::LANES).zip(from.chunks(S::LANES)) {
+        s.store(to, s.load(from) - mean);
+        // Read back, so that the lanes past the end are zero.
+        squares = s.load(to).mul_add(s.load(to), squares);
+    }
+    s.lanes(squares).iter().sum::<f32>() / from.len() as f32
 }

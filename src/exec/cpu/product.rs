@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::memory::Block;
 use super::simd::{MAX_LANES, Simd, Vector, vectorised};
-use crate::weights::{Encoding, Stored};
+use crate::weights::{Delta, Encoding, Stored};
 
 /// The left operand: element `(row, k)` is `data[row · row_stride + k · step]`.
 #[derive(Clone, Copy)]
@@ -166,6 +166,31 @@ const STAGE: usize = 256;
 /// The last panel is filled up with zeros. Weights are never kept in this form, so they take no
 /// more memory than their file; the cost is that of about four rows of the product.
 pub(super) fn pack<S: Simd>(s: S, weight: Stored, rows: Range<usize>, columns: Range<usize>, panels: &mut [f32]) {
+    let depth = columns.len();
+    widen_panels(s, weight, rows.clone(), columns.clone(), panels);
+    for delta in weight.deltas {
+        for (first, panel) in rows.clone().step_by(S::PANEL).zip(panels.chunks_mut(depth * S::PANEL)) {
+            add_delta(s, delta, weight.columns, first..rows.end.min(first + S::PANEL), columns.start, panel);
+        }
+    }
+}
+
+/// Adds a LoRA's `downᵀ · upᵀ` to one panel, which costs as much as `rank` more rows of the product.
+fn add_delta<S: Simd>(s: S, delta: &Delta, width: usize, rows: Range<usize>, column: usize, panel: &mut [f32]) {
+    const RANKS: usize = 32;
+    let mut up = [0.0; RANKS * 2 * MAX_LANES];
+    for first in (0..delta.rank).step_by(RANKS) {
+        let ranks = RANKS.min(delta.rank - first);
+        for (lane, row) in rows.clone().enumerate() {
+            let factors = &delta.up[row * delta.rank + first..][..ranks];
+            up[lane..].iter_mut().step_by(S::PANEL).zip(factors).for_each(|(to, factor)| *to = *factor);
+        }
+        let down = Left::columns(&delta.down[first * width + column..], width);
+        multiply(s, down, &up, ranks, Block::new(panel, S::PANEL), true);
+    }
+}
+
+fn widen_panels<S: Simd>(s: S, weight: Stored, rows: Range<usize>, columns: Range<usize>, panels: &mut [f32]) {
     let (depth, padded_rows) = (columns.len(), rows.len().next_multiple_of(S::PANEL));
     assert!(panels.len() >= padded_rows * depth);
     let mut stage = [[0.0; STAGE]; 8];
@@ -181,6 +206,7 @@ pub(super) fn pack<S: Simd>(s: S, weight: Stored, rows: Range<usize>, columns: R
                             s.prefetch(bytes.as_ptr().wrapping_add(8 * weight.row_bytes() + line));
                         }
                         widen(s, weight.encoding, bytes, &mut to[..len]);
+                        weight.scale(row, &mut to[..len]);
                     } else {
                         to.fill(0.0);
                     }

@@ -1,14 +1,15 @@
 //! Every kernel against the candle reference, on seeded odd shapes, for every instruction set.
 
+use candle_core::quantized::GgmlDType;
 use candle_core::{Device as CandleDevice, Tensor};
 use fastrand::Rng;
 
 use super::simd::Portable;
 use super::*;
-use crate::ops::{Activation, Array, Conv, Finish, GroupNorm, Heads, Linear, Norm, Ops};
+use crate::ops::{Activation, Array, Conv, Finish, GroupNorm, Heads, Linear, Modulation, Norm, Ops, Pairing};
 use crate::plan::{Device, Traced, Tracer};
 use crate::progress::Monitor;
-use crate::weights::{Encoding, Weight};
+use crate::weights::{Bytes, Delta, Encoding, Weight};
 
 fn array(rng: &mut Rng, dims: &[usize]) -> Array {
     Array::new(dims, (0..dims.iter().product()).map(|_| 4.0 * rng.f32() - 2.0).collect())
@@ -17,8 +18,21 @@ fn array(rng: &mut Rng, dims: &[usize]) -> Array {
 /// Scaled so that a product's results are about as large as its inputs.
 fn weight(rng: &mut Rng, dims: &[usize]) -> Weight {
     let scale = (dims[1..].iter().product::<usize>() as f32).sqrt();
-    let encoding = [Encoding::F32, Encoding::F16, Encoding::Bf16][rng.usize(..3)];
-    Weight::from_values(dims, encoding, &array(rng, dims).map(|value| value / scale).data)
+    let mut encodings = vec![Encoding::F32, Encoding::F16, Encoding::Bf16];
+    let kinds = [GgmlDType::Q4_0, GgmlDType::Q5_1, GgmlDType::Q8_0, GgmlDType::Q3K, GgmlDType::Q4K, GgmlDType::Q6K];
+    encodings.extend(
+        kinds.map(Encoding::Blocks).into_iter().filter(|kind| dims.len() == 2 && dims[1].is_multiple_of(kind.block())),
+    );
+    let encoding = encodings[rng.usize(..encodings.len())];
+    let bytes = encoding.encode(&array(rng, dims).map(|value| value / scale).data).unwrap();
+    let mut weight = Weight::new("test", dims, encoding, Bytes::held(bytes));
+    if dims.len() > 1 && rng.usize(..3) == 0 {
+        let (scales, rank) = ([1, dims[0]][rng.usize(..2)], size(rng, 70));
+        let up = array(rng, &[dims[0], rank]).map(|value| value / rank as f32).data.into();
+        let down = array(rng, &[rank, weight.columns()]).map(|value| value / scale).data.into();
+        weight = weight.scaled(array(rng, &[scales]).map(|value| value / 2.0).data).plus(Delta { rank, up, down });
+    }
+    weight
 }
 
 fn finish(rng: &mut Rng, out: &[usize]) -> Finish<Array> {
@@ -28,7 +42,8 @@ fn finish(rng: &mut Rng, out: &[usize]) -> Finish<Array> {
         _ => Some(array(rng, out)),
     };
     let (gate, addend) = (operand(), operand());
-    let activations = [Activation::Silu, Activation::Gelu, Activation::QuickGelu];
+    let activations =
+        [Activation::Silu, Activation::Gelu, Activation::QuickGelu, Activation::GeluTanh, Activation::Relu];
     Finish { activation: activations.get(rng.usize(..=activations.len())).copied(), gate, addend }
 }
 
@@ -80,6 +95,7 @@ const WINOGRAD: f32 = 3e-4;
 fn linear_matches_the_reference() -> Result<()> {
     compare(80, SUMS, |rng| {
         let (batch, rows, inputs, outputs) = (rng.usize(1..3), size(rng, 1700), size(rng, 900), size(rng, 400));
+        let inputs = inputs.next_multiple_of([1, 1, 32, 256][rng.usize(..4)]);
         let bias = rng.bool().then(|| weight(rng, &[outputs]));
         let layer = Linear { weight: weight(rng, &[outputs, inputs]), bias };
         Op::Linear { x: array(rng, &[batch, rows, inputs]), layer, finish: finish(rng, &[batch, rows, outputs]) }
@@ -115,12 +131,14 @@ fn winograd_convolution_matches_the_reference() -> Result<()> {
 fn attention_matches_the_reference() -> Result<()> {
     compare(80, SUMS, |rng| {
         let (batch, queries, keys, count) = (rng.usize(1..3), size(rng, 600), size(rng, 300), rng.usize(1..4));
-        let width = count * size(rng, 170);
+        let (size, sharing, scaled) = (size(rng, 170), rng.usize(1..3), rng.bool());
+        let sharpness = if scaled { 3.0 } else { 3.0 / (size as f32).sqrt() };
         Op::Attention {
-            queries: array(rng, &[batch, queries, width]).map(|value| 3.0 * value),
-            keys: array(rng, &[batch, keys, width]),
-            values: array(rng, &[batch, keys, width]),
-            heads: Heads { count, causal: rng.bool() },
+            queries: array(rng, &[batch, queries, sharing * count * size]).map(|value| sharpness * value),
+            keys: array(rng, &[batch, keys, count * size]),
+            values: array(rng, &[batch, keys, count * size]),
+            bias: rng.bool().then(|| array(rng, &[sharing * count, queries, keys])),
+            heads: Heads { count: sharing * count, causal: rng.bool(), scaled },
         }
     })
 }
@@ -141,8 +159,11 @@ fn group_norm_matches_the_reference() -> Result<()> {
 fn norm_matches_the_reference() -> Result<()> {
     compare(60, SUMS, |rng| {
         let (rows, width) = (size(rng, 200), 2 + size(rng, 700));
-        let layer = Norm { weight: weight(rng, &[width]), bias: weight(rng, &[width]), eps: 1e-5 };
-        Op::Norm { x: array(rng, &[2, rows, width]).map(|value| value + 3.0), layer }
+        let (scale, bias) = (rng.bool().then(|| weight(rng, &[width])), rng.bool().then(|| weight(rng, &[width])));
+        let (layer, heads) = (Norm { width, centred: rng.bool(), weight: scale, bias, eps: 1e-5 }, rng.usize(1..3));
+        let modulation =
+            (heads == 1).then(|| Modulation { scale: array(rng, &[2, width]), shift: array(rng, &[1, width]) });
+        Op::Norm { x: array(rng, &[2, rows, heads * width]).map(|value| value + 3.0), layer, modulation }
     })
 }
 
@@ -156,10 +177,20 @@ fn activations_hold_far_from_zero() -> Result<()> {
 }
 
 #[test]
-fn gather_is_exact() -> Result<()> {
+fn rope_matches_the_reference() -> Result<()> {
+    compare(30, 1e-6, |rng| {
+        let (positions, size, heads) = (size(rng, 300), 2 * size(rng, 70), rng.usize(1..4));
+        let pairing = if rng.bool() { Pairing::Halves } else { Pairing::Neighbours };
+        Op::Rope { x: array(rng, &[2, positions, heads * size]), turns: array(rng, &[positions, size]), pairing }
+    })
+}
+
+#[test]
+fn narrow_is_exact() -> Result<()> {
     compare(20, 0.0, |rng| {
-        let dims = [size(rng, 100), size(rng, 100)];
-        Op::Gather { ids: Array::indices((0..9).map(|_| rng.u32(..dims[0] as u32))), table: weight(rng, &dims) }
+        let dims = [size(rng, 3), size(rng, 100), size(rng, 100)];
+        let start = rng.usize(..dims[1]);
+        Op::Narrow { x: array(rng, &dims), range: start..rng.usize(start + 1..=dims[1]) }
     })
 }
 

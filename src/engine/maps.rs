@@ -1,0 +1,61 @@
+//! What a request for material maps gives back.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use image::{DynamicImage, GrayImage};
+
+use super::Timings;
+use crate::error::{Error, Result};
+use crate::exec::OpTime;
+use crate::picture;
+use crate::pipeline::Maps;
+use crate::progress::Stage;
+
+/// A picture's material maps, at its own size.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MaterialMaps {
+    /// The colour without lighting, in sRGB: 8-bit RGB, or RGBA with the picture's alpha.
+    pub albedo: DynamicImage,
+    /// Linear data, from 0 for smooth to 255 for rough.
+    pub roughness: GrayImage,
+    /// Linear data, from 0 for no metal to 255 for metal.
+    pub metallic: GrayImage,
+    /// The width and height at which the model saw the picture.
+    pub processing_size: (u32, u32),
+    /// The number of steps.
+    pub steps: u32,
+    /// The seed.
+    pub seed: u64,
+    timings: Timings,
+}
+
+impl MaterialMaps {
+    pub(super) fn new(Maps { albedo, roughness, metallic, size, steps, seed }: Maps, timings: Timings) -> Self {
+        Self { albedo, roughness, metallic, processing_size: size, steps, seed, timings }
+    }
+
+    /// Where [`MaterialMaps::save`] puts the albedo, the roughness and the metallic.
+    pub fn paths(folder: impl AsRef<Path>) -> [PathBuf; 3] {
+        ["albedo.png", "roughness.png", "metallic.png"].map(|name| folder.as_ref().join(name))
+    }
+
+    /// Writes the three maps into `folder`, which is made if need be.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let folder = folder.as_ref();
+        std::fs::create_dir_all(folder).map_err(Error::write(folder))?;
+        let maps = [self.albedo.clone(), self.roughness.clone().into(), self.metallic.clone().into()];
+        maps.iter().zip(Self::paths(folder)).try_for_each(|(map, path)| picture::save(map, path, None))
+    }
+
+    /// The time of each stage, in order.
+    pub fn stage_times(&self) -> &[(Stage, Duration)] {
+        &self.timings.stages
+    }
+
+    /// The time of each operation, the slowest first.
+    pub fn op_times(&self) -> &[OpTime] {
+        &self.timings.ops
+    }
+}

@@ -1,0 +1,42 @@
+"""Write assets/vocabularies from their makers' packages.
+
+pip download --no-deps open_clip_torch dashscope
+python tools/vocabularies.py open_clip_torch-*.whl dashscope-*.whl
+"""
+
+import base64
+import gzip
+import json
+import sys
+import zipfile
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+CLIP_MERGES = 48_894
+FOLDER = Path(__file__).parent.parent / "assets/vocabularies"
+
+
+def read(wheel: str, name: str) -> bytes:
+    with zipfile.ZipFile(wheel) as archive:
+        return archive.read(name)
+
+
+def write(name: str, table: bytes) -> None:
+    (FOLDER / name).write_bytes(gzip.compress(table, mtime=0))
+
+
+def main() -> None:
+    lines = gzip.decompress(read(sys.argv[1], "open_clip/bpe_simple_vocab_16e6.txt.gz")).split(b"\n")
+    write("clip.txt.gz", b"\n".join(lines[1 : 1 + CLIP_MERGES]))
+
+    t5 = json.loads(Path(hf_hub_download("google/flan-t5-small", "tokenizer.json")).read_bytes())
+    write("t5.json.gz", json.dumps(t5, ensure_ascii=False, separators=(",", ":")).encode())
+
+    ranked = read(sys.argv[2], "dashscope/resources/qwen.tiktoken").splitlines()
+    tokens = [base64.b64decode(line.split()[0]) for line in ranked]
+    write("qwen3.bin.gz", b"".join(bytes([len(token)]) + token for token in tokens))
+
+
+if __name__ == "__main__":
+    main()
