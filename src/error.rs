@@ -29,7 +29,7 @@ pub enum Error {
         /// Why not.
         problem: String,
     },
-    /// A model file is damaged, incomplete, or not a model that rushlight runs.
+    /// A model file is damaged, or not a model that rushlight runs.
     #[error("{file}: {problem}")]
     #[non_exhaustive]
     Model {
@@ -37,6 +37,15 @@ pub enum Error {
         file: String,
         /// What is wrong with it.
         problem: String,
+    },
+    /// A file is sound, but is not a whole model: it lacks parts, is itself only a part, or adjusts another model.
+    #[error("{file}: {description}")]
+    #[non_exhaustive]
+    Incomplete {
+        /// The file's path, or a description of bytes that have none.
+        file: String,
+        /// What it is, and how to name what it lacks.
+        description: String,
     },
     /// A picture file is damaged or too large.
     #[error("cannot use the picture {}: {problem}", path.display())]
@@ -65,8 +74,11 @@ pub enum Error {
         /// Why not.
         problem: String,
     },
-    /// The work needs more memory than the machine has free.
-    #[error("out of memory: {:.1} GiB more is needed; try a smaller picture", *bytes as f64 / f64::from(1 << 30))]
+    /// A card or its driver is absent, too old, or has failed.
+    #[error("{0}")]
+    Device(String),
+    /// The work needs more memory than the device has free.
+    #[error("out of memory: {} MiB more cannot be had; try a smaller picture or a quantized model", bytes.div_ceil(1 << 20))]
     #[non_exhaustive]
     OutOfMemory {
         /// The size of the allocation that cannot be made.

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::{Adapters, Core, Engine, Job, ModelInfo, WeightType, Worker};
 use crate::error::Result;
-use crate::exec::cpu::{Cpu, CpuRun};
+use crate::exec::Executor;
 use crate::models::{self, Defaults, Model};
 use crate::pipeline::{Tiling, in_range};
-use crate::placement::{self, DeviceInfo};
+use crate::placement::{self, DeviceInfo, Manner};
 use crate::progress::{Monitor, Stage};
 use crate::sampling::Prediction;
 use crate::weights::{Checkpoint, Conversion, Library, ModelSource, Part};
@@ -26,14 +26,27 @@ pub struct EngineBuilder {
     threads: Option<usize>,
     weight_type: Option<WeightType>,
     prediction: Option<Prediction>,
+    profiled: bool,
     tiling: Option<Tiling>,
 }
 
 impl EngineBuilder {
     pub(super) fn new(model: ModelSource) -> Self {
-        let (parts, loras, inversions, taesd_preview_only, backend, threads, weight_type, prediction, tiling) =
+        let (parts, loras, inversions, taesd_preview_only, backend, threads, weight_type, prediction, profiled, tiling) =
             Default::default();
-        Self { model, parts, loras, inversions, taesd_preview_only, backend, threads, weight_type, prediction, tiling }
+        Self {
+            model,
+            parts,
+            loras,
+            inversions,
+            taesd_preview_only,
+            backend,
+            threads,
+            weight_type,
+            prediction,
+            profiled,
+            tiling,
+        }
     }
 
     /// A VAE to use in place of the model's own.
@@ -98,7 +111,7 @@ impl EngineBuilder {
         self
     }
 
-    /// The device to run on, by its name in [`devices`](crate::devices). The default, `auto`, is the best one.
+    /// The device to run on, by its name in [`devices`](crate::devices). The default, `auto`, is the CPU.
     pub fn backend(self, name: impl Into<String>) -> Self {
         Self { backend: Some(name.into()), ..self }
     }
@@ -124,6 +137,11 @@ impl EngineBuilder {
         Self { tiling: Some(tiling), ..self }
     }
 
+    /// Times each operation on a card too, for [`Output::op_times`](crate::Output::op_times), which slows it. The CPU always does.
+    pub fn profiled(self, profiled: bool) -> Self {
+        Self { profiled, ..self }
+    }
+
     /// Loads the model, downloading it first if need be, and waits for it.
     pub fn build(self) -> Result<Engine> {
         self.spawn().wait()
@@ -138,8 +156,12 @@ impl EngineBuilder {
     /// read, except that a Stable Diffusion 2 file has to be run once to tell which it is.
     pub fn inspect(self) -> Job<ModelInfo> {
         Job::alone(move |monitor| {
-            let ((_, cpu), checkpoint) = (self.device()?, self.open(monitor)?);
-            ModelInfo::new(self.model.name(), &checkpoint, &self.defaults(&models::load(&checkpoint)?, &cpu, monitor)?)
+            let ((_, executor), checkpoint) = (self.device()?, self.open(monitor)?);
+            ModelInfo::new(
+                self.model.name(),
+                &checkpoint,
+                &self.defaults(&models::load(&checkpoint)?, &executor, monitor)?,
+            )
         })
     }
 
@@ -148,19 +170,21 @@ impl EngineBuilder {
     pub fn convert(self, weight_type: WeightType, path: impl Into<PathBuf>) -> Job<()> {
         let path = path.into();
         Job::alone(move |monitor| {
-            let (conversion, (_, cpu)) = (Conversion::to(&path, weight_type.encoding())?, self.device()?);
+            let (conversion, (_, executor)) = (Conversion::to(&path, weight_type.encoding())?, self.device()?);
             let checkpoint = self.open(monitor)?;
             models::visit(&checkpoint)?;
             warn_of_unused(&checkpoint);
-            cpu.install(|| conversion.write(&checkpoint, monitor))
+            executor.cpu.install(|| conversion.write(&checkpoint, monitor))
         })
     }
 
-    fn device(&self) -> Result<(DeviceInfo, Cpu)> {
-        let device = placement::choose(self.backend.as_deref())?;
-        let threads = in_range("threads", self.threads.unwrap_or(device.cores - device.cores / 4), 1..=1024)?;
+    fn device(&self) -> Result<(DeviceInfo, Executor)> {
+        let cores = DeviceInfo::cpu().cores;
+        let threads = in_range("threads", self.threads.unwrap_or(cores - cores / 4), 1..=1024)?;
+        let manner = Manner { exact: self.weight_type == Some(WeightType::F32), profiled: self.profiled };
+        let (device, executor) = placement::start(self.backend.as_deref(), threads, manner)?;
         tracing::info!("running on {} ({}) with {threads} threads", device.name, device.description);
-        Ok((device, Cpu::new(threads)?))
+        Ok((device, executor))
     }
 
     fn open(&self, monitor: &Arc<Monitor>) -> Result<Checkpoint> {
@@ -184,14 +208,14 @@ impl EngineBuilder {
         Ok(checkpoint)
     }
 
-    fn defaults(&self, model: &Model, cpu: &Cpu, monitor: &Monitor) -> Result<Defaults> {
-        let mut defaults = model.defaults(&CpuRun::new(cpu, monitor))?;
+    fn defaults(&self, model: &Model, executor: &Executor, monitor: &Monitor) -> Result<Defaults> {
+        let mut defaults = model.defaults(&*executor.run(monitor))?;
         defaults.noise.prediction = self.prediction.unwrap_or(defaults.noise.prediction);
         Ok(defaults)
     }
 
     fn load(self, monitor: &Arc<Monitor>) -> Result<Engine> {
-        let (device, cpu) = self.device()?;
+        let (device, executor) = self.device()?;
         self.tiling.iter().try_for_each(Tiling::validate)?;
         self.loras.iter().chain(&self.inversions).try_for_each(|library| library.entries().map(drop))?;
         let mut checkpoint = self.open(monitor)?;
@@ -205,13 +229,13 @@ impl EngineBuilder {
         monitor.begin(Stage::Loading, weights.map(|(_, weight)| weight.byte_len()).sum());
         let (encoding, mut converted) = (self.weight_type.map(WeightType::encoding), false);
         for component in checkpoint.parts.values_mut() {
-            converted |= cpu.install(|| component.prepare(encoding, monitor))?;
+            converted |= executor.cpu.install(|| component.prepare(encoding, monitor))?;
         }
         if converted {
             model = models::load(&checkpoint)?;
         }
 
-        let defaults = self.defaults(&model, &cpu, monitor)?;
+        let defaults = self.defaults(&model, &executor, monitor)?;
         let info = ModelInfo::new(self.model.name(), &checkpoint, &defaults)?;
         tracing::info!("{} is {}", info.name, info.family);
         let Self { tiling, inversions, taesd_preview_only, .. } = self;
@@ -225,7 +249,7 @@ impl EngineBuilder {
             defaults,
             info,
             device,
-            cpu,
+            executor,
             tiling,
             prompts,
         };

@@ -124,7 +124,7 @@ impl<T> Job<T> {
     }
 
     /// Asks it to stop, and returns at once. It ends with [`Error::Cancelled`] within a fraction of one
-    /// operation, unless it finishes first.
+    /// operation on the CPU, or one step on a card, unless it finishes first.
     pub fn cancel(&self) {
         self.shared.monitor.cancel();
         if self.shared.claim() {

@@ -22,8 +22,7 @@ pub use weight_type::WeightType;
 use self::adapters::{Adapted, Adapters};
 use self::worker::Worker;
 use crate::error::Result;
-use crate::exec::OpTime;
-use crate::exec::cpu::{Cpu, CpuRun};
+use crate::exec::{Executor, OpTime};
 use crate::models::{Defaults, Model};
 use crate::pipeline::{MaterialRequest, Pipeline, PromptCache, Request, Tiling};
 use crate::placement::DeviceInfo;
@@ -50,7 +49,7 @@ struct Core {
     defaults: Defaults,
     info: ModelInfo,
     device: DeviceInfo,
-    cpu: Cpu,
+    executor: Executor,
     tiling: Option<Tiling>,
     prompts: PromptCache,
 }
@@ -124,7 +123,7 @@ impl Core {
         monitor: &Monitor,
         work: impl FnOnce(&mut Pipeline) -> Result<T>,
     ) -> Result<(T, Timings)> {
-        let (device, model) = (CpuRun::new(&self.cpu, monitor), adapted.map_or(&self.model, |adapted| &adapted.model));
+        let (device, model) = (self.executor.run(monitor), adapted.map_or(&self.model, |adapted| &adapted.model));
         let mut pipeline = Pipeline {
             model,
             defaults: &self.defaults,
@@ -139,12 +138,12 @@ impl Core {
                     .filter(|weights| weights.part.encodes_text())
                     .for_each(Component::release)
             },
-            device: &device,
+            device: &*device,
             monitor,
             times: Vec::new(),
         };
         let result = work(&mut pipeline)?;
-        Ok((result, Timings { stages: pipeline.times, ops: device.into_profile() }))
+        Ok((result, Timings { stages: pipeline.times, ops: device.take_profile() }))
     }
 }
 

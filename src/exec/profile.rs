@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use crate::plan::{Node, Plan};
+
 /// The time that one request spent in one operation at one size.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -21,11 +23,12 @@ pub struct OpTime {
 pub(crate) struct Profile(HashMap<String, OpTime>);
 
 impl Profile {
-    pub fn record(&mut self, name: String, time: Duration, flops: f64) {
-        let entry = self.0.entry(name).or_default();
+    pub fn record(&mut self, plan: &Plan, node: &Node, time: Duration) {
+        let sizes = node.op.map(|&value| &*plan.shapes[value]);
+        let entry = self.0.entry(sizes.to_string()).or_default();
         entry.calls += 1;
         entry.time += time;
-        entry.flops += flops;
+        entry.flops += sizes.flops(&plan.shapes[node.result]);
     }
 
     /// The slowest first.

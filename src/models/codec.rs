@@ -28,6 +28,7 @@ pub(crate) struct Codec {
 /// One autoencoder. Its networks work on *raw* latents, and the methods here go to and from the denoiser's.
 pub(crate) struct Coder {
     network: Network,
+    pub overflows_f16: bool,
     patched: bool,
     /// For each of the denoiser's channels.
     shifts: Vec<f32>,
@@ -58,7 +59,7 @@ impl Codec {
                 ),
                 (Space::Patched { .. }, None) => return Err(weights.error("the tensor bn.running_mean is missing")),
             };
-            Ok(Coder { network: Network::Vae(Box::new(vae)), patched, shifts, scales })
+            Ok(Coder { network: Network::Vae(Box::new(vae)), overflows_f16: false, patched, shifts, scales })
         });
         let taesd = checkpoint.parts.get(&Part::Taesd).map(|weights| {
             let taesd = Taesd::load(weights)?;
@@ -66,6 +67,7 @@ impl Codec {
             let count = if patched { 4 * channels } else { channels };
             Ok::<_, Error>(Coder {
                 network: Network::Taesd(Box::new(taesd)),
+                overflows_f16: false,
                 patched,
                 shifts: vec![0.0; count],
                 scales: vec![1.0; count],

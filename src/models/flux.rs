@@ -135,7 +135,7 @@ impl Flux {
 impl Predictor for Flux {
     fn start<'a>(&'a self, device: &'a dyn Device, conditions: &[&Condition], guides: &Guides) -> Result<Denoiser<'a>> {
         let (tracer, batch, Condition { context, pooled }) =
-            (Tracer::default(), conditions.len(), Condition::batch(conditions));
+            (Tracer::new(true), conditions.len(), Condition::batch(conditions));
         // FLUX.2's latents come already in patches.
         let (patches, size, width) = (self.shared.is_empty(), guides.size, self.picture_in.weight.columns());
         let grid = if patches { size.map(|side| side.div_ceil(2)) } else { size };

@@ -44,7 +44,7 @@ impl Qwen3 {
     }
 
     pub fn encode(&self, device: &dyn Device, prompt: &Prompt) -> Result<Array> {
-        let (tracer, (chunk, real)) = (Tracer::default(), chat(&self.tokenizer, prompt, LEAST_TOKENS)?);
+        let (tracer, (chunk, real)) = (Tracer::new(true), chat(&self.tokenizer, prompt, LEAST_TOKENS)?);
         let turns = |count| tracer.constant(turns((0..count).map(|position| vec![position]), &[self.head_size], THETA));
         let turns = [turns(chunk.ids.len()), turns(real)];
         let mut x = tracer.constant(Array::lookup(&self.tokens, chunk.ids.iter().map(|&id| id as usize))?);

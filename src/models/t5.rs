@@ -38,7 +38,7 @@ impl T5 {
 
     /// The prompt in chunks of `len` tokens, whose padding is not masked.
     pub fn encode(&self, device: &dyn Device, prompt: &Prompt, len: usize) -> Result<Array> {
-        let tracer = Tracer::default();
+        let tracer = Tracer::new(true);
         let (embedded, bias) = (tracer.input(&[1, len, self.width]), tracer.constant(self.bias(len)?));
         let hidden =
             self.layers.iter().try_fold(embedded, |x, layer| layer.forward(&x, &bias))?.norm(&self.final_norm)?;

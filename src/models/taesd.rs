@@ -11,7 +11,7 @@ pub(super) struct Taesd {
 }
 
 enum Layer {
-    Conv(Conv),
+    Conv(Box<Conv>),
     Residual(Box<[Conv; 3]>),
 }
 
@@ -20,22 +20,21 @@ impl Taesd {
         let first = "decoder.layers.0.weight";
         let (width, channels) = (weights.length(first, 0)?, weights.length(first, 1)?);
         let [encoder, decoder] = ["encoder.layers", "decoder.layers"].map(|list| weights.params().at(list));
+        let plain = |conv| Layer::Conv(Box::new(conv));
         let residual = |params: Params| {
             let [a, b, c] = [0, 2, 4].map(|index| Conv::load(&params.at("conv").at(index), width, width));
             Ok(Layer::Residual(Box::new([a?, b?, c?])))
         };
         // The numbers are places in the original's lists, in which activations and upsampling have places too.
         let down = |index| match (encoder.at(index), index) {
-            (params, 0) => Conv::load(&params, 3, width).map(Layer::Conv),
-            (params, 2 | 6 | 10) => Conv::load_unbiased(&params, width, width).map(|conv| Layer::Conv(conv.halving(1))),
-            (params, 14) => Conv::load(&params, width, channels).map(Layer::Conv),
+            (params, 0) => Conv::load(&params, 3, width).map(plain),
+            (params, 2 | 6 | 10) => Conv::load_unbiased(&params, width, width).map(|conv| plain(conv.halving(1))),
+            (params, 14) => Conv::load(&params, width, channels).map(plain),
             (params, _) => residual(params),
         };
         let up = |index| match (decoder.at(index), index) {
-            (params, 6 | 11 | 16) => {
-                Conv::load_unbiased(&params, width, width).map(|conv| Layer::Conv(conv.doubling()))
-            }
-            (params, 18) => Conv::load(&params, width, 3).map(Layer::Conv),
+            (params, 6 | 11 | 16) => Conv::load_unbiased(&params, width, width).map(|conv| plain(conv.doubling())),
+            (params, 18) => Conv::load(&params, width, 3).map(plain),
             (params, _) => residual(params),
         };
         Ok(Self {

@@ -59,9 +59,10 @@ fn encode_png(image: &DynamicImage, parameters: Option<&str>, bytes: &mut Vec<u8
         _ => (png::ColorType::Rgb, image.to_rgb8().into_raw()),
     };
     encoder.set_color(colour);
-    match parameters {
-        Some(text) if text.is_ascii() => encoder.add_text_chunk(PARAMETERS.into(), text.into())?,
-        Some(text) => encoder.add_itxt_chunk(PARAMETERS.into(), text.into())?,
+    // A zero byte ends a PNG's text.
+    match parameters.map(|text| text.replace('\0', " ")) {
+        Some(text) if text.is_ascii() => encoder.add_text_chunk(PARAMETERS.into(), text)?,
+        Some(text) => encoder.add_itxt_chunk(PARAMETERS.into(), text)?,
         None => {}
     }
     let mut writer = encoder.write_header()?;

@@ -32,7 +32,7 @@ impl<'a> Autoencoder<'a> {
     /// Uses tiles if the engine was told to, or if the whole picture does not fit in memory.
     fn fit(pipeline: &Pipeline<'a>, coder: &'a Coder, size: [usize; 2], encodes: bool) -> Result<Self> {
         let planned = |grid: Grid| {
-            let (tracer, [height, width]) = (Tracer::default(), grid.tile_size(coder.scale()));
+            let (tracer, [height, width]) = (Tracer::new(coder.overflows_f16), grid.tile_size(coder.scale()));
             let output = match encodes {
                 true => coder.encoder(&tracer.input(&[1, height, width, 3]))?,
                 false => coder.decoder(&tracer.input(&coder.raw_dims(grid.tile_size(1))))?,

@@ -13,7 +13,7 @@ pub(crate) use layout::Layout;
 pub(crate) use trace::Traced;
 pub(crate) use trace::Tracer;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ops::{Array, Op};
 
 /// An index into [`Plan::shapes`].
@@ -36,12 +36,19 @@ pub(crate) struct Plan {
     pub setup: Vec<Node>,
     pub step: Vec<Node>,
     pub outputs: Vec<Value>,
+    /// With trained weights, its values are known to pass what f16 can hold.
+    pub overflows_f16: bool,
 }
 
 impl Plan {
     /// The number of elements in a value.
     pub fn len(&self, value: Value) -> usize {
         self.shapes[value].iter().product()
+    }
+
+    pub fn check_input(&self, value: Value, array: &Array) -> Result<()> {
+        let problem = || Error::Shape(format!("an input is {:?}, not {:?}", array.dims, self.shapes[value]));
+        if array.dims == self.shapes[value] { Ok(()) } else { Err(problem()) }
     }
 
     /// For each value, the nodes during which it must be kept, counting through `setup` and then `step`.

@@ -21,6 +21,11 @@ pub(crate) struct Traced {
 }
 
 impl Tracer {
+    /// For a network whose values may pass what f16 can hold.
+    pub fn new(overflows_f16: bool) -> Self {
+        Self(Rc::new(RefCell::new(Plan { overflows_f16, ..Plan::default() })))
+    }
+
     /// An input that each step supplies.
     pub fn input(&self, dims: &[usize]) -> Traced {
         let input = self.value(dims.to_vec(), true);

@@ -83,13 +83,17 @@ const PREFIXES: &[&str] = &[
     "",
 ];
 
-/// Parts of names that mark something that is no model of ours, and what to say about it.
-const FOREIGN: &[(&[&str], &str)] = &[
+/// Parts of names that mark a file that only adjusts a model, and what to say about it.
+const ADAPTERS: &[(&[&str], &str)] = &[
     (
         &["lora_down", "lora_A", "lora.down", "_lora1.down", "_lora.down", "hada_w1", "lokr_w"],
         "a LoRA, which only adjusts a model: put it in --lora-model-dir, and <lora:name:1> in the prompt",
     ),
     (&["emb_params", "string_to_param"], "a textual inversion: put it in --embd-dir, and its name in the prompt"),
+];
+
+/// The same for the models that we do not run.
+const FOREIGN: &[(&[&str], &str)] = &[
     (&["cross_attn.norm_k", "decoder.upsamples.0.residual"], "part of Wan, a video model that rushlight does not run"),
     (
         &["encoder.block.1.layer.0.SelfAttention.relative", "enc.blk.1.attn_rel_b", "blocks.1.pos_embedding"],
@@ -123,6 +127,9 @@ pub(crate) struct Checkpoint {
 impl Checkpoint {
     pub(super) fn from_contents(label: &str, contents: Contents) -> Result<Self> {
         let marked = |marks: &[&str]| contents.tensors.keys().any(|name| marks.iter().any(|mark| name.contains(mark)));
+        if let Some((_, what)) = ADAPTERS.iter().find(|(marks, _)| marked(marks)) {
+            return Err(Error::Incomplete { file: label.into(), description: format!("this is {what}") });
+        }
         if let Some((_, what)) = FOREIGN.iter().find(|(marks, _)| marked(marks)) {
             return Err(Error::model(label, format!("this is {what}")));
         }

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::blocks::KINDS;
 use super::convert::NOTES;
 use super::file::Contents;
-use super::{Bytes, CUT_SHORT, Encoding, Parsed, Vocabulary, Weight};
+use super::{Bytes, CUT_SHORT, Encoding, Parsed, Vocabulary, Weight, checked_count};
 
 pub(super) const MAGIC: &[u8] = b"GGUF";
 /// Of each tensor's data, unless the file says otherwise.
@@ -106,14 +106,10 @@ pub(super) fn read(bytes: &Bytes) -> Parsed<Contents> {
     let start = (bytes.len() - reader.rest.len()).next_multiple_of(alignment as usize);
 
     let mut contents = Contents { notes: take(&mut metadata, NOTES), ..Contents::default() };
-    // Zero lengths count as one, so that no partial product of a shape can overflow either.
-    let bounded =
-        |dims: &[usize]| dims.iter().try_fold(8usize, |bytes, &length| bytes.checked_mul(length.max(1))).is_some();
     for (name, stored, kind, offset) in listed {
         // ComfyUI reshapes tensors so that they can be quantized, and notes what they were.
         let dims: Vec<usize> = take(&mut metadata, &format!("comfy.gguf.orig_shape.{name}")).unwrap_or(stored.clone());
-        let count = |dims: &[usize]| bounded(dims).then(|| dims.iter().product::<usize>());
-        let count = count(&stored).filter(|&stored| Some(stored) == count(&dims));
+        let count = checked_count(&stored).filter(|&stored| Some(stored) == checked_count(&dims));
         let count = count.ok_or_else(|| damaged(&format!("an absurd shape for {name}")))?;
         let weight = match encodings().find(|known| known.1 == kind) {
             Some((encoding, _)) if count.is_multiple_of(encoding.block()) => {

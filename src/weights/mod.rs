@@ -38,6 +38,8 @@ pub(crate) use library::{Inversion, Library};
 pub(crate) use lora::Lora;
 pub(crate) use params::Params;
 pub use source::ModelSource;
+#[cfg(feature = "cuda")]
+pub(crate) use weight::WeightId;
 pub(crate) use weight::{Delta, Stored, Weight};
 
 /// A file's tensors by name.
@@ -45,5 +47,11 @@ type Tensors = std::collections::BTreeMap<String, Weight>;
 
 /// What a parser finds wrong with a file. The caller adds which file.
 type Parsed<T> = Result<T, String>;
+
+/// A shape's number of values, unless it is absurd. A length of zero does not excuse the others, so that no
+/// partial product of a shape that passes can overflow.
+fn checked_count(dims: &[usize]) -> Option<usize> {
+    dims.iter().try_fold(8usize, |bytes, &length| bytes.checked_mul(length.max(1))).map(|_| dims.iter().product())
+}
 
 const CUT_SHORT: &str = "the file is cut short, or declares sizes beyond its end: download it again";

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::convert::NOTES;
 use super::file::Contents;
-use super::{Bytes, CUT_SHORT, Encoding, Parsed, Tensors, Weight};
+use super::{Bytes, CUT_SHORT, Encoding, Parsed, Tensors, Weight, checked_count};
 
 /// The format's own limit.
 const LARGEST_HEADER: u64 = 100_000_000;
@@ -30,6 +30,7 @@ pub(super) fn read(bytes: &Bytes) -> Parsed<Contents> {
         serde_json::from_slice(&header).map_err(|error| format!("the safetensors header is damaged: {error}"))?;
     let mut tensors = Tensors::new();
     for (name, info) in metadata.tensors() {
+        checked_count(&info.shape).ok_or_else(|| format!("the tensor {name} has an absurd shape"))?;
         let (start, end) = info.data_offsets;
         let data = bytes.slice(start.saturating_add(8 + header.len()), end - start).ok_or(CUT_SHORT)?;
         let weight = match TYPES.iter().find(|known| known.0 == info.dtype) {

@@ -6,7 +6,7 @@ use std::io::Cursor;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::pickle::{Id, Object, Pickle};
-use super::{Bytes, CUT_SHORT, Encoding, Parsed, Tensors, Weight};
+use super::{Bytes, CUT_SHORT, Encoding, Parsed, Tensors, Weight, checked_count};
 
 /// The pickled number that files began with before PyTorch 1.6.
 pub(super) const LEGACY_MAGIC: &[u8] = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
@@ -124,7 +124,7 @@ fn tensors(pickle: &Pickle, storages: &HashMap<String, Bytes>, mut budget: usize
                 let data = data.ok_or_else(|| format!("the tensor {name} declares sizes beyond its data"))?;
                 Weight::new(name, &view.dims, encoding, data)
             }
-            None => Weight::of_other_type(name, &view.dims, kind.to_owned()),
+            None => Weight::of_other_type(name, &[], kind.to_owned()),
         };
         tensors.insert(name.to_owned(), weight);
     }
@@ -133,7 +133,7 @@ fn tensors(pickle: &Pickle, storages: &HashMap<String, Bytes>, mut budget: usize
 
 /// A view's elements in row-major order: in place if they lie so, and otherwise (channels-last, say) copied.
 fn contiguous(data: &Bytes, view: &View, size: usize, budget: &mut usize) -> Option<Bytes> {
-    let len = view.dims.iter().try_fold(size, |len, &length| len.checked_mul(length))?;
+    let len = checked_count(&view.dims)? * size;
     let axes = || view.dims.iter().copied().zip(view.strides.iter().copied()).rev().filter(|axis| axis.0 > 1);
     if len == 0 || axes().try_fold(1, |run, (length, stride)| (stride == run).then(|| run * length)).is_some() {
         return data.slice(view.offset.checked_mul(size)?, len);

@@ -48,9 +48,9 @@ pub(crate) struct Stored<'a> {
     pub encoding: Encoding,
     pub columns: usize,
     pub deltas: &'a [Delta],
-    data: &'a [u8],
+    pub data: &'a [u8],
+    pub scales: &'a [f32],
     row_bytes: usize,
-    scales: &'a [f32],
 }
 
 impl<'a> Stored<'a> {
@@ -247,5 +247,22 @@ impl Weight {
         if let Data::Stored(_, bytes) = &self.data {
             bytes.release();
         }
+    }
+}
+
+/// The same for two weights exactly when their values are, for as long as one of them is kept.
+#[cfg(feature = "cuda")]
+pub(crate) type WeightId = [usize; 3];
+
+#[cfg(feature = "cuda")]
+impl Weight {
+    pub fn id(&self) -> WeightId {
+        let deltas = if self.deltas.is_empty() { 0 } else { self.deltas.as_ptr().addr() };
+        [self.parts().map_or(0, |(_, bytes)| bytes.as_ptr().addr()), self.byte_len(), deltas]
+    }
+
+    /// Whether this is the last copy of a weight with a LoRA, so that no network has it any more.
+    pub fn is_orphan(&self) -> bool {
+        !self.deltas.is_empty() && Arc::strong_count(&self.deltas) == 1
     }
 }

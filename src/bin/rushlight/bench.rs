@@ -85,7 +85,7 @@ fn time(args: &Args, engine: &Engine, request: &Request, console: &Console, outp
 
 pub fn run(args: &Args, console: &Console) -> Result<()> {
     let request = args.request.request(Some("a photograph of a lighthouse at dusk"))?;
-    let engine = args.engine.load(Demo::Textures, console)?;
+    let engine = args.engine.load(Demo::Textures, args.profile, console)?;
     let warm_up = time(args, &engine, &request, console, args.output.as_deref())?.seconds;
     let runs = (0..args.runs).map(|_| time(args, &engine, &request, console, None)).collect::<Result<Vec<_>>>()?;
 

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::Result;
 use clap::Args;
-use rushlight::{Engine, EngineBuilder, ModelSource, Prediction, Tiling, WeightType};
+use rushlight::{DeviceInfo, Engine, EngineBuilder, ModelSource, Prediction, Tiling, WeightType};
 
 use crate::args::{named, with};
 use crate::console::Console;
@@ -58,7 +58,7 @@ pub struct EngineArgs {
     /// f32 for exact arithmetic; a narrower type converts wider weights as they load
     #[arg(long = "type", value_name = "TYPE", value_parser = named::<WeightType>(), ignore_case = true)]
     weight_type: Option<WeightType>,
-    /// The device, as `rushlight devices` names it [default: the best]
+    /// The device, as `rushlight devices` names it [default: cpu]
     #[arg(long, value_name = "DEVICE", help_heading = "Machine")]
     backend: Option<String>,
     /// Threads to compute with; 0 or -1 for one on each core
@@ -150,9 +150,9 @@ impl Demo {
 }
 
 impl EngineArgs {
-    pub fn load(&self, demo: Demo, console: &Console) -> Result<Engine> {
+    pub fn load(&self, demo: Demo, profiled: bool, console: &Console) -> Result<Engine> {
         let main = self.model.named().map_or_else(|| demo.source(), |path| Ok(path.into()))?;
-        let engine = console.follow(self.builder(main).spawn())?;
+        let engine = console.follow(self.builder(main).profiled(profiled).spawn())?;
         if self.model.named().is_none() {
             console.note(demo.notice());
         }
@@ -164,8 +164,7 @@ impl EngineArgs {
     }
 
     pub fn threads(&self) -> usize {
-        let cores = || rushlight::devices().iter().find(|device| device.name == "cpu").map_or(1, |cpu| cpu.cores);
-        self.threads.try_into().ok().filter(|&threads| threads > 0).unwrap_or_else(cores)
+        self.threads.try_into().ok().filter(|&threads| threads > 0).unwrap_or_else(|| DeviceInfo::cpu().cores)
     }
 
     fn builder(&self, main: ModelSource) -> EngineBuilder {

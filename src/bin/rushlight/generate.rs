@@ -18,7 +18,7 @@ pub fn run(args: &PictureArgs, console: &Console) -> Result<()> {
     let (request, count) = (args.request.request(None)?, args.request.batch_count as usize);
     let paths: Vec<PathBuf> = (0..count).map(|index| numbered(&args.output, index, count)).collect();
     paths.iter().try_for_each(picture::check_writable)?;
-    let output = console.follow(args.engine.load(Demo::Textures, console)?.spawn(request))?;
+    let output = console.follow(args.engine.load(Demo::Textures, false, console)?.spawn(request))?;
     for (index, path) in paths.iter().enumerate() {
         output.save(index, path)?;
         let (image, seed) = (&output.images()[index], output.settings().seed.wrapping_add(index as u64));

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use indicatif::HumanBytes;
 use rushlight::image::{ImageFormat, guess_format};
-use rushlight::{Task, picture};
+use rushlight::{DeviceInfo, Task, picture};
 
 use crate::console::Console;
 use crate::engine_args::{Demo, ModelArgs};
@@ -34,7 +34,13 @@ pub fn describe(args: &Args, console: &Console) -> Result<()> {
         return Ok(writeln!(out, "{}", picture::parameters(path)?.unwrap_or_else(none))?);
     }
     let main = file.map_or_else(|| Demo::Textures.source(), |path| Ok(path.into()))?;
-    let model = console.follow(args.parts.builder(main).inspect())?;
+    let model = match console.follow(args.parts.builder(main).inspect()) {
+        // Saying what it is answers the question.
+        Err(part) if matches!(part.downcast_ref(), Some(rushlight::Error::Incomplete { .. })) => {
+            return Ok(writeln!(out, "{part}")?);
+        }
+        model => model?,
+    };
     writeln!(out, "{}: {}", model.name, model.family)?;
     for part in &model.parts {
         let (millions, types) = (part.parameters as f64 / 1e6, part.types.join(" and "));
@@ -59,8 +65,16 @@ pub fn describe(args: &Args, console: &Console) -> Result<()> {
 
 pub fn devices() -> Result<()> {
     for device in rushlight::devices() {
-        let free = HumanBytes(device.free_memory);
-        writeln!(stdout(), "{}: {}, {} cores, {free} free", device.name, device.description, device.cores)?;
+        let describe = |device: DeviceInfo| {
+            format!(
+                "{}: {}, {} cores, {} free",
+                device.name,
+                device.description,
+                device.cores,
+                HumanBytes(device.free_memory)
+            )
+        };
+        writeln!(stdout(), "{}", device.map_or_else(|why| why.to_string(), describe))?;
     }
     Ok(())
 }

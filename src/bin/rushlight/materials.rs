@@ -70,7 +70,7 @@ pub fn check_writable(folder: &Path) -> Result<()> {
 pub fn run(args: &Args, console: &Console) -> Result<()> {
     let request = args.request.request()?;
     check_writable(&args.output)?;
-    let maps = console.follow(args.engine.load(Demo::Materials, console)?.spawn_materials(request))?;
+    let maps = console.follow(args.engine.load(Demo::Materials, false, console)?.spawn_materials(request))?;
     maps.save(&args.output)?;
     for path in MaterialMaps::paths(&args.output) {
         // The maps are safe, so a closed pipe is no failure.

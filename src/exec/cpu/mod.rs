@@ -11,8 +11,6 @@ mod product;
 mod rope;
 mod session;
 mod simd;
-#[cfg(test)]
-mod tests;
 mod winograd;
 mod workers;
 
@@ -97,6 +95,14 @@ impl Cpu {
     pub fn new(threads: usize) -> Result<Self> {
         let mut sets = instruction_sets();
         Self::with_kernels(threads, sets.swap_remove(sets.len() - 1).1)
+    }
+
+    /// One for each instruction set that this CPU has, and one with AVX-512's tile shapes whether it has that or not.
+    #[cfg(test)]
+    pub fn of_every_kind(threads: usize) -> Result<Vec<(&'static str, Self)>> {
+        let sets =
+            instruction_sets().into_iter().chain([("AVX-512's tile shapes", Box::new(simd::Portable::<16, 12>) as _)]);
+        sets.map(|(name, kernels)| Ok((name, Self::with_kernels(threads, kernels)?))).collect()
     }
 
     fn with_kernels(threads: usize, kernels: Box<dyn Kernels>) -> Result<Self> {

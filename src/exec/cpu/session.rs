@@ -10,7 +10,7 @@ use super::Cpu;
 use super::memory::{Buffer, View};
 use super::workers::Workers;
 use crate::error::{Error, Result};
-use crate::exec::{OpTime, Profile};
+use crate::exec::{OpTime, Profile, Run};
 use crate::ops::Array;
 use crate::plan::{Device, Layout, Node, Plan, Session};
 use crate::progress::{Monitor, lock};
@@ -38,14 +38,16 @@ impl<'a> CpuRun<'a> {
         Self { cpu, monitor, profile: Mutex::default(), free_memory: free_memory() }
     }
 
-    pub fn into_profile(self) -> Vec<OpTime> {
-        std::mem::take(&mut *lock(&self.profile)).sorted()
-    }
-
     fn layout(&self, plan: &Plan) -> Result<Layout> {
         let layout = Layout::of(plan);
         let bytes = layout.len as u64 * 4;
         if bytes <= self.free_memory { Ok(layout) } else { Err(Error::OutOfMemory { bytes }) }
+    }
+}
+
+impl Run for CpuRun<'_> {
+    fn take_profile(&self) -> Vec<OpTime> {
+        std::mem::take(&mut *lock(&self.profile)).sorted()
     }
 }
 
@@ -75,9 +77,7 @@ impl Session for CpuSession<'_> {
     fn run(&mut self, inputs: &[&Array]) -> Result<Vec<Array>> {
         let Self { plan, memory } = self;
         for (&value, array) in plan.inputs.iter().zip(inputs) {
-            if array.dims != plan.shapes[value] {
-                return Err(Error::Shape(format!("an input is {:?}, not {:?}", array.dims, plan.shapes[value])));
-            }
+            plan.check_input(value, array)?;
             memory.value(value)?.copy_from_slice(&array.data);
         }
         memory.run.cpu.install(|| memory.execute(plan, &plan.step))?;
@@ -116,9 +116,9 @@ impl Memory<'_> {
                 let data = if place.end <= start { &below[place] } else { &above[place.start - end..place.end - end] };
                 View { data, dims: &plan.shapes[value] }
             });
-            let (sizes, dims) = (op.map(|view| view.dims), &plan.shapes[node.result]);
+            let dims = &plan.shapes[node.result];
             self.run.cpu.kernels.run(&mut self.workers, &mut self.shared, op, (out, dims[dims.len() - 1]))?;
-            lock(&self.run.profile).record(sizes.to_string(), started.elapsed(), sizes.flops(dims));
+            lock(&self.run.profile).record(plan, node, started.elapsed());
         }
         Ok(())
     }

@@ -76,7 +76,7 @@ fn is_unet(denoiser: &Component) -> bool {
 
 /// Builds the model that a checkpoint holds. This checks every name and shape, and reads next to no weights.
 pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Model> {
-    let refuse = |problem: String| Error::model(&checkpoint.label, problem);
+    let refuse = |description| Error::Incomplete { file: checkpoint.label.clone(), description };
     let Some(denoiser) = checkpoint.parts.get(&Part::Denoiser) else {
         let options = checkpoint.parts.keys().map(|part| part.option()).collect::<Vec<_>>().join(" or ");
         return Err(refuse(format!(

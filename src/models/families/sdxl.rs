@@ -24,6 +24,7 @@ pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Mode
         return Err(giant.error("the tensor text_projection is missing"));
     }
     (base.defaults.clip_skip, base.defaults.ays) = (Some(2), AYS_SDXL);
+    base.codec.vae.iter_mut().for_each(|vae| vae.overflows_f16 = true);
     if checkpoint.is_named("sdxlturbo") {
         base.turbo("SDXL Turbo");
     }

@@ -20,7 +20,7 @@ pub(super) struct Base {
     pub config: UNetConfig,
     pub defaults: Defaults,
     denoiser: SteeredUNet,
-    codec: Codec,
+    pub codec: Codec,
 }
 
 impl Base {

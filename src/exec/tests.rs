@@ -1,15 +1,20 @@
-//! Every kernel against the candle reference, on seeded odd shapes, for every instruction set.
+//! Every kernel against the candle reference, on seeded odd shapes, for every instruction set and card.
 
 use candle_core::quantized::GgmlDType;
 use candle_core::{Device as CandleDevice, Tensor};
 use fastrand::Rng;
+use half::{bf16, f16};
 
-use super::simd::Portable;
-use super::*;
-use crate::ops::{Activation, Array, Conv, Finish, GroupNorm, Heads, Linear, Modulation, Norm, Ops, Pairing};
-use crate::plan::{Device, Traced, Tracer};
+use super::Executor;
+use super::cpu::Cpu;
+use crate::error::Result;
+use crate::ops::{Activation, Array, Conv, Finish, GroupNorm, Heads, Linear, Modulation, Norm, Op, Ops, Pairing};
+use crate::plan::{Traced, Tracer};
 use crate::progress::Monitor;
 use crate::weights::{Bytes, Delta, Encoding, Weight};
+
+/// Set in a process that is to run this table on CUDA, and not on the CPU.
+pub(super) const ON_CUDA: &str = "RUSHLIGHT_TEST_ON_CUDA";
 
 fn array(rng: &mut Rng, dims: &[usize]) -> Array {
     Array::new(dims, (0..dims.iter().product()).map(|_| 4.0 * rng.f32() - 2.0).collect())
@@ -19,10 +24,9 @@ fn array(rng: &mut Rng, dims: &[usize]) -> Array {
 fn weight(rng: &mut Rng, dims: &[usize]) -> Weight {
     let scale = (dims[1..].iter().product::<usize>() as f32).sqrt();
     let mut encodings = vec![Encoding::F32, Encoding::F16, Encoding::Bf16];
-    let kinds = [GgmlDType::Q4_0, GgmlDType::Q5_1, GgmlDType::Q8_0, GgmlDType::Q3K, GgmlDType::Q4K, GgmlDType::Q6K];
-    encodings.extend(
-        kinds.map(Encoding::Blocks).into_iter().filter(|kind| dims.len() == 2 && dims[1].is_multiple_of(kind.block())),
-    );
+    use GgmlDType::*;
+    let kinds = [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K].map(Encoding::Blocks);
+    encodings.extend(kinds.into_iter().filter(|kind| dims.len() == 2 && dims[1].is_multiple_of(kind.block())));
     let encoding = encodings[rng.usize(..encodings.len())];
     let bytes = encoding.encode(&array(rng, dims).map(|value| value / scale).data).unwrap();
     let mut weight = Weight::new("test", dims, encoding, Bytes::held(bytes));
@@ -52,33 +56,59 @@ fn size(rng: &mut Rng, large: usize) -> usize {
     if rng.usize(..3) == 0 { rng.usize(1..=large) } else { rng.usize(1..=large.min(20)) }
 }
 
-fn run(cpu: &Cpu, op: &Op<Array>) -> Result<Array> {
+fn run(executor: &Executor, op: &Op<Array>) -> Result<Array> {
     let tracer = Tracer::default();
     let traced = op.map(|array| tracer.input(&array.dims));
     let out = <Traced as Ops>::apply(traced.map(|value| value))?;
-    let monitor = Monitor::default();
-    CpuRun::new(cpu, &monitor).start(tracer.finish(&[&out]))?.run_one(&op.operands())
+    executor.run(&Monitor::default()).start(tracer.finish(&[&out]))?.run_one(&op.operands())
 }
 
-/// `tolerance` is relative to the larger of 1 and the expected value.
+/// What the table runs on: a name, the executor, and the most by which its type rounds a value.
+fn subjects() -> Result<Vec<(String, Executor, f32)>> {
+    #[cfg(feature = "cuda")]
+    if std::env::var_os(ON_CUDA).is_some() {
+        use super::cuda::{Cuda, Precision};
+        let subject = |(precision, rounding): (Precision, f32)| {
+            let executor = Executor { cuda: Some(Cuda::new(0, precision, false)?), cpu: Cpu::new(1)? };
+            Ok((format!("CUDA in {precision}"), executor, rounding))
+        };
+        return [(Precision::F32, 0.0), (Precision::F16, 0.5f32.powi(11)), (Precision::Bf16, 0.5f32.powi(8))]
+            .into_iter()
+            .map(subject)
+            .collect();
+    }
+    Ok(Cpu::of_every_kind(3)?.into_iter().map(|(name, cpu)| (name.into(), Executor::on_cpu(cpu), 0.0)).collect())
+}
+
+/// A 16-bit kernel rounds its weights and its result. Summed over a row, doubled by a gate, and at the far end of
+/// millions of results, that comes to this many roundings of one value.
+const ROUNDINGS: f32 = 12.0;
+
+/// `tolerance` is for f32, and relative to the larger of 1 and the expected value. 0 asks for equality in any type.
 fn compare(cases: u64, tolerance: f32, make: impl Fn(&mut Rng) -> Op<Array>) -> Result<()> {
-    let mut sets = instruction_sets();
-    sets.push(("AVX-512's tile shapes", Box::new(Portable::<16, 12>)));
-    let cpus = sets.into_iter().map(|(name, kernels)| Ok((name, Cpu::with_kernels(3, kernels)?)));
-    let (cpus, one_thread) = (cpus.collect::<Result<Vec<_>>>()?, Cpu::new(1)?);
+    let (subjects, one_thread) = (subjects()?, Executor::on_cpu(Cpu::new(1)?));
     for seed in 0..cases {
-        let op = make(&mut Rng::with_seed(seed));
+        let mut op = make(&mut Rng::with_seed(seed));
+        if subjects.iter().any(|subject| subject.2 > 0.0) {
+            // Operands that both 16-bit types hold exactly, so that only the kernel's own errors are measured.
+            op = op.map(|array| array.clone().map(|value| f16::from_f32(bf16::from_f32(value).to_f32()).to_f32()));
+        }
         let tensors = op.map(|array| Tensor::from_slice(&array.data, &*array.dims, &CandleDevice::Cpu).unwrap());
         let expected = <Tensor as Ops>::apply(tensors.map(|tensor| tensor))?.flatten_all()?.to_vec1::<f32>()?;
         let case = op.map(|array| &*array.dims);
-        for (name, cpu) in &cpus {
-            let found = run(cpu, &op)?;
+        // The host's model of a card takes seconds for each billion.
+        if std::env::var_os("CUDA_MODEL").is_some() && case.flops(&[expected.len()]) > 1.5e8 {
+            continue;
+        }
+        for (name, executor, rounding) in &subjects {
+            let (found, tolerance) =
+                (run(executor, &op)?, if tolerance == 0.0 { 0.0 } else { tolerance + ROUNDINGS * rounding });
             assert_eq!(found.data.len(), expected.len());
             for (i, (found, expected)) in found.data.iter().zip(&expected).enumerate() {
                 let close = (found - expected).abs() <= tolerance * expected.abs().max(1.0);
                 assert!(close, "{case}, seed {seed}, {name}: element {i} is {found}, not {expected}");
             }
-            if *name == instruction_set() {
+            if name == super::cpu::instruction_set() {
                 assert!(run(&one_thread, &op)? == found, "{case}, seed {seed}: the number of threads matters");
             }
         }
@@ -99,6 +129,46 @@ fn linear_matches_the_reference() -> Result<()> {
         let bias = rng.bool().then(|| weight(rng, &[outputs]));
         let layer = Linear { weight: weight(rng, &[outputs, inputs]), bias };
         Op::Linear { x: array(rng, &[batch, rows, inputs]), layer, finish: finish(rng, &[batch, rows, outputs]) }
+    })
+}
+
+#[test]
+fn every_encoding_is_expanded_in_large_products_and_in_deep_ones() -> Result<()> {
+    use GgmlDType::*;
+    let kinds = [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K].map(Encoding::Blocks);
+    for encoding in kinds.into_iter().chain([Encoding::F8E4M3, Encoding::F8E5M2, Encoding::F64, Encoding::F16]) {
+        compare(2, SUMS, |rng| {
+            let [rows, inputs, outputs] = if rng.get_seed() == 0 { [250, 256, 230] } else { [3, 2048, 21] };
+            let values = array(rng, &[outputs, inputs]).map(|value| value / (inputs as f32).sqrt());
+            // These fp8 codes are all finite, and under 1/8 in both types.
+            let bytes = encoding
+                .encode(&values.data)
+                .unwrap_or_else(|| values.data.iter().map(|_| rng.u8(..) & 0x9F).collect());
+            let weight = Weight::new("test", &values.dims, encoding, Bytes::held(bytes)).scaled(vec![0.75]);
+            Op::Linear {
+                x: array(rng, &[1, rows, inputs]),
+                layer: Linear { weight, bias: None },
+                finish: Finish::none(),
+            }
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_models_head_sizes_match_the_reference() -> Result<()> {
+    compare(6, SUMS, |rng| {
+        let size = [40, 64, 80, 128, 160, 512][rng.get_seed() as usize];
+        let [queries, keys, values] = [70, 150, 150].map(|count| array(rng, &[1, count, 2 * size]));
+        Op::Attention { queries, keys, values, bias: None, heads: Heads::new(2) }
+    })
+}
+
+#[test]
+fn sums_beyond_f16_are_right() -> Result<()> {
+    compare(1, 0.0, |_| Op::Elementwise {
+        x: Array::filled(&[1, 8], 32768.0),
+        finish: Finish::none().plus(Array::filled(&[1, 8], 32768.0)),
     })
 }
 
