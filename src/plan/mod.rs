@@ -37,6 +37,7 @@ pub(crate) struct Plan {
     pub step: Vec<Node>,
     pub outputs: Vec<Value>,
     /// With trained weights, its values are known to pass what f16 can hold.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the CPU has only f32"))]
     pub overflows_f16: bool,
 }
 
