@@ -74,9 +74,12 @@ pub enum Error {
         /// Why not.
         problem: String,
     },
-    /// A card or its driver is absent, too old, or has failed.
+    /// A card or its driver is absent or has failed, or the card is too old.
     #[error("{0}")]
     Device(String),
+    /// A card's driver needs an update.
+    #[error("{0}")]
+    OldDriver(String),
     /// The work needs more memory than the device has free.
     #[error("out of memory: {} MiB more cannot be had; try a smaller picture or a quantized model", bytes.div_ceil(1 << 20))]
     #[non_exhaustive]

@@ -32,6 +32,9 @@ mod exec;
 #[cfg(test)]
 mod golden;
 pub mod models;
+#[cfg(feature = "nvigi")]
+#[allow(unsafe_code, reason = "the C ABI")]
+mod nvigi;
 mod ops;
 pub mod picture;
 mod pipeline;
@@ -47,7 +50,7 @@ pub use error::{Error, Result};
 pub use exec::OpTime;
 pub use models::Task;
 pub use pipeline::{MaterialRequest, Request, Settings, Tiling};
-pub use placement::{DeviceInfo, devices};
+pub use placement::{DeviceInfo, DeviceKind, devices};
 pub use progress::{Progress, Stage};
 pub use sampling::{Prediction, Rng, Sampler, Scheduler};
 pub use weights::ModelSource;

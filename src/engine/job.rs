@@ -68,12 +68,18 @@ impl<T> Shared<T> {
     }
 }
 
+/// `work`, logging to wherever the calling thread logs.
+fn logged(work: impl FnOnce() + Send) -> impl FnOnce() + Send {
+    let log = tracing::dispatcher::get_default(Clone::clone);
+    move || tracing::dispatcher::with_default(&log, work)
+}
+
 impl<T: Send + 'static> Job<T> {
     /// Queues `work` on an engine's thread.
     pub(super) fn on(worker: Arc<Worker>, work: impl FnOnce(&Arc<Monitor>) -> Result<T> + Send + 'static) -> Self {
         let shared = Shared::new();
         let theirs = shared.clone();
-        worker.submit(move || theirs.run(work)).unwrap_or_else(|error| shared.end(Err(error)));
+        worker.submit(logged(move || theirs.run(work))).unwrap_or_else(|error| shared.end(Err(error)));
         Self { shared, _worker: Some(worker), thread: None }
     }
 
@@ -81,7 +87,7 @@ impl<T: Send + 'static> Job<T> {
     pub(super) fn alone(work: impl FnOnce(&Arc<Monitor>) -> Result<T> + Send + 'static) -> Self {
         let shared = Shared::new();
         let theirs = shared.clone();
-        let thread = worker::spawn(move || theirs.run(work)).map_err(|error| shared.end(Err(error))).ok();
+        let thread = worker::spawn(logged(move || theirs.run(work))).map_err(|error| shared.end(Err(error))).ok();
         Self { shared, _worker: None, thread }
     }
 }

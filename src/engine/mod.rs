@@ -24,7 +24,7 @@ use self::worker::Worker;
 use crate::error::Result;
 use crate::exec::{Executor, OpTime};
 use crate::models::{Defaults, Model};
-use crate::pipeline::{MaterialRequest, Pipeline, PromptCache, Request, Tiling};
+use crate::pipeline::{MaterialRequest, Pipeline, PromptCache, Request, Settings, Tiling};
 use crate::placement::DeviceInfo;
 use crate::progress::{Monitor, Stage, lock};
 use crate::weights::{Checkpoint, Component, Library, ModelSource};
@@ -69,6 +69,11 @@ impl Engine {
     /// Runs a request, and waits for it.
     pub fn generate(&self, request: &Request) -> Result<Output> {
         self.spawn(request.clone()).wait()
+    }
+
+    /// Says at once whether this model can take the request's settings. It opens no file that the request names.
+    pub fn check(&self, request: &Request) -> Result<()> {
+        Settings::checked(request, &self.core.defaults).map(drop)
     }
 
     /// Queues a request, and returns at once.

@@ -15,6 +15,19 @@ pub(crate) use profile::Profile;
 use crate::plan::Device;
 use crate::progress::Monitor;
 
+/// What is known of a device without running anything on it. The fields are those of [`crate::DeviceInfo`].
+#[derive(Default)]
+pub(crate) struct Card {
+    pub name: String,
+    pub vendor: u32,
+    pub driver: String,
+    pub software: bool,
+    pub shares_memory: bool,
+    pub processors: usize,
+    pub total_memory: u64,
+    pub free_memory: u64,
+}
+
 /// A device at work for one job.
 pub(crate) trait Run: Device {
     /// The time of each operation so far, the slowest first.

@@ -49,6 +49,8 @@ pub(crate) struct Defaults {
     pub inpaints: bool,
     /// Whether it has a ControlNet.
     pub controlled: bool,
+    /// Whether it has a TAESD.
+    pub previews: bool,
 }
 
 impl Defaults {
@@ -73,6 +75,7 @@ impl Defaults {
             channels,
             inpaints: false,
             controlled: false,
+            previews: false,
         }
     }
 }
@@ -134,6 +137,7 @@ pub(crate) struct Model {
 
 impl Model {
     pub fn defaults(&self, device: &dyn Device) -> Result<Defaults> {
-        self.probe.map_or_else(|| Ok(self.defaults.clone()), |probe| probe(self, device))
+        let defaults = self.probe.map_or_else(|| Ok(self.defaults.clone()), |probe| probe(self, device))?;
+        Ok(Defaults { previews: self.codec.taesd.is_some(), ..defaults })
     }
 }

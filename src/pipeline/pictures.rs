@@ -6,7 +6,7 @@ use super::autoencode::Autoencoder;
 use super::denoise::{self, Start};
 use super::inputs::Inputs;
 use super::{Pipeline, Request, Settings, pixels};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::models::{Condition, Guides};
 use crate::ops::Array;
 use crate::progress::Stage;
@@ -23,16 +23,8 @@ impl Pipeline<'_> {
         let size = settings.latent_size(self.defaults);
         let decoder = Autoencoder::decoder(self, self.coder, size)?;
         settings.vae_tiled = decoder.tiles() > 1;
-        let preview = || {
-            let taesd = self
-                .model
-                .codec
-                .taesd
-                .as_ref()
-                .ok_or_else(|| Error::setting("previews", "they need an engine with a TAESD"))?;
-            Autoencoder::decoder(self, taesd, size)
-        };
-        let preview = request.previews.then(preview).transpose()?;
+        let taesd = self.model.codec.taesd.as_ref().filter(|_| request.previews);
+        let preview = taesd.map(|taesd| Autoencoder::decoder(self, taesd, size)).transpose()?;
 
         let conditions = self.encode_text(&settings.prompts(self.inversions)?)?;
         let (start, guides) = self.encode_pictures(&inputs, &settings)?;

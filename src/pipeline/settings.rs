@@ -72,7 +72,11 @@ pub(super) fn random_seed() -> u64 {
 }
 
 impl Settings {
-    pub(crate) fn resolve(request: &Request, model: &Defaults) -> Result<Self> {
+    pub(super) fn resolve(request: &Request, model: &Defaults) -> Result<Self> {
+        Self::checked(request, model).inspect(|settings| settings.warn_of_idle_settings(request))
+    }
+
+    pub(crate) fn checked(request: &Request, model: &Defaults) -> Result<Self> {
         request.validate()?;
         let refusals = [
             (model.task == Task::Materials, "model", "estimates material maps, and makes no pictures"),
@@ -86,13 +90,13 @@ impl Settings {
                 "control_image",
                 "has no ControlNet loaded to follow it",
             ),
+            (!model.previews && request.previews, "previews", "has no TAESD loaded to make them"),
         ];
         if let Some((_, name, problem)) = refusals.into_iter().find(|refusal| refusal.0) {
             return Err(Error::setting(name, format!("{} {problem}", model.family)));
         }
         let settings = Self::fill(request, model)?;
         settings.check_combination()?;
-        settings.warn_of_idle_settings(request);
         Ok(settings)
     }
 

@@ -2,7 +2,7 @@
 #![cfg(all(feature = "cuda", target_os = "linux", target_arch = "x86_64"))]
 
 #[path = "../cuda_host/model.rs"]
-mod model;
+pub mod model;
 
 use std::process::Output;
 

@@ -24,7 +24,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<()> {
-    let first = args.model.named().or(args.model.parts().into_iter().find_map(|part| part.0));
+    let first = args.model.named().or(args.model.parts().into_iter().find_map(|part| part.1));
     let builder = args.model.builder(first.context("name what to convert with -m, or with a part's flag")?.into());
     console.follow(builder.convert(args.weight_type, &args.output))?;
     let _ = writeln!(stdout(), "wrote {} ({})", args.output.display(), HumanBytes(args.output.metadata()?.len()));

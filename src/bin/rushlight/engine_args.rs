@@ -97,24 +97,24 @@ impl ModelArgs {
         self.model.as_deref().or(self.diffusion_model.as_deref())
     }
 
-    /// Each separate part's flag, and how the builder is told of it.
-    pub fn parts(&self) -> [(Option<&Path>, SetPart); 8] {
+    /// Each separate part's key in a model card, its file, and how the builder is told of it.
+    pub fn parts(&self) -> [(&'static str, Option<&Path>, SetPart); 8] {
         [
-            (self.model.as_ref().and(self.diffusion_model.as_deref()), EngineBuilder::diffusion_model),
-            (self.vae.as_deref(), EngineBuilder::vae),
-            (self.clip_l.as_deref(), EngineBuilder::clip_l),
-            (self.clip_g.as_deref(), EngineBuilder::clip_g),
-            (self.t5xxl.as_deref(), EngineBuilder::t5xxl),
-            (self.llm.as_deref(), EngineBuilder::llm),
-            (self.taesd.as_deref(), EngineBuilder::taesd),
-            (self.control_net.as_deref(), EngineBuilder::control_net),
+            ("denoiser", self.model.as_ref().and(self.diffusion_model.as_deref()), EngineBuilder::diffusion_model),
+            ("vae", self.vae.as_deref(), EngineBuilder::vae),
+            ("clip_l", self.clip_l.as_deref(), EngineBuilder::clip_l),
+            ("clip_g", self.clip_g.as_deref(), EngineBuilder::clip_g),
+            ("t5xxl", self.t5xxl.as_deref(), EngineBuilder::t5xxl),
+            ("llm", self.llm.as_deref(), EngineBuilder::llm),
+            ("taesd", self.taesd.as_deref(), EngineBuilder::taesd),
+            ("control_net", self.control_net.as_deref(), EngineBuilder::control_net),
         ]
     }
 
     pub fn builder(&self, main: ModelSource) -> EngineBuilder {
         self.parts()
             .into_iter()
-            .fold(Engine::builder(main), |builder, (path, set)| with(builder, path.map(PathBuf::from), set))
+            .fold(Engine::builder(main), |builder, (_, path, set)| with(builder, path.map(PathBuf::from), set))
     }
 }
 

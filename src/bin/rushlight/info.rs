@@ -66,13 +66,8 @@ pub fn describe(args: &Args, console: &Console) -> Result<()> {
 pub fn devices() -> Result<()> {
     for device in rushlight::devices() {
         let describe = |device: DeviceInfo| {
-            format!(
-                "{}: {}, {} cores, {} free",
-                device.name,
-                device.description,
-                device.cores,
-                HumanBytes(device.free_memory)
-            )
+            let cores = if device.cores > 0 { format!(", {} cores", device.cores) } else { String::new() };
+            format!("{}: {}{cores}, {} free", device.name, device.description, HumanBytes(device.free_memory))
         };
         writeln!(stdout(), "{}", device.map_or_else(|why| why.to_string(), describe))?;
     }

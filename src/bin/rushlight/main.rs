@@ -2,6 +2,7 @@
 
 mod args;
 mod bench;
+mod card;
 mod console;
 mod convert;
 mod engine_args;
@@ -39,6 +40,8 @@ enum Command {
     Materials(materials::Args),
     /// Write a model as a GGUF or safetensors file of a chosen type
     Convert(convert::Args),
+    /// Add a model to an NVIGI model repository
+    Card(card::Args),
     /// Time whole requests
     Bench(bench::Args),
     /// Say what a model file is and its defaults, or print a PNG's settings
@@ -54,6 +57,7 @@ fn run(command: Command, console: &Console) -> Result<()> {
     match command {
         Command::Materials(args) => materials::run(&args, console),
         Command::Convert(args) => convert::run(&args, console),
+        Command::Card(args) => card::run(&args, console),
         Command::Txt2img(args) => {
             ensure!(
                 args.request.init_img.is_none(),

@@ -45,14 +45,24 @@ pub(super) fn card_count() -> Result<usize> {
         }
         let version = output(|version| sys::cuDriverGetVersion(version))?;
         if version < OLDEST_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
-            return Err(Error::Device(format!(
-                "the NVIDIA driver is for CUDA {major}.{minor}: update it to one for 12.4 or later"
+            let release = release(version);
+            return Err(Error::OldDriver(format!(
+                "the NVIDIA driver is for CUDA {release}: update it to one for 12.4 or later"
             )));
         }
         check(sys::cuInit(0))?;
         Ok(output(|count| sys::cuDeviceGetCount(count))? as usize)
     }
+}
+
+/// The CUDA release that the driver is for. [`card_count`] must have succeeded.
+pub(super) fn version() -> Result<String> {
+    // SAFETY: the library is loaded.
+    output(|version| unsafe { sys::cuDriverGetVersion(version) }).map(release)
+}
+
+fn release(version: i32) -> String {
+    format!("{}.{}", version / 1000, version % 1000 / 10)
 }
 
 /// A card's primary context.
@@ -111,9 +121,12 @@ impl Context {
         let _ = self.with(|| check(call()));
     }
 
-    pub fn free_memory(&self) -> Result<u64> {
+    /// The bytes that are free, and the bytes in all.
+    pub fn memory(&self) -> Result<[u64; 2]> {
+        let (mut free, mut total) = (0, 0);
         // SAFETY: both outputs are valid.
-        self.with(|| output(|free| unsafe { sys::cuMemGetInfo_v2(free, &mut 0) })).map(|free| free as u64)
+        self.with(|| check(unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }))?;
+        Ok([free as u64, total as u64])
     }
 }
 

@@ -15,19 +15,23 @@ pub(crate) use self::kernels::Precision;
 pub(crate) use self::session::CudaRun;
 use self::weights::Weights;
 use crate::error::Result;
-
-/// What is known of a card without running anything on it.
-pub(crate) struct Card {
-    pub name: String,
-    pub processors: usize,
-    pub free_memory: u64,
-}
+use crate::exec::Card;
 
 /// Each card, or why it cannot be used; or why there are none.
 pub(crate) fn cards() -> Result<Vec<Result<Card>>> {
     let describe = |ordinal| {
         let context = Context::open(ordinal)?;
-        Ok(Card { free_memory: context.free_memory()?, name: context.name.clone(), processors: context.processors })
+        let ([free_memory, total_memory], name, processors) =
+            (context.memory()?, context.name.clone(), context.processors);
+        Ok(Card {
+            name,
+            vendor: 0x10de,
+            driver: driver::version()?,
+            processors,
+            total_memory,
+            free_memory,
+            ..Card::default()
+        })
     };
     Ok((0..driver::card_count()?).map(describe).collect())
 }

@@ -40,7 +40,7 @@ impl Run for CudaRun<'_> {
 impl Device for CudaRun<'_> {
     fn fits(&self, plan: &Plan) -> bool {
         let bytes = Extents::of(plan, self.precision(plan)).end as u64;
-        self.cuda.stream.context.free_memory().is_ok_and(|free| bytes <= free)
+        self.cuda.stream.context.memory().is_ok_and(|[free, _]| bytes <= free)
     }
 
     fn start(&self, plan: Plan) -> Result<Box<dyn Session + '_>> {

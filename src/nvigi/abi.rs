@@ -1,0 +1,313 @@
+//! The bytes: every struct, id and number that crosses the boundary. A `bool` is a `u8`, as a host may store any byte.
+
+use std::ffi::{CStr, c_char, c_long, c_ulong, c_void};
+
+use super::chain::typed;
+
+pub type Text = *const c_char;
+pub type Handle = *mut c_void;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Code {
+    Ok = 0,
+    DriverOutOfDate = 1 << 24,
+    InvalidParameter = 4 << 24,
+    NoSupportedHardwareFound = 5 << 24,
+    MissingInterface = 6 << 24,
+    InvalidState = 8 << 24,
+    Exception = 9 << 24,
+    InsufficientResources = 12 << 24,
+    NotReady = 13 << 24,
+    NoImplementation = 16 << 24,
+    TimedOut = 18 << 24,
+    Canceled = 28 << 24,
+}
+
+/// An `InferenceExecutionState`.
+pub type Status = u32;
+pub const INVALID: Status = 0;
+pub const DONE: Status = 1 << 24;
+pub const CANCEL: Status = 2 << 24;
+pub const DATA_PENDING: Status = 3 << 24;
+
+pub const REQUIRES_DOWNLOAD: u32 = 1;
+pub const TEXT_TO_IMAGE: u32 = 1 << 24;
+pub const IMAGE_TO_IMAGE: u32 = 2 << 24;
+pub const MATERIAL_MAPS: u32 = 4 << 24;
+pub const REFERENCE_EDITING: u32 = 8 << 24;
+
+pub const PROMPT: &CStr = c"text";
+pub const NEGATIVE_PROMPT: &CStr = c"negative_text";
+pub const IMAGE: &CStr = c"image";
+/// A picture model has only the first.
+pub const OUTPUTS: [&CStr; 3] = [IMAGE, c"roughness", c"metallic"];
+
+pub const ANY_VENDOR: u32 = 0;
+pub const NO_VENDOR: u32 = 1;
+pub const NVIDIA: u32 = 0x10DE;
+pub const SDK_MAGIC: u64 = 0xAB15;
+pub const PLUGIN_API: Version = Version([0, 0, 1]);
+
+pub const CORE_ID: PluginId = PluginId::new(0x42534BCF_590C_40A9_8083_653F978CCD1B, 1737479);
+pub const CPU_ID: PluginId = PluginId::new(0x25791679_588A_4B81_AB9C_167B408C28EE, 13111732);
+pub const CUDA_ID: PluginId = PluginId::new(0xCCCB584E_C6E3_443D_B2DD_4FFD220746C9, 14944800);
+pub const VULKAN_ID: PluginId = PluginId::new(0x09A11C3B_918B_4E7A_9EB5_54E6366BC06F, 524519);
+pub const D3D12_ID: PluginId = PluginId::new(0x78F2B9CE_F3F9_4B8A_A562_6E4A58B08A0A, 2369500);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C, align(8))]
+pub struct Uid(u32, u16, u16, [u8; 8]);
+
+impl Uid {
+    pub const fn new(digits: u128) -> Self {
+        Self((digits >> 96) as u32, (digits >> 80) as u16, (digits >> 64) as u16, (digits as u64).to_be_bytes())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct PluginId {
+    pub id: Uid,
+    crc24: u32,
+}
+
+impl PluginId {
+    const fn new(digits: u128, crc24: u32) -> Self {
+        Self { id: Uid::new(digits), crc24 }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(8))]
+pub struct Version(pub [u32; 3]);
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Luid(c_ulong, c_long);
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Base {
+    pub next: *const Base,
+    pub kind: Uid,
+    pub version: u32,
+}
+
+/// NVIDIA's string: a pointer, and the length without the zero.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Counted(pub Text, pub usize);
+
+/// NVIDIA's vector: a pointer, the length and the capacity.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Vector(pub *const InterfaceInfo, pub usize, pub usize);
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct VaeTiling {
+    pub enabled: u8,
+    temporal_tiling: u8,
+    pub tile_size: [i32; 2],
+    pub target_overlap: f32,
+    pub relative_size: [f32; 2],
+    extra_tiling_args: Text,
+}
+
+#[repr(C)]
+pub struct Progress {
+    pub picture: u32,
+    pub stage: u32,
+    pub done: u64,
+    pub total: u64,
+    pub preview: *const InferenceDataImage,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Lora {
+    pub path: Text,
+    pub strength: f32,
+}
+
+pub type Context = InferenceExecutionContext;
+type OnContext = Option<unsafe extern "C" fn(*mut Context) -> Code>;
+type Signature = Option<extern "C" fn(Handle) -> *const InferenceDataDescriptorArray>;
+pub type LogCallback = unsafe extern "C" fn(u32, Text);
+pub type Logva = unsafe extern "C" fn(u32, i32, Text, i32, Text, i32, Text, Text, ...);
+
+typed! {
+    Preferences(0x1CA10965_BF8E_432B_8DA1_6716D879FB14, 1) {
+        show_console: u8,
+        log_level: u32 = 1,
+        utf8_paths_to_plugins: Handle,
+        num_paths_to_plugins: u32,
+        utf8_path_to_logs_and_data: Text,
+        log_message_callback: Option<LogCallback>,
+    }
+    AdapterSpec(0x14F70C3F_9D6A_41E8_ABB2_9D15F7F83E5C, 1) {
+        id: Luid,
+        vendor: u32,
+        dedicated_memory_in_mb: usize,
+        driver_version: Version,
+        architecture: u32,
+    }
+    PluginSpec(0xF997FBB5_9862_482E_929C_ADF8974E3645, 2) {
+        id: PluginId,
+        plugin_name: Text,
+        plugin_version: Version,
+        plugin_api: Version,
+        required_os_version: Version,
+        required_adapter_driver_version: Version,
+        required_adapter_vendor: u32,
+        required_adapter_architecture: u32,
+        status: u32,
+        [2] supported_interfaces: *const Uid,
+        [2] num_supported_interfaces: usize,
+    }
+    PluginAndSystemInformation(0xEAFD9312_13FA_4DBD_9C05_1B43FD797F74, 1) {
+        num_detected_plugins: usize,
+        detected_plugins: *const *const PluginSpec,
+        num_detected_adapters: usize,
+        detected_adapters: *const *const AdapterSpec,
+        os_version: Version,
+        flags: u64,
+    }
+    CpuData(0xA8197FE3_FC9B_4730_BC85_CB9F755C111C, 1) {
+        buffer: *mut u8,
+        size_in_bytes: usize,
+    }
+    InferenceDataText(0x15F34B49_63D3_4AE2_AF75_3DD37772DCB9, 1) {
+        utf8_text: *const Base,
+    }
+    InferenceDataImage(0x05F87A5D_6F13_4DDF_B011_3B14CD35ECC9, 1) {
+        bytes: *const Base,
+        h: i32,
+        w: i32,
+        c: i32,
+    }
+    InferenceDataSlot(0xA3560575_F9F7_4FBF_A382_22D6448C9D52, 1) {
+        key: Text,
+        data: *const Base,
+    }
+    InferenceDataSlotArray(0x10FD9ADB_794E_4873_ACCD_AD8BD2AC00BF, 1) {
+        count: usize,
+        items: *const InferenceDataSlot,
+    }
+    InferenceDataDescriptor(0xA3C2792B_8EA3_4079_B6D8_EC2591332C2E, 1) {
+        key: Text,
+        data_type: Uid,
+        optional: u8,
+        data_allocator: u32 = 1,
+    }
+    InferenceDataDescriptorArray(0x30116404_792F_4099_B248_FD82B7AC67AE, 1) {
+        count: usize,
+        items: *const InferenceDataDescriptor,
+    }
+    InferenceExecutionContext(0x75B12C0B_5D88_48B0_8E52_D2E8B4684EDA, 1) {
+        instance: *const InferenceInstance,
+        inputs: *const InferenceDataSlotArray,
+        callback: Option<unsafe extern "C" fn(*const Context, Status, Handle) -> Status>,
+        runtime_parameters: *const Base,
+        callback_user_data: Handle,
+        outputs: *const InferenceDataSlotArray,
+    }
+    InferenceInstance(0xAD9DC29C_0A89_4A4E_B900_A7183B48336E, 3) {
+        data: Handle,
+        get_feature_id: Option<extern "C" fn(Handle) -> PluginId>,
+        get_input_signature: Signature,
+        get_output_signature: Signature,
+        evaluate: OnContext,
+        [2] evaluate_async: OnContext,
+        [3] cancel_async_evaluation: OnContext,
+    }
+    InferenceInterface(0xF0038A35_EEC2_4230_811D_58C9498671BC, 1) {
+        create_instance: Option<unsafe extern "C" fn(*const Base, *mut *const InferenceInstance) -> Code>,
+        destroy_instance: Option<extern "C" fn(*const InferenceInstance) -> Code>,
+        get_caps_and_requirements: Option<unsafe extern "C" fn(*mut *const Base, *const Base) -> Code>,
+    }
+    IPolledInferenceInterface(0x203A2E67_9EA2_47FC_B932_7A3965E608D4, 1) {
+        get_results: Option<unsafe extern "C" fn(*mut Context, u8, *mut Status) -> Code>,
+        release_results: Option<unsafe extern "C" fn(*mut Context, Status) -> Code>,
+    }
+    CommonCreationParameters(0xCC8CAD78_95F0_41B0_AD9C_5D6995988B23, 2) {
+        num_threads: i32 = 1,
+        vram_budget_mb: usize = usize::MAX,
+        model_guid: Text,
+        utf8_path_to_models: Text,
+        utf8_path_to_additional_models: Text,
+        [2] model_card_json: Text,
+    }
+    CommonCapabilitiesAndRequirements(0x1213844E_E53B_4C46_A303_741789060B3C, 2) {
+        num_supported_models: usize,
+        supported_model_guids: *const Text,
+        supported_model_names: *const Text,
+        model_memory_budget_mb: *const usize,
+        supported_backends: u32,
+        [2] model_flags: *const u32,
+    }
+    CudaParameters(0xFAB2BD3F_8A3E_41AB_88DE_D6CB2B65C554, 2) {
+        r#impl: u32,
+        device: i32,
+    }
+    InterfaceInfo(0x1D599C9D_CDFC_4DB9_97A5_80F817211C1C, 1) {
+        uid: Uid,
+        version: u32,
+    }
+    PluginInfo(0x53FAF63E_8B92_477C_94B5_B60B4B9DBF48, 2) {
+        id: PluginId,
+        plugin_version: Version,
+        plugin_api: Version,
+        min_os: Version,
+        min_driver: Version,
+        min_gpu_arch: u32,
+        required_vendor: u32,
+        description: Counted,
+        author: Counted,
+        build: Counted,
+        interfaces: Vector,
+        [2] min_system_flags: u64,
+    }
+    IFramework(0x0F688505_89E4_45FF_84E8_D08380592BD0, 1) {
+        add_interface: Option<unsafe extern "C" fn(PluginId, *const Base, u32) -> u8>,
+        get_interface: Option<unsafe extern "C" fn(PluginId, *const Uid, u32, Text) -> *const Base>,
+    }
+    ILog(0x8FFD0CA2_62A0_4F4A_8840_E27E3FF4F75F, 2) {
+        logva: Option<Logva>,
+    }
+    SDCreationParameters(0x00CAAB86_E4BE_48A5_8146_427E2D9E8B64, 1) {
+        width: i32 = 512,
+        height: i32 = 512,
+        n_threads: i32 = 1,
+        flash_attention: u8 = 1,
+        max_vram: Text,
+        backend: Text,
+        params_backend: Text,
+        stream_layers: u8,
+        eager_load: u8,
+        enable_mmap: u8 = 1,
+        vae_tiling: VaeTiling,
+    }
+    SDRuntimeParameters(0x9521794B_B878_4E3D_89F2_887D2A123230, 1) {
+        strength: f32 = 0.6,
+        steps: i32 = 4,
+        cfg_scale: f32 = 1.0,
+        seed: i64 = -1,
+        clip_skip: i32 = 1,
+        sample_method: i32 = -1,
+        scheduler: i32 = -1,
+        batch_count: i32 = 1,
+    }
+    RushlightRuntimeParameters(0x6E1B0C52_7D3A_4F19_A8C4_52D90B7E31F6, 1) {
+        literal_prompts: u8,
+        previews: u8,
+        progress_callback: Option<unsafe extern "C" fn(*const Progress, Handle) -> u8>,
+        progress_user_data: Handle,
+        loras: *const Lora,
+        num_loras: usize,
+        mask: *const Base,
+        control_image: *const Base,
+        control_strength: f32 = 0.9,
+    }
+}

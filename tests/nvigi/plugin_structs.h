@@ -1,0 +1,40 @@
+/* The structs that pass between a core and its plugins, as far as the stand-in core needs them. */
+#pragma once
+#include "rushlight.h"
+
+typedef struct NvigiString {
+    char* data;
+    size_t length;
+} NvigiString;
+
+typedef struct NvigiInterfaceInfo {
+    NvigiBaseStructure base;
+    NvigiUID uid;
+    uint32_t version;
+} NvigiInterfaceInfo;
+
+typedef struct NvigiInterfaceInfoVector {
+    NvigiInterfaceInfo* data_;
+    size_t size_, capacity;
+} NvigiInterfaceInfoVector;
+
+typedef struct NvigiPluginInfo {
+    NvigiBaseStructure base;
+    NvigiPluginID id;
+    NvigiVersion pluginVersion, pluginAPI, minOS, minDriver;
+    uint32_t minGPUArch, requiredVendor;
+    NvigiString description, author, build;
+    NvigiInterfaceInfoVector interfaces;
+    uint64_t minSystemFlags;
+} NvigiPluginInfo;
+
+struct NvigiIFramework {
+    NvigiBaseStructure base;
+    bool (*addInterface)(NvigiPluginID, void*, uint32_t);
+    void* (*getInterface)(NvigiPluginID, const NvigiUID*, uint32_t, const char*);
+};
+
+struct NvigiILog {
+    NvigiBaseStructure base;
+    void (*logva)(uint32_t, int32_t, const char*, int32_t, const char*, int32_t, const char*, const char*, ...);
+};
