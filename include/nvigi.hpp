@@ -65,6 +65,7 @@ namespace plugin::sd::ggml::cpu { constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_
 namespace plugin::sd::ggml::cuda { constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_CUDA; }
 namespace plugin::sd::ggml::vulkan { constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_VULKAN; }
 namespace plugin::sd::ggml::d3d12 { constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_D3D12; }
+namespace plugin::hwi::common { constexpr PluginID kId = NVIGI_PLUGIN_HWI_COMMON; }
 
 enum class LogLevel : uint32_t { eOff, eDefault, eVerbose };
 enum class LogType : uint32_t { eInfo, eWarn, eError };
@@ -342,6 +343,37 @@ struct RushlightRuntimeParameters {
     size_t numLoras{};
     const InferenceDataImage *mask{}, *controlImage{};
     float controlStrength = 0.9f;
+    bool circularX{}, circularY{};
+};
+
+struct RushlightFrameParameters {
+    NVIGI_TYPED(RushlightFrameParameters)
+    bool ticked{};
+    uint32_t sliceMicroseconds{}, frameMicroseconds{};
+};
+
+struct RushlightQueueParameters {
+    NVIGI_TYPED(RushlightQueueParameters)
+    int32_t queueFamily = -1;
+    NVIGI_AS_IN_C(RushlightQueueParameters, lockQueue);
+    void* lockQueueUserData{};
+};
+
+struct RushlightTextureParameters {
+    NVIGI_TYPED(RushlightTextureParameters)
+    const char* utf8OutputFolder{};
+    uint32_t size{}, preset{}, format{};
+    bool circularX = true, circularY = true;
+};
+
+struct SchedulingMode {
+    static constexpr uint32_t kPrioritizeCompute{0}, kBalance{1}, kPrioritizeGraphics{2};
+};
+
+struct IHWICommon {
+    NVIGI_TYPED(IHWICommon)
+    Result (*SetGpuInferenceSchedulingMode)(uint32_t mode){};
+    Result (*GetGpuInferenceSchedulingMode)(uint32_t* mode){};
 };
 
 struct InferenceInstance;

@@ -58,6 +58,7 @@ typedef struct NvigiBaseStructure {
 #define NVIGI_PLUGIN_SD_GGML_CUDA {NVIGI_UID(0xCCCB584E, 0xC6E3, 0x443D, 0xB2DD4FFD220746C9ull), 0xE40A20}
 #define NVIGI_PLUGIN_SD_GGML_VULKAN {NVIGI_UID(0x09A11C3B, 0x918B, 0x4E7A, 0x9EB554E6366BC06Full), 0x0800E7}
 #define NVIGI_PLUGIN_SD_GGML_D3D12 {NVIGI_UID(0x78F2B9CE, 0xF3F9, 0x4B8A, 0xA5626E4A58B08A0Aull), 0x2427DC}
+#define NVIGI_PLUGIN_HWI_COMMON {NVIGI_UID(0x3126C2D9, 0xFC19, 0x4B27, 0xB8DF85BE10450A39ull), 0x19148C}
 
 /* Initializers for each struct's NvigiUID, and the version that this header describes. */
 #define NVIGI_TYPE_Preferences NVIGI_UID(0x1CA10965, 0xBF8E, 0x432B, 0x8DA16716D879FB14ull)
@@ -79,6 +80,11 @@ typedef struct NvigiBaseStructure {
 #define NVIGI_TYPE_CommonCapabilitiesAndRequirements NVIGI_UID(0x1213844E, 0xE53B, 0x4C46, 0xA303741789060B3Cull)
 #define NVIGI_TYPE_SDRuntimeParameters NVIGI_UID(0x9521794B, 0xB878, 0x4E3D, 0x89F2887D2A123230ull)
 #define NVIGI_TYPE_RushlightRuntimeParameters NVIGI_UID(0x6E1B0C52, 0x7D3A, 0x4F19, 0xA8C452D90B7E31F6ull)
+#define NVIGI_TYPE_RushlightFrameParameters NVIGI_UID(0x3C7F52A1, 0x94BE, 0x4D06, 0x8E2BA15D7C40F983ull)
+#define NVIGI_TYPE_RushlightQueueParameters NVIGI_UID(0xB84D19E7, 0x2A63, 0x4C58, 0x9F0D6E37C1A5B204ull)
+#define NVIGI_TYPE_RushlightTextureParameters NVIGI_UID(0x59E2A8C3, 0xD017, 0x4B7A, 0xB34608F9E21C7D5Eull)
+#define NVIGI_TYPE_RushlightFit NVIGI_UID(0xD1067B4F, 0x8C25, 0x49E3, 0xA7D13B90F46E2C88ull)
+#define NVIGI_TYPE_IHWICommon NVIGI_UID(0x425CE80B, 0x397A, 0x4FA3, 0xB5BCC6D17EEB5A26ull)
 #define NVIGI_TYPE_InferenceExecutionContext NVIGI_UID(0x75B12C0B, 0x5D88, 0x48B0, 0x8E52D2E8B4684EDAull)
 #define NVIGI_TYPE_InferenceInstance NVIGI_UID(0xAD9DC29C, 0x0A89, 0x4A4E, 0xB900A7183B48336Eull)
 #define NVIGI_TYPE_InferenceInterface NVIGI_UID(0xF0038A35, 0xEEC2, 0x4230, 0x811D58C9498671BCull)
@@ -103,6 +109,11 @@ enum {
     NVIGI_VERSION_CommonCapabilitiesAndRequirements = 2,
     NVIGI_VERSION_SDRuntimeParameters = 1,
     NVIGI_VERSION_RushlightRuntimeParameters = 1,
+    NVIGI_VERSION_RushlightFrameParameters = 1,
+    NVIGI_VERSION_RushlightQueueParameters = 1,
+    NVIGI_VERSION_RushlightTextureParameters = 1,
+    NVIGI_VERSION_RushlightFit = 1,
+    NVIGI_VERSION_IHWICommon = 1,
     NVIGI_VERSION_InferenceExecutionContext = 1,
     NVIGI_VERSION_InferenceInstance = 3,
     NVIGI_VERSION_InferenceInterface = 1,
@@ -343,6 +354,13 @@ typedef int32_t NvigiVkResult;
 #endif
 
 struct VkDeviceMemory_T;
+/* The instance must be for Vulkan 1.3, and the device must have the features of Vulkan 1.0 to 1.3 that it reports
+ * enabled. Both must outlive the instance, and are never destroyed by it.
+ *
+ * rushlight never submits to a queue while the host may be using it. A queueCompute that differs from `queue` is
+ * rushlight's alone for as long as the instance lives. Otherwise `queue` is used only under
+ * RushlightQueueParameters::lockQueue, or without that only within createInstance, evaluate and destroyInstance, during
+ * which the host must leave it alone; evaluateAsync is then refused. queueTransfer is not used. */
 typedef struct NvigiVulkanParameters {
     NvigiBaseStructure base;
     struct VkPhysicalDevice_T* physicalDevice;
@@ -365,6 +383,7 @@ typedef D3D12_RESOURCE_STATES NvigiResourceStates;
 typedef int32_t NvigiHeapFlags, NvigiResourceStates;
 #endif
 
+/* The D3D12 plugin makes a queue of its own on the device, and never submits to these. */
 typedef struct NvigiD3D12Parameters {
     NvigiBaseStructure base;
     struct ID3D12Device* device;
@@ -473,8 +492,45 @@ typedef struct NvigiRushlightRuntimeParameters {
     const NvigiInferenceDataImage* mask;         /* The input picture is redrawn only where this is white. */
     const NvigiInferenceDataImage* controlImage; /* Needs a card with a `control_net`. */
     float controlStrength;
+    bool circularX, circularY; /* The picture, or a Marigold model's maps, tile that way. */
 } NvigiRushlightRuntimeParameters;
 #define NVIGI_NEW_RushlightRuntimeParameters {.base = NVIGI_BASE(RushlightRuntimeParameters), .controlStrength = 0.9f}
+
+/* A frame budget for one job, which never changes its picture. Chain it to runtimeParameters. */
+typedef struct NvigiRushlightFrameParameters {
+    NvigiBaseStructure base;
+    /* The job works only when rushlightTick is called. It needs evaluateAsync, and the ticking thread must not wait for it. */
+    bool ticked;
+    /* Otherwise it starts one slice in every frame by itself. A slice of 0 is no budget. */
+    uint32_t sliceMicroseconds, frameMicroseconds;
+} NvigiRushlightFrameParameters;
+
+/* What VulkanParameters does not say about its queue. Chain it to the creation parameters. */
+typedef struct NvigiRushlightQueueParameters {
+    NvigiBaseStructure base;
+    /* With -1, a queueCompute is taken to be of the first compute family without graphics, if there is one, and a
+     * queue of the first family with both. */
+    int32_t queueFamily;
+    /* Called with true before each use of the queue and with false after it, on any thread. */
+    void (*lockQueue)(bool lock, void* userData);
+    void* lockQueueUserData;
+} NvigiRushlightQueueParameters;
+#define NVIGI_NEW_RushlightQueueParameters {.base = NVIGI_BASE(RushlightQueueParameters), .queueFamily = -1}
+
+enum { RushlightPresetGltf, RushlightPresetUnreal, RushlightPresetUnity, RushlightPresetGodot };
+enum { RushlightFormatPng, RushlightFormatKtx2, RushlightFormatDds };
+
+/* Makes the job a whole game material, from the prompt or from the input picture. Chain it to runtimeParameters. It
+ * needs a card with a `materials_model`, and delivers the albedo, the roughness and the metallic. */
+typedef struct NvigiRushlightTextureParameters {
+    NvigiBaseStructure base;
+    const char* utf8OutputFolder; /* Null, or where all the maps, material.glb and preview.png are written. */
+    uint32_t size;                /* The side of a square result, or 0 for the instance's size. */
+    uint32_t preset, format;
+    bool circularX, circularY;
+} NvigiRushlightTextureParameters;
+#define NVIGI_NEW_RushlightTextureParameters \
+    {.base = NVIGI_BASE(RushlightTextureParameters), .circularX = true, .circularY = true}
 
 /* It must live, with all that it points to, until its last delivery is over or a cancel or destroy has returned. */
 typedef struct NvigiInferenceExecutionContext {
@@ -526,6 +582,49 @@ typedef struct NvigiIPolledInferenceInterface {
     /* Ends the delivery. Pass its state to go on, or Cancel to stop. Thread safe. */
     NvigiResult (*releaseResults)(NvigiInferenceExecutionContext* context, NvigiInferenceExecutionState state);
 } NvigiIPolledInferenceInterface;
+
+/* ---- Sharing a card ---- */
+
+enum { NvigiPrioritizeCompute, NvigiBalance, NvigiPrioritizeGraphics };
+
+/* From NVIGI_PLUGIN_HWI_COMMON. The mode is the whole process's, and holds from the next evaluation. Thread safe. */
+typedef struct NvigiIHWICommon {
+    NvigiBaseStructure base;
+    NvigiResult (*SetGpuInferenceSchedulingMode)(uint32_t mode);
+    NvigiResult (*GetGpuInferenceSchedulingMode)(uint32_t* mode);
+} NvigiIHWICommon;
+
+/* Allows the instance's job one slice of this length, and returns at once. Thread safe. */
+NvigiResult rushlightTick(const NvigiInferenceInstance* instance, uint32_t microseconds);
+
+/* Replaces the instance's maxVRAM, and returns at once. A running job keeps to it from its next step. Thread safe. */
+NvigiResult rushlightSetMaxVRAM(const NvigiInferenceInstance* instance, const char* maxVRAM);
+
+enum { RushlightModeTextToPicture, RushlightModePictureToPicture, RushlightModeControlled };
+
+typedef struct RushlightDeviceFit {
+    char name[16];
+    uint64_t peakBytes, budgetBytes;
+} RushlightDeviceFit;
+
+typedef struct NvigiRushlightFit {
+    NvigiBaseStructure base;
+    /* The question. `devices` is null for this machine, or another's free GiB, as in "cuda0=8,cpu=32". */
+    uint32_t mode;
+    float cfgScale;
+    const char* devices;
+    /* The answer, in the terms of SDCreationParameters. A tile size of 0 is no tiling. */
+    bool fits, streamLayers;
+    uint32_t vaeTileSize;
+    char backend[256], paramsBackend[256];
+    uint32_t numDevices;
+    RushlightDeviceFit devicesUsed[16];
+} NvigiRushlightFit;
+#define NVIGI_NEW_RushlightFit {.base = NVIGI_BASE(RushlightFit), .cfgScale = 1.0f}
+
+/* Plans for the instance that these creation parameters would make, without loading it. If nothing fits it gives
+ * InsufficientResources, and describes what comes closest. Thread safe. */
+NvigiResult rushlightFit(NvigiPluginID plugin, const NvigiBaseStructure* parameters, NvigiRushlightFit* fit);
 
 #ifdef __cplusplus
 }

@@ -57,3 +57,22 @@ impl Destination {
         Ok(())
     }
 }
+
+/// Writes several files into a folder. A new one appears whole; in an old one, nothing changes until all are written.
+pub(crate) fn write_folder(folder: &Path, files: &[(String, Vec<u8>)]) -> io::Result<()> {
+    let folder = std::path::absolute(folder)?;
+    let parent = if folder.exists() { &folder } else { folder.parent().unwrap_or(&folder) };
+    std::fs::create_dir_all(parent)?;
+    // The temporary folder is private, so the one that is to be kept lies within it.
+    let temporary = tempfile::Builder::new().prefix(".rushlight").tempdir_in(parent)?;
+    let staging = temporary.path().join("new");
+    std::fs::create_dir(&staging)?;
+    for (name, bytes) in files {
+        let mut file = File::create(staging.join(name))?;
+        io::Write::write_all(&mut file, bytes).and_then(|()| file.sync_all())?;
+    }
+    match folder.exists() {
+        true => files.iter().try_for_each(|(name, _)| std::fs::rename(staging.join(name), folder.join(name))),
+        false => std::fs::rename(staging, folder),
+    }
+}

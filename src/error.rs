@@ -87,6 +87,13 @@ pub enum Error {
         /// The size of the allocation that cannot be made.
         bytes: u64,
     },
+    /// No placement keeps a request within the memory budget, or the one that was given does not.
+    #[error("{0}")]
+    DoesNotFit(String),
+    /// The VAE has to begin its picture again. It never reaches a caller.
+    #[doc(hidden)]
+    #[error("interrupted")]
+    Interrupted,
     /// A stage gave NaN or infinity, so its picture would have been blank.
     #[error("the {stage} gave values that are not finite; check the guidance, the sigmas and the prompt's weights")]
     #[non_exhaustive]
@@ -115,6 +122,10 @@ impl Error {
 
     pub(crate) fn setting(name: &'static str, problem: impl Display) -> Self {
         Self::Setting { name, problem: problem.to_string() }
+    }
+
+    pub(crate) fn no_surface() -> Self {
+        Self::setting("texture", "a texture needs the VAE to run on the host's wgpu device alone")
     }
 
     pub(crate) fn write<P: Display>(path: impl Into<PathBuf>) -> impl FnOnce(P) -> Self {

@@ -31,11 +31,13 @@ mod error;
 mod exec;
 #[cfg(test)]
 mod golden;
+mod material;
 pub mod models;
 #[cfg(feature = "nvigi")]
 #[allow(unsafe_code, reason = "the C ABI")]
 mod nvigi;
 mod ops;
+mod pace;
 pub mod picture;
 mod pipeline;
 mod placement;
@@ -45,13 +47,21 @@ mod sampling;
 mod text;
 mod weights;
 
-pub use engine::{Engine, EngineBuilder, Job, MaterialMaps, ModelInfo, Output, PartInfo, WeightType};
+pub use engine::{Engine, EngineBuilder, Job, MaterialMaps, ModelInfo, Output, PartInfo, Report, WeightType};
 pub use error::{Error, Result};
 pub use exec::OpTime;
+#[cfg(feature = "cuda")]
+pub use exec::cuda::CudaHost;
+#[cfg(feature = "wgpu")]
+pub use exec::wgpu::WgpuHost;
+pub use material::{MapFormat, Material, Preset};
 pub use models::Task;
-pub use pipeline::{MaterialRequest, Request, Settings, Tiling};
-pub use placement::{DeviceInfo, DeviceKind, devices};
+pub use pace::{FrameBudget, Scheduling};
+pub use pipeline::{Hires, MaterialRequest, Mode, Request, Settings, TextureRequest, Tiling};
+pub use placement::{DeviceFit, DeviceInfo, DeviceKind, Fit, ModuleFit, devices};
 pub use progress::{Progress, Stage};
 pub use sampling::{Prediction, Rng, Sampler, Scheduler};
 pub use weights::ModelSource;
+#[cfg(feature = "wgpu")]
+pub use wgpu;
 pub use {candle_core, candle_nn, image};

@@ -16,6 +16,7 @@ template <class T> struct Attention {
     const T *q, *k, *v, *bias;
     int queries, keys, heads, key_heads, size, causal;
     float scale;
+    i64 first_block;  // along x, where a launch is cut into slices
 
     // A block's head is blockIdx.y, counted through the batch.
     DEVICE i64 query_start() const { return ((i64)(blockIdx.y / heads) * queries * heads + blockIdx.y % heads) * size; }
@@ -49,7 +50,7 @@ template <int ROOM, class T> DEVICE void attention(const Attention<T>& p) {
     constexpr int STRIDE = ROOM + 8;
     SHARED T key_tile[64 * STRIDE], value_tile[64 * STRIDE];
     const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * 16, slices = gridDim.z;
-    const int first_query = blockIdx.x * 64, query = first_query + warp_row + lane / 4;
+    const int first_query = (p.first_block + blockIdx.x) * 64, query = first_query + warp_row + lane / 4;
     const int query_stride = p.heads * p.size, key_stride = p.key_heads * p.size;
     const int visible = p.causal ? min(p.keys, first_query + 64) : p.keys;
     const T *q = p.q + p.query_start(), *k = p.k + p.key_start(), *v = p.v + p.key_start();
@@ -125,7 +126,7 @@ template <int ROOM, class T> DEVICE void attention(const Attention<T>& p) {
 // The same in plain f32. A warp owns a query; each lane scores one key of 32, and then sums every 32nd column.
 DEVICE void exact_attention(const Attention<float>& p) {
     SHARED float all_scores[4][32];
-    const int lane = threadIdx.x % 32, query = blockIdx.x * 4 + threadIdx.x / 32, key_stride = p.key_heads * p.size;
+    const int lane = threadIdx.x % 32, query = (p.first_block + blockIdx.x) * 4 + threadIdx.x / 32, key_stride = p.key_heads * p.size;
     if (query >= p.queries) return;
     const i64 start = p.query_start() + (i64)query * p.heads * p.size;
     const float *k = p.k + p.key_start(), *v = p.v + p.key_start();

@@ -57,7 +57,7 @@ DEVICE float warp_sum(float x) {
     return x;
 }
 
-// Numbered as `activation` in launches.rs.
+// Numbered as `Activation::number`.
 enum Activation { NONE, SILU, GELU, QUICK_GELU, GELU_TANH, RELU };
 
 DEVICE void activate(Eight& x, int activation) {

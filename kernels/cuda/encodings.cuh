@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-// Numbered as `encoding_number` in weights.rs.
+// Numbered as `Encoding::number`.
 enum Encoding { F64, F32, F16, BF16, F8_E4M3, F8_E5M2, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K };
 
 DEVICE float half_at(const u8* bytes) { return widen(*(const f16*)bytes); }

@@ -1,5 +1,5 @@
 // A stored weight as the products want it: [rows][taps][channels, padded with zeros to eights] of T, with its
-// scales and LoRAs applied. It is stored as [rows][channels][taps]. This runs once for each weight, as it is uploaded.
+// scales and LoRAs applied. It is stored as [rows][channels][taps]. This runs each time that a weight is uploaded.
 #include "encodings.cuh"
 
 template <class T> struct Prepare {

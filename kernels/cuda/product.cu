@@ -17,7 +17,8 @@ template <class T> struct Product {
     const float* scales;
     float* partial;  // [splits][rows][width], if there are several splits
     int rows, channels, taps, splits, encoding, scale_step;
-    int height, width, out_height, out_width, stride, lead, upsample;
+    int height, width, out_height, out_width, stride, lead, upsample, wraps_down, wraps_across;
+    i64 first_block;  // along x, where a launch is cut into slices
 
     DEVICE int padded() const { return 8 * groups_of_eight(channels); }
     DEVICE int depth() const { return taps * padded(); }
@@ -44,6 +45,8 @@ template <class T> struct Patch {
     DEVICE int at(const Product<T>& p, int k, const T*& from) const {
         int tap = p.taps == 1 ? 0 : k / p.padded(), channel = k - tap * p.padded();
         u32 source_y = (y + tap / 3) >> p.upsample, source_x = (x + tap % 3) >> p.upsample;
+        if (p.wraps_down && source_y >= (u32)p.height) source_y += (int)source_y < 0 ? p.height : -p.height;
+        if (p.wraps_across && source_x >= (u32)p.width) source_x += (int)source_x < 0 ? p.width : -p.width;
         if (!picture || tap >= p.taps || source_y >= (u32)p.height || source_x >= (u32)p.width) return 0;
         from = picture + ((i64)source_y * p.width + source_x) * p.channels + channel;
         return p.channels - channel;
@@ -58,7 +61,7 @@ template <int TILE, int STAGES, bool PACKED, class T> DEVICE void product(const 
     constexpr int STRIPS = TILE / 32;
     SHARED T tiles[STAGES][2][TILE * 32];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warp_row = warp % 2 * TILE / 2, warp_column = warp / 2 * 32;
-    const int first_row = blockIdx.x * TILE, first_column = blockIdx.y * TILE, depth = p.depth();
+    const int first_row = (p.first_block + blockIdx.x) * TILE, first_column = blockIdx.y * TILE, depth = p.depth();
     const int all_steps = (depth + 31) / 32;
     const int first_step = all_steps * blockIdx.z / p.splits, steps = all_steps * (blockIdx.z + 1) / p.splits - first_step;
 
@@ -125,7 +128,8 @@ DEVICE void exact_product(const Product<float>& p) {
     const int own_row = threadIdx.x / 8 * 4, own_column = threadIdx.x % 8 * 8, fetched = threadIdx.x / 2, depth = p.depth();
     const int all_steps = (depth + 15) / 16, column = blockIdx.y * 64 + fetched;
     Patch<float> patch;
-    patch.locate(p, blockIdx.x * 64 + fetched);
+    const int first_row = (p.first_block + blockIdx.x) * 64;
+    patch.locate(p, first_row + fetched);
     Eight sums[4] = {};
     for (int step = all_steps * blockIdx.z / p.splits; step < all_steps * (int)(blockIdx.z + 1) / p.splits; step++) {
         const int within = threadIdx.x % 2 * 8, k = step * 16 + within;
@@ -142,7 +146,7 @@ DEVICE void exact_product(const Product<float>& p) {
             UNROLL for (int j = 0; j < 32; j++) sums[j / 8].v[j % 8] += tiles[0][d][own_row + j / 8] * tiles[1][d][own_column + j % 8];
         }
     }
-    UNROLL for (int i = 0; i < 4; i++) p.store(sums[i], blockIdx.x * 64 + own_row + i, blockIdx.y * 64 + own_column);
+    UNROLL for (int i = 0; i < 4; i++) p.store(sums[i], first_row + own_row + i, blockIdx.y * 64 + own_column);
 }
 
 template <class T> DEVICE void reduce(const Product<T>& p) {

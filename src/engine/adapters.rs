@@ -8,8 +8,8 @@ use crate::pipeline::{PromptCache, Request, in_range};
 use crate::progress::{Monitor, Stage, lock};
 use crate::weights::{Checkpoint, Library, Lora, ModelSource};
 
+#[derive(Default)]
 pub(super) struct Adapters {
-    pub library: Option<Library>,
     /// Requests tend to repeat their LoRAs, so the last set is kept.
     pub last: Mutex<Option<Arc<Adapted>>>,
 }
@@ -28,12 +28,15 @@ impl Adapters {
     pub fn apply(
         &self,
         checkpoint: &Checkpoint,
+        library: Option<&Library>,
         request: &Request,
         monitor: &Arc<Monitor>,
     ) -> Result<Option<Arc<Adapted>>> {
         let (typed, tagged) = request.loras()?;
-        let tagged =
-            tagged.into_iter().map(|(name, strength)| Ok((self.find(&name)?, strength))).collect::<Result<Vec<_>>>()?;
+        let tagged = tagged
+            .into_iter()
+            .map(|(name, strength)| Ok((Self::find(library, &name)?, strength)))
+            .collect::<Result<Vec<_>>>()?;
         let sources = [typed, &tagged].concat();
         let key: Vec<_> = sources.iter().map(|(source, strength)| (source.fingerprint(), *strength)).collect();
         let kept = lock(&self.last).take().filter(|last| last.key == key);
@@ -54,12 +57,10 @@ impl Adapters {
         Ok(adapted)
     }
 
-    fn find(&self, name: &str) -> Result<ModelSource> {
+    fn find(library: Option<&Library>, name: &str) -> Result<ModelSource> {
         let refuse = |problem| Error::setting("lora_model_dir", problem);
-        let library = self
-            .library
-            .as_ref()
-            .ok_or_else(|| refuse(format!("the prompt names the LoRA {name:?}, so its folder is needed")))?;
+        let library =
+            library.ok_or_else(|| refuse(format!("the prompt names the LoRA {name:?}, so its folder is needed")))?;
         library
             .find(name)?
             .map(ModelSource::from)

@@ -1,51 +1,75 @@
-//! Choosing an engine's files and settings, and loading it.
+//! Choosing an engine's files and settings.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use super::{Adapters, Core, Engine, Job, ModelInfo, WeightType, Worker};
-use crate::error::Result;
-use crate::exec::Executor;
-use crate::models::{self, Defaults, Model};
-use crate::pipeline::{Tiling, in_range};
-use crate::placement::{self, DeviceInfo, Manner};
-use crate::progress::{Monitor, Stage};
+use super::WeightType;
+use super::core::Habits;
+use crate::pipeline::{Request, Tiling};
+use crate::placement::Options;
 use crate::sampling::Prediction;
-use crate::weights::{Checkpoint, Conversion, Library, ModelSource, Part};
+use crate::weights::{Library, ModelSource, Part};
 
-/// The settings of an [`Engine`]. Start from [`Engine::builder`].
+/// The settings of an [`Engine`](crate::Engine). Start from [`Engine::builder`](crate::Engine::builder).
+///
+/// ```
+/// # #[cfg(feature = "demo")] {
+/// use rushlight::{Engine, ModelSource, Request};
+///
+/// let builder = Engine::builder(ModelSource::demo()).threads(2).params_backend("te=disk");
+/// let fit = builder.clone().fit_on("cpu=4", Request::new("").size(1024, 1024)).wait()?; // loads nothing
+/// println!("{}", fit.args.join(" "));
+/// assert_eq!(builder.build()?.model().defaults.width, 256);
+/// # }
+/// # Ok::<(), rushlight::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct EngineBuilder {
-    model: ModelSource,
-    parts: Vec<(Part, ModelSource)>,
-    loras: Option<Library>,
-    inversions: Option<Library>,
-    taesd_preview_only: bool,
-    backend: Option<String>,
-    threads: Option<usize>,
-    weight_type: Option<WeightType>,
-    prediction: Option<Prediction>,
-    profiled: bool,
-    tiling: Option<Tiling>,
+    pub(super) model: ModelSource,
+    pub(super) parts: Vec<(Part, ModelSource)>,
+    pub(super) baked: Option<ModelSource>,
+    pub(super) materials: Option<ModelSource>,
+    pub(super) normals: Option<ModelSource>,
+    pub(super) habits: Habits,
+    pub(super) placement: Options,
+    pub(super) planned: Option<Request>,
+    pub(super) eager: bool,
+    pub(super) unmapped: bool,
+    pub(super) threads: Option<usize>,
+    pub(super) weight_type: Option<WeightType>,
+    pub(super) prediction: Option<Prediction>,
 }
 
 impl EngineBuilder {
     pub(super) fn new(model: ModelSource) -> Self {
-        let (parts, loras, inversions, taesd_preview_only, backend, threads, weight_type, prediction, profiled, tiling) =
-            Default::default();
-        Self {
-            model,
+        let (
             parts,
-            loras,
-            inversions,
-            taesd_preview_only,
-            backend,
+            baked,
+            materials,
+            normals,
+            habits,
+            placement,
+            planned,
+            eager,
+            unmapped,
             threads,
             weight_type,
             prediction,
-            profiled,
-            tiling,
+        ) = Default::default();
+        Self {
+            model,
+            parts,
+            baked,
+            materials,
+            normals,
+            habits,
+            placement,
+            planned,
+            eager,
+            unmapped,
+            threads,
+            weight_type,
+            prediction,
         }
     }
 
@@ -92,17 +116,17 @@ impl EngineBuilder {
 
     /// Keeps the TAESD for previews, and the VAE for the finished pictures.
     pub fn taesd_preview_only(self, only: bool) -> Self {
-        Self { taesd_preview_only: only, ..self }
+        Self { habits: Habits { taesd_preview_only: only, ..self.habits }, ..self }
     }
 
     /// The folder whose files, and whose subfolders' files, a prompt may name as `<lora:name:0.8>`.
     pub fn lora_model_dir(self, folder: impl Into<PathBuf>) -> Self {
-        Self { loras: Some(Library(folder.into())), ..self }
+        Self { habits: Habits { loras: Some(Library(folder.into())), ..self.habits }, ..self }
     }
 
     /// The folder of textual inversions. A file's name, as a word in a prompt, stands for its learnt tokens.
     pub fn embd_dir(self, folder: impl Into<PathBuf>) -> Self {
-        Self { inversions: Some(Library(folder.into())), ..self }
+        Self { habits: Habits { inversions: Some(Library(folder.into())), ..self.habits }, ..self }
     }
 
     fn part(mut self, part: Part, source: ModelSource) -> Self {
@@ -111,9 +135,82 @@ impl EngineBuilder {
         self
     }
 
-    /// The device to run on, by its name in [`devices`](crate::devices). The default, `auto`, is the CPU.
-    pub fn backend(self, name: impl Into<String>) -> Self {
-        Self { backend: Some(name.into()), ..self }
+    /// Prompts that [`Engine::bake`](crate::Engine::bake) has encoded. The engine then needs no text encoder, and
+    /// takes only those prompts.
+    pub fn baked(self, source: impl Into<ModelSource>) -> Self {
+        Self { baked: Some(source.into()), ..self }
+    }
+
+    /// A Marigold appearance model, for [textures](crate::Engine::texture). It shares the engine's threads and memory budget.
+    pub fn materials_model(self, source: impl Into<ModelSource>) -> Self {
+        Self { materials: Some(source.into()), ..self }
+    }
+
+    /// A Marigold normals model, for the same. Without one, a texture's normals come from its shading.
+    pub fn normals_model(self, source: impl Into<ModelSource>) -> Self {
+        Self { normals: Some(source.into()), ..self }
+    }
+
+    /// Where modules run: one name from [`devices`](crate::devices), or pairs such as `vae=cpu,diffusion=cuda0&cuda1`.
+    /// The planner places those that are left out.
+    pub fn backend(mut self, placement: impl Into<String>) -> Self {
+        self.placement.backend = placement.into();
+        self
+    }
+
+    /// Where modules' weights are kept, in the same form: where they run, on `cpu`, or on `disk`.
+    pub fn params_backend(mut self, placement: impl Into<String>) -> Self {
+        self.placement.params_backend = placement.into();
+        self
+    }
+
+    /// The memory budget in GiB: one figure for every card, or pairs such as `cuda0=8,cpu=1.5`. A negative figure is
+    /// what to leave free. At least 512 MiB of each card is always left.
+    pub fn max_vram(mut self, budget: impl Into<String>) -> Self {
+        self.placement.max_vram = budget.into();
+        self
+    }
+
+    /// Passes the weights that are kept on `cpu` or `disk` through the device layer by layer. With no
+    /// [`params_backend`](Self::params_backend), that is all but the VAE's.
+    pub fn stream_layers(mut self, streams: bool) -> Self {
+        self.placement.stream_layers = streams;
+        self
+    }
+
+    /// Brings in the weights that are to stay as the engine loads, and not when a request first needs them.
+    pub fn eager_load(self, eager: bool) -> Self {
+        Self { eager, ..self }
+    }
+
+    /// With `false`, weights are copied into memory as they load and their files are let go, but for those on `disk`.
+    pub fn mmap(self, mapped: bool) -> Self {
+        Self { unmapped: !mapped, ..self }
+    }
+
+    /// The request that must fit before any weight is read, and that an eager load is for. Without one, the smallest must.
+    pub fn planned_for(self, request: Request) -> Self {
+        Self { planned: Some(request), ..self }
+    }
+
+    /// Runs on a renderer's own wgpu device.
+    #[cfg(feature = "wgpu")]
+    pub fn wgpu_host(mut self, host: crate::WgpuHost) -> Self {
+        self.placement.wgpu_host = Some(host);
+        self
+    }
+
+    /// Runs on a host's own CUDA context.
+    #[cfg(feature = "cuda")]
+    pub fn cuda_host(mut self, host: crate::CudaHost) -> Self {
+        self.placement.cuda_host = Some(host);
+        self
+    }
+
+    /// Uses cooperative matrices on a Vulkan card that has them. That kernel has never been run, so it is off by default.
+    pub fn cooperative_matrices(mut self, cooperative: bool) -> Self {
+        self.placement.manner.cooperative = cooperative;
+        self
     }
 
     /// The number of threads that compute, from 1 to 1,024. It does not change the picture. The default
@@ -134,133 +231,12 @@ impl EngineBuilder {
 
     /// Always runs the VAE in tiles. By default it is tiled only when memory is short.
     pub fn vae_tiling(self, tiling: Tiling) -> Self {
-        Self { tiling: Some(tiling), ..self }
+        Self { habits: Habits { tiling: Some(tiling), ..self.habits }, ..self }
     }
 
-    /// Times each operation on a card too, for [`Output::op_times`](crate::Output::op_times), which slows it. The CPU always does.
-    pub fn profiled(self, profiled: bool) -> Self {
-        Self { profiled, ..self }
-    }
-
-    /// Loads the model, downloading it first if need be, and waits for it.
-    pub fn build(self) -> Result<Engine> {
-        self.spawn().wait()
-    }
-
-    /// Loads the model in the background, with progress and cancelling.
-    pub fn spawn(self) -> Job<Engine> {
-        Job::alone(move |monitor| self.load(monitor))
-    }
-
-    /// Finds out in the background what the model is. Its files are downloaded, but only their headers are
-    /// read, except that a Stable Diffusion 2 file has to be run once to tell which it is.
-    pub fn inspect(self) -> Job<ModelInfo> {
-        Job::alone(move |monitor| {
-            let ((_, executor), checkpoint) = (self.device()?, self.open(monitor)?);
-            ModelInfo::new(
-                self.model.name(),
-                &checkpoint,
-                &self.defaults(&models::load(&checkpoint)?, &executor, monitor)?,
-            )
-        })
-    }
-
-    /// Writes the model's networks, in the background, to one `.gguf` or `.safetensors` file of the given
-    /// type. They need not make a whole model. Tensors that are never used are left out.
-    pub fn convert(self, weight_type: WeightType, path: impl Into<PathBuf>) -> Job<()> {
-        let path = path.into();
-        Job::alone(move |monitor| {
-            let (conversion, (_, executor)) = (Conversion::to(&path, weight_type.encoding())?, self.device()?);
-            let checkpoint = self.open(monitor)?;
-            models::visit(&checkpoint)?;
-            warn_of_unused(&checkpoint);
-            executor.cpu.install(|| conversion.write(&checkpoint, monitor))
-        })
-    }
-
-    fn device(&self) -> Result<(DeviceInfo, Executor)> {
-        let cores = DeviceInfo::cpu().cores;
-        let threads = in_range("threads", self.threads.unwrap_or(cores - cores / 4), 1..=1024)?;
-        let manner = Manner { exact: self.weight_type == Some(WeightType::F32), profiled: self.profiled };
-        let (device, executor) = placement::start(self.backend.as_deref(), threads, manner)?;
-        tracing::info!("running on {} ({}) with {threads} threads", device.name, device.description);
-        Ok((device, executor))
-    }
-
-    fn open(&self, monitor: &Arc<Monitor>) -> Result<Checkpoint> {
-        let mut checkpoint = self.model.open(&|part| self.parts.iter().all(|named| named.0 != part), monitor)?;
-        let open = |(part, source): &(Part, ModelSource)| {
-            Ok((*part, source.open(&|found| found == *part, monitor)?.into_part(*part)?))
-        };
-        let mut components = self.parts.iter().map(open).collect::<Result<Vec<_>>>()?;
-        // A file counts as what it is, whatever it was named as. But it displaces nothing that it was not named for.
-        components.sort_by_key(|(named, component)| component.part != *named);
-        for (named, component) in components {
-            if component.part != named {
-                let mistake = component.error(format!("this is a {}, not a {named}", component.part));
-                if checkpoint.parts.contains_key(&component.part) {
-                    return Err(mistake);
-                }
-                tracing::warn!("{mistake}, and is used as one");
-            }
-            checkpoint.parts.insert(component.part, component);
-        }
-        Ok(checkpoint)
-    }
-
-    fn defaults(&self, model: &Model, executor: &Executor, monitor: &Monitor) -> Result<Defaults> {
-        let mut defaults = model.defaults(&*executor.run(monitor))?;
-        defaults.noise.prediction = self.prediction.unwrap_or(defaults.noise.prediction);
-        Ok(defaults)
-    }
-
-    fn load(self, monitor: &Arc<Monitor>) -> Result<Engine> {
-        let (device, executor) = self.device()?;
-        self.tiling.iter().try_for_each(Tiling::validate)?;
-        self.loras.iter().chain(&self.inversions).try_for_each(|library| library.entries().map(drop))?;
-        let mut checkpoint = self.open(monitor)?;
-        let mut model = models::load(&checkpoint)?;
-        warn_of_unused(&checkpoint);
-        if self.inversions.is_some() && !checkpoint.parts.contains_key(&Part::Clip) {
-            tracing::warn!("textual inversions have no effect on a model without CLIP");
-        }
-
-        let weights = checkpoint.parts.values().flat_map(|component| component.used());
-        monitor.begin(Stage::Loading, weights.map(|(_, weight)| weight.byte_len()).sum());
-        let (encoding, mut converted) = (self.weight_type.map(WeightType::encoding), false);
-        for component in checkpoint.parts.values_mut() {
-            converted |= executor.cpu.install(|| component.prepare(encoding, monitor))?;
-        }
-        if converted {
-            model = models::load(&checkpoint)?;
-        }
-
-        let defaults = self.defaults(&model, &executor, monitor)?;
-        let info = ModelInfo::new(self.model.name(), &checkpoint, &defaults)?;
-        tracing::info!("{} is {}", info.name, info.family);
-        let Self { tiling, inversions, taesd_preview_only, .. } = self;
-        let (adapters, prompts) = (Adapters { library: self.loras, last: Default::default() }, Default::default());
-        let core = Core {
-            checkpoint,
-            model,
-            adapters,
-            inversions,
-            taesd_preview_only,
-            defaults,
-            info,
-            device,
-            executor,
-            tiling,
-            prompts,
-        };
-        Ok(Engine { core: Arc::new(core), worker: Arc::new(Worker::start()?) })
-    }
-}
-
-fn warn_of_unused(checkpoint: &Checkpoint) {
-    for component in checkpoint.parts.values() {
-        if let unused @ [first, ..] = &component.unused()[..] {
-            tracing::warn!("{}: {} tensors are not used, such as {first}", component.label, unused.len());
-        }
+    /// Times each operation on a card too, for [`Report::ops`](crate::Report::ops), which slows it. The CPU always does.
+    pub fn profiled(mut self, profiled: bool) -> Self {
+        self.placement.manner.profiled = profiled;
+        self
     }
 }

@@ -9,11 +9,24 @@ use std::time::Duration;
 
 use super::worker::{self, Worker};
 use crate::error::{Error, Result};
+use crate::pace::FrameBudget;
 use crate::progress::{Monitor, Progress, lock};
 
 /// Work that is running in the background: poll it once a frame, wait for it, or `.await` it on any runtime.
 ///
 /// Dropping a job cancels it. A job gives its result once, and after that [`Error::Cancelled`] to any wait.
+///
+/// ```
+/// # #[cfg(feature = "demo")] {
+/// use rushlight::{Engine, Error, ModelSource, Request};
+///
+/// let job = Engine::builder(ModelSource::demo()).build()?.spawn(Request::new("lava").steps(1000));
+/// println!("{}", job.progress().stage);
+/// job.cancel();
+/// assert!(matches!(job.wait(), Err(Error::Cancelled)));
+/// # }
+/// # Ok::<(), rushlight::Error>(())
+/// ```
 #[must_use = "dropping a job cancels it"]
 pub struct Job<T> {
     shared: Arc<Shared<T>>,
@@ -38,9 +51,14 @@ enum State<T> {
 }
 
 impl<T> Shared<T> {
-    fn new() -> Arc<Self> {
+    fn new(budget: FrameBudget) -> Arc<Self> {
         let state = Mutex::new(State::Queued);
-        Arc::new(Self { monitor: Arc::default(), state, waker: Mutex::default(), ended: Condvar::new() })
+        Arc::new(Self {
+            monitor: Arc::new(Monitor::paced(budget)),
+            state,
+            waker: Mutex::default(),
+            ended: Condvar::new(),
+        })
     }
 
     /// Whether the job was still queued. Whoever is told so has to end it.
@@ -76,8 +94,12 @@ fn logged(work: impl FnOnce() + Send) -> impl FnOnce() + Send {
 
 impl<T: Send + 'static> Job<T> {
     /// Queues `work` on an engine's thread.
-    pub(super) fn on(worker: Arc<Worker>, work: impl FnOnce(&Arc<Monitor>) -> Result<T> + Send + 'static) -> Self {
-        let shared = Shared::new();
+    pub(super) fn on(
+        worker: Arc<Worker>,
+        budget: FrameBudget,
+        work: impl FnOnce(&Arc<Monitor>) -> Result<T> + Send + 'static,
+    ) -> Self {
+        let shared = Shared::new(budget);
         let theirs = shared.clone();
         worker.submit(logged(move || theirs.run(work))).unwrap_or_else(|error| shared.end(Err(error)));
         Self { shared, _worker: Some(worker), thread: None }
@@ -85,7 +107,7 @@ impl<T: Send + 'static> Job<T> {
 
     /// Starts `work` on a thread of its own.
     pub(super) fn alone(work: impl FnOnce(&Arc<Monitor>) -> Result<T> + Send + 'static) -> Self {
-        let shared = Shared::new();
+        let shared = Shared::new(FrameBudget::default());
         let theirs = shared.clone();
         let thread = worker::spawn(logged(move || theirs.run(work))).map_err(|error| shared.end(Err(error))).ok();
         Self { shared, _worker: None, thread }
@@ -100,6 +122,7 @@ impl<T> Job<T> {
 
     /// Waits for the result.
     pub fn wait(mut self) -> Result<T> {
+        self.shared.monitor.await_end();
         loop {
             if let Some(result) = self.wait_timeout(Duration::from_secs(3600)) {
                 self.thread.take().map(JoinHandle::join);
@@ -118,6 +141,12 @@ impl<T> Job<T> {
         }
     }
 
+    /// Allows one slice of work of this length, and returns at once. From then on the job works only when it is ticked,
+    /// or waited for. This is [`FrameBudget::tick`] on the job's budget.
+    pub fn tick(&self, slice: Duration) {
+        self.shared.monitor.budget.tick(slice);
+    }
+
     /// How far it has come.
     pub fn progress(&self) -> Progress {
         self.shared.monitor.progress()
@@ -129,8 +158,8 @@ impl<T> Job<T> {
         self.shared.monitor.take_preview()
     }
 
-    /// Asks it to stop, and returns at once. It ends with [`Error::Cancelled`] within a fraction of one
-    /// operation on the CPU, or one step on a card, unless it finishes first.
+    /// Asks it to stop, and returns at once. It ends with [`Error::Cancelled`] within one slice, unless it finishes
+    /// first. With no frame budget that is a fraction of an operation on the CPU, 16 ms on wgpu, and a step on CUDA.
     pub fn cancel(&self) {
         self.shared.monitor.cancel();
         if self.shared.claim() {

@@ -1,16 +1,13 @@
 //! What a request for material maps gives back.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use image::{DynamicImage, GrayImage};
 
-use super::Timings;
+use super::Report;
 use crate::error::{Error, Result};
-use crate::exec::OpTime;
 use crate::picture;
 use crate::pipeline::Maps;
-use crate::progress::Stage;
 
 /// A picture's material maps, at its own size.
 #[derive(Clone, Debug)]
@@ -28,12 +25,13 @@ pub struct MaterialMaps {
     pub steps: u32,
     /// The seed.
     pub seed: u64,
-    timings: Timings,
+    /// Where it ran, and what that took.
+    pub report: Report,
 }
 
 impl MaterialMaps {
-    pub(super) fn new(Maps { albedo, roughness, metallic, size, steps, seed }: Maps, timings: Timings) -> Self {
-        Self { albedo, roughness, metallic, processing_size: size, steps, seed, timings }
+    pub(super) fn new(Maps { albedo, roughness, metallic, size, steps, seed }: Maps, report: Report) -> Self {
+        Self { albedo, roughness, metallic, processing_size: size, steps, seed, report }
     }
 
     /// Where [`MaterialMaps::save`] puts the albedo, the roughness and the metallic.
@@ -47,15 +45,5 @@ impl MaterialMaps {
         std::fs::create_dir_all(folder).map_err(Error::write(folder))?;
         let maps = [self.albedo.clone(), self.roughness.clone().into(), self.metallic.clone().into()];
         maps.iter().zip(Self::paths(folder)).try_for_each(|(map, path)| picture::save(map, path, None))
-    }
-
-    /// The time of each stage, in order.
-    pub fn stage_times(&self) -> &[(Stage, Duration)] {
-        &self.timings.stages
-    }
-
-    /// The time of each operation, the slowest first.
-    pub fn op_times(&self) -> &[OpTime] {
-        &self.timings.ops
     }
 }

@@ -5,12 +5,28 @@ use std::time::Duration;
 
 use image::DynamicImage;
 
-use super::Timings;
 use crate::error::{Error, Result};
 use crate::exec::OpTime;
 use crate::picture;
 use crate::pipeline::Settings;
+use crate::placement::Fit;
 use crate::progress::Stage;
+
+/// Where a request ran, and the time and memory that it took.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Report {
+    /// The time of each stage, in order.
+    pub stages: Vec<(Stage, Duration)>,
+    /// The time of each operation, the slowest first.
+    pub ops: Vec<OpTime>,
+    /// The length of each slice, if it had a frame budget.
+    pub slices: Vec<Duration>,
+    /// The placement that it ended with, and that placement's promise.
+    pub fit: Fit,
+    /// The most bytes that the engine held on each card, by the card's name.
+    pub card_peaks: Vec<(String, u64)>,
+}
 
 /// The pictures of one request, and how they were made.
 #[derive(Clone, Debug)]
@@ -18,7 +34,7 @@ pub struct Output {
     pub(super) images: Vec<DynamicImage>,
     pub(super) settings: Settings,
     pub(super) model: String,
-    pub(super) timings: Timings,
+    pub(super) report: Report,
 }
 
 impl Output {
@@ -42,14 +58,9 @@ impl Output {
         &self.settings
     }
 
-    /// The time of each stage, in order.
-    pub fn stage_times(&self) -> &[(Stage, Duration)] {
-        &self.timings.stages
-    }
-
-    /// The time of each operation, the slowest first.
-    pub fn op_times(&self) -> &[OpTime] {
-        &self.timings.ops
+    /// Where it ran, and what that took.
+    pub fn report(&self) -> &Report {
+        &self.report
     }
 
     /// Saves picture `index` as [`picture::save`] does, with its [`parameters`](Output::parameters).
@@ -89,6 +100,14 @@ impl Output {
             ("Extra sample args", Some(s.extra_sample_args.clone()).filter(|pairs| !pairs.is_empty())),
             ("Prediction", Some(s.prediction.to_string())),
             ("Literal prompt", s.literal.then(|| "true".into())),
+            (
+                "Tiling",
+                [None, Some("x"), Some("y"), Some("True")][usize::from(s.circular.0) + 2 * usize::from(s.circular.1)]
+                    .map(String::from),
+            ),
+            ("Hires resize", s.hires.as_ref().map(|pass| format!("{}x{}", pass.width, pass.height))),
+            ("Hires steps", s.hires.as_ref().map(|pass| pass.steps.to_string())),
+            ("Hires strength", s.hires.as_ref().and_then(|pass| Some(pass.strength?.to_string()))),
             ("VAE tiling", s.vae_tiled.then(|| "true".into())),
             ("Version", Some(concat!("rushlight ", env!("CARGO_PKG_VERSION")).into())),
         ];

@@ -1,15 +1,18 @@
 //! Every kernel against the candle reference, on seeded odd shapes, for every instruction set and card.
 
+use std::time::Duration;
+
 use candle_core::quantized::GgmlDType;
 use candle_core::{Device as CandleDevice, Tensor};
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use super::Executor;
 use super::cpu::Cpu;
+use super::{Executor, Stay, Storage, Watch};
 use crate::error::Result;
 use crate::ops::{Activation, Array, Conv, Finish, GroupNorm, Heads, Linear, Modulation, Norm, Op, Ops, Pairing};
-use crate::plan::{Traced, Tracer};
+use crate::pace::FrameBudget;
+use crate::plan::{Device, Plan, Session, Traced, Tracer};
 use crate::progress::Monitor;
 use crate::weights::{Bytes, Delta, Encoding, Weight};
 
@@ -56,28 +59,70 @@ fn size(rng: &mut Rng, large: usize) -> usize {
     if rng.usize(..3) == 0 { rng.usize(1..=large) } else { rng.usize(1..=large.min(20)) }
 }
 
-fn run(executor: &Executor, op: &Op<Array>) -> Result<Array> {
-    let tracer = Tracer::default();
-    let traced = op.map(|array| tracer.input(&array.dims));
-    let out = <Traced as Ops>::apply(traced.map(|value| value))?;
-    executor.run(&Monitor::default()).start(tracer.finish(&[&out]))?.run_one(&op.operands())
+/// An executor by itself, with no placement.
+pub(crate) struct Direct<'a>(&'a dyn Executor, Watch<'a>, Stay);
+
+impl<'a> Direct<'a> {
+    pub fn new(executor: &'a dyn Executor, monitor: &'a Monitor) -> Self {
+        Self(executor, Watch::new(monitor), Stay::Phase)
+    }
 }
 
-/// What the table runs on: a name, the executor, and the most by which its type rounds a value.
-fn subjects() -> Result<Vec<(String, Executor, f32)>> {
+impl Device for Direct<'_> {
+    fn start(&self, plan: Plan) -> Result<Box<dyn Session + '_>> {
+        self.0.start(plan.into(), Storage { card: self.2, pages: self.2 }, &self.1)
+    }
+}
+
+/// If `pressed`, its weights are streamed, and its work is cut into the smallest slices that there are.
+fn run(executor: &dyn Executor, op: &Op<Array>, pressed: bool) -> Result<Array> {
+    let tracer = Tracer::default().wrapping(if let Op::Conv { layer, .. } = op { layer.wraps } else { [false; 2] });
+    let traced = op.map(|array| tracer.input(&array.dims));
+    let out = <Traced as Ops>::apply(traced.map(|value| value))?;
+    let slices = pressed.then(|| FrameBudget::share(Duration::from_micros(1), Duration::ZERO));
+    let monitor = Monitor::paced(slices.unwrap_or_default());
+    let device = Direct(executor, Watch::new(&monitor), if pressed { Stay::Streamed } else { Stay::Phase });
+    device.start(tracer.finish(&[&out]))?.run_one(&op.operands())
+}
+
+/// A name, the executor, and the most by which its type rounds a value.
+type Subject = (String, Box<dyn Executor>, f32);
+
+/// The first Vulkan adapter, if there is one: with nothing optional, with every variant that it has, and with low limits.
+#[cfg(feature = "wgpu")]
+fn adapter_subjects() -> Result<Vec<Subject>> {
+    use super::wgpu::{Abilities, adapters};
+    let found = adapters(::wgpu::Backend::Vulkan);
+    assert!(found.is_ok() || std::env::var_os("RUSHLIGHT_TEST_NEEDS_VULKAN").is_none(), "there is no Vulkan adapter");
+    let Some(adapter) = found.into_iter().flatten().next() else { return Ok(Vec::new()) };
+    let best = adapter.abilities(super::Manner { cooperative: true, ..Default::default() });
+    let baseline = Abilities { f16: false, subgroups: false, cooperative: false, exact: true, ..best };
+    let cramped = Abilities { binding: 1 << 20, buffer: 3 << 20, groups: 300, software: false, ..baseline };
+    let subject = |(name, abilities): (&str, Abilities)| {
+        Ok((
+            format!("wgpu {name}"),
+            adapter.start_with(abilities, false)?,
+            if abilities.exact { 0.0 } else { 0.5f32.powi(11) },
+        ))
+    };
+    [("baseline", baseline), ("at its best", best), ("with low limits", cramped)].into_iter().map(subject).collect()
+}
+
+/// What the table runs on.
+fn subjects() -> Result<Vec<Subject>> {
     #[cfg(feature = "cuda")]
     if std::env::var_os(ON_CUDA).is_some() {
-        use super::cuda::{Cuda, Precision};
-        let subject = |(precision, rounding): (Precision, f32)| {
-            let executor = Executor { cuda: Some(Cuda::new(0, precision, false)?), cpu: Cpu::new(1)? };
-            Ok((format!("CUDA in {precision}"), executor, rounding))
+        use super::cuda::{CudaHost, Found, Rules};
+        let (card, all) = (Found::of(&CudaHost::new(0))?.1, Rules::new(Default::default()).0);
+        let subject = |(from, rounding): (usize, f32)| {
+            Ok((format!("CUDA in {}", all[from]), card.start_with(Rules(&all[from..]), false)?, rounding))
         };
-        return [(Precision::F32, 0.0), (Precision::F16, 0.5f32.powi(11)), (Precision::Bf16, 0.5f32.powi(8))]
-            .into_iter()
-            .map(subject)
-            .collect();
+        return [0.5f32.powi(11), 0.5f32.powi(8), 0.0].into_iter().enumerate().map(subject).collect();
     }
-    Ok(Cpu::of_every_kind(3)?.into_iter().map(|(name, cpu)| (name.into(), Executor::on_cpu(cpu), 0.0)).collect())
+    let subjects = Cpu::of_every_kind(3)?.into_iter().map(|(name, cpu)| (name.into(), Box::new(cpu) as _, 0.0));
+    #[cfg(feature = "wgpu")]
+    let subjects = subjects.chain(adapter_subjects()?);
+    Ok(subjects.collect())
 }
 
 /// A 16-bit kernel rounds its weights and its result. Summed over a row, doubled by a gate, and at the far end of
@@ -86,7 +131,7 @@ const ROUNDINGS: f32 = 12.0;
 
 /// `tolerance` is for f32, and relative to the larger of 1 and the expected value. 0 asks for equality in any type.
 fn compare(cases: u64, tolerance: f32, make: impl Fn(&mut Rng) -> Op<Array>) -> Result<()> {
-    let (subjects, one_thread) = (subjects()?, Executor::on_cpu(Cpu::new(1)?));
+    let (subjects, one_thread) = (subjects()?, Cpu::new(1)?);
     for seed in 0..cases {
         let mut op = make(&mut Rng::with_seed(seed));
         if subjects.iter().any(|subject| subject.2 > 0.0) {
@@ -102,14 +147,20 @@ fn compare(cases: u64, tolerance: f32, make: impl Fn(&mut Rng) -> Op<Array>) -> 
         }
         for (name, executor, rounding) in &subjects {
             let (found, tolerance) =
-                (run(executor, &op)?, if tolerance == 0.0 { 0.0 } else { tolerance + ROUNDINGS * rounding });
+                (run(&**executor, &op, false)?, if tolerance == 0.0 { 0.0 } else { tolerance + ROUNDINGS * rounding });
             assert_eq!(found.data.len(), expected.len());
             for (i, (found, expected)) in found.data.iter().zip(&expected).enumerate() {
                 let close = (found - expected).abs() <= tolerance * expected.abs().max(1.0);
                 assert!(close, "{case}, seed {seed}, {name}: element {i} is {found}, not {expected}");
             }
             if name == super::cpu::instruction_set() {
-                assert!(run(&one_thread, &op)? == found, "{case}, seed {seed}: the number of threads matters");
+                assert!(run(&one_thread, &op, false)? == found, "{case}, seed {seed}: the number of threads matters");
+            }
+            if seed % 4 == 1 {
+                assert!(
+                    run(&**executor, &op, true)? == found,
+                    "{case}, seed {seed}, {name}: slices or streaming matter"
+                );
             }
         }
     }
@@ -174,7 +225,14 @@ fn sums_beyond_f16_are_right() -> Result<()> {
 
 fn conv_case(rng: &mut Rng, dims: [usize; 4], outputs: usize, stride: usize) -> Op<Array> {
     let (bias, lead) = (Some(weight(rng, &[outputs])), if stride == 1 { 1 } else { rng.usize(..2) });
-    let layer = Conv { weight: weight(rng, &[outputs, dims[3], 3, 3]), bias, stride, lead, upsample: rng.bool() };
+    let layer = Conv {
+        weight: weight(rng, &[outputs, dims[3], 3, 3]),
+        bias,
+        stride,
+        lead,
+        upsample: rng.bool(),
+        wraps: [rng.bool(), rng.bool()],
+    };
     let out = [dims[0], layer.output_length(dims[1]), layer.output_length(dims[2]), outputs];
     Op::Conv { x: array(rng, &dims), layer, finish: finish(rng, &out) }
 }
@@ -194,6 +252,15 @@ fn winograd_convolution_matches_the_reference() -> Result<()> {
         let channels = if rng.usize(..4) == 0 { 16 * rng.usize(1..13) } else { 16 };
         let (dims, outputs) = ([rng.usize(1..3), size(rng, 60), size(rng, 60), channels], size(rng, 150));
         conv_case(rng, dims, outputs, 1)
+    })
+}
+
+#[test]
+fn convolutions_of_pictures_past_a_binding_match_the_reference() -> Result<()> {
+    compare(8, WINOGRAD, |rng| {
+        let (dims, stride) =
+            ([rng.usize(1..3), rng.usize(150..200), rng.usize(150..200), [12, 16][rng.usize(..2)]], rng.usize(1..3));
+        conv_case(rng, dims, 4, stride)
     })
 }
 

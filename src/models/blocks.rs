@@ -70,11 +70,14 @@ pub(super) fn sinusoids(value: f64, width: usize) -> Array {
 }
 
 /// The operand of [`Ops::rope`]. A position has a coordinate for each axis, and `axes` says how many features each turns.
-pub(super) fn turns(positions: impl Iterator<Item = Vec<usize>>, axes: &[usize], theta: f64) -> Array {
-    let (mut data, size) = (Vec::new(), axes.iter().map(|features| features / 2 * 2).sum());
+/// An axis with a period has its frequencies rounded to whole turns in that many positions, so that it has no edge.
+pub(super) fn turns(positions: impl Iterator<Item = Vec<usize>>, axes: &[(usize, Option<usize>)], theta: f64) -> Array {
+    let (mut data, size) = (Vec::new(), axes.iter().map(|axis| axis.0 / 2 * 2).sum());
     for position in positions {
-        let along = |(&at, &features): (&usize, &usize)| {
-            (0..features / 2).map(move |pair| at as f64 * theta.powf(-2.0 * pair as f64 / features as f64))
+        let along = |(&at, &(features, period)): (&usize, &(usize, Option<usize>))| {
+            let unit = period.map(|period| std::f64::consts::TAU / period as f64);
+            let rounded = move |frequency: f64| unit.map_or(frequency, |unit| (frequency / unit).round() * unit);
+            (0..features / 2).map(move |pair| at as f64 * rounded(theta.powf(-2.0 * pair as f64 / features as f64)))
         };
         let angles = position.iter().zip(axes).flat_map(along);
         data.extend(angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value as f32));

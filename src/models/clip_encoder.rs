@@ -4,7 +4,7 @@ use super::config::Config;
 use super::{Clip, ClipConfig};
 use crate::error::{Error, Result};
 use crate::ops::{Array, Linear, Ops};
-use crate::plan::{Device, Tracer};
+use crate::plan::{Device, Module, Tracer};
 use crate::text::{ClipChunks, LEARNT, Prompt, Tokenizer, apply_weights};
 use crate::weights::Component;
 
@@ -94,7 +94,7 @@ impl ClipEncoder {
         let (tokenizer, pad) = (&self.tokenizer, if self.usage.pads_with_zero { 0 } else { self.tokenizer.end });
         let chunks = ClipChunks { tokenizer, pad, breaks: self.usage.breaks, learnt: &learnt }.cut(prompt)?;
 
-        let tracer = Tracer::default();
+        let tracer = Tracer::new(Module::Text);
         let positions = tracer.constant(Array::lookup(&self.clip.positions, 0..ClipChunks::LEN)?);
         let layers = self.clip.layers(tracer.input(&[1, ClipChunks::LEN, self.width]).add(&positions)?)?;
         let (chosen, last) = (&layers[self.layers + 1 - skip], self.clip.normalise(&layers[self.layers])?);

@@ -118,12 +118,13 @@ impl Coder {
         }
     }
 
-    /// From pixels in [−1, 1], the means of the denoiser's latent and then its log-variances. `run` runs [`Coder::encoder`].
-    pub fn encode(&self, pixels: &Array, run: impl FnOnce(&Array) -> Result<Array>) -> Result<Array> {
-        let raw = match self.network {
-            Network::Vae(_) => run(pixels)?,
-            Network::Taesd(_) => run(&pixels.clone().map(|value| (value + 1.0) / 2.0))?,
-        };
+    /// Its networks' value for black. White is 1.
+    pub fn black(&self) -> f32 {
+        if matches!(self.network, Network::Vae(_)) { -1.0 } else { 0.0 }
+    }
+
+    /// From what [`Coder::encoder`] gives, the means of the denoiser's latent and then its log-variances.
+    pub fn moments(&self, raw: Array) -> Result<Array> {
         let (raw, channels) = (if self.patched { raw.to_patches() } else { raw }, self.scales.len());
         let mut moments = Array::zeros(&[1, raw.dims[1], raw.dims[2], 2 * channels])?;
         for (to, from) in moments.data.chunks_mut(2 * channels).zip(raw.data.chunks(raw.width())) {
@@ -137,15 +138,15 @@ impl Coder {
         Ok(moments)
     }
 
-    /// From the denoiser's latent, pixels in about [−1, 1]. `run` runs [`Coder::decoder`].
-    pub fn decode(&self, latent: &Array, run: impl FnOnce(&Array) -> Result<Array>) -> Result<Array> {
+    /// From the denoiser's latent, what [`Coder::decoder`] takes.
+    pub fn raw(&self, latent: &Array) -> Array {
         let (mut raw, [_, height, width, _]) = (latent.clone(), self.raw_dims([latent.dims[1], latent.dims[2]]));
         let channels = self.shifts.iter().zip(&self.scales).cycle();
         raw.data.iter_mut().zip(channels).for_each(|(z, (shift, scale))| *z = *z / scale + shift);
         let raw = if self.patched { raw.unpatched([height, width], false) } else { raw };
         match self.network {
-            Network::Vae(_) => run(&raw),
-            Network::Taesd(_) => Ok(run(&raw.map(|z| 3.0 * (z / 3.0).tanh()))?.map(|value| 2.0 * value - 1.0)),
+            Network::Vae(_) => raw,
+            Network::Taesd(_) => raw.map(|z| 3.0 * (z / 3.0).tanh()),
         }
     }
 }

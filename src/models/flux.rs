@@ -7,7 +7,7 @@ use super::joint::{Expansion, Modulator, Qkv, Style, Tail, attend, attend_jointl
 use super::{Condition, Denoiser, Guides, Predictor};
 use crate::error::Result;
 use crate::ops::{Activation, Array, Linear, Ops};
-use crate::plan::{Device, Tracer};
+use crate::plan::{Device, Module, Tracer};
 use crate::weights::{Component, Params};
 
 pub(super) struct Flux {
@@ -123,19 +123,26 @@ impl Flux {
 
     /// Text has the position (0, 0, 0, i), and picture k, the output being 0, has (10k, row, column, 0).
     /// FLUX.1 has no fourth axis.
-    fn turns(&self, text_len: usize, grids: &[[usize; 2]]) -> Array {
+    fn turns(&self, text_len: usize, grids: &[[usize; 2]], wraps: [bool; 2]) -> Array {
         let cells = |(k, &[height, width]): (usize, &[usize; 2])| {
             (0..height * width).map(move |i| vec![10 * k, i / width, i % width, 0])
         };
         let positions = (0..text_len).map(|i| vec![0, 0, 0, i]).chain(grids.iter().enumerate().flat_map(cells));
-        turns(positions, &self.axes, self.theta)
+        let periods = [0, 1].map(|axis| wraps[axis].then_some(grids[0][axis]));
+        let axes: Vec<_> = self
+            .axes
+            .iter()
+            .copied()
+            .zip([None, periods[0], periods[1]].into_iter().chain(std::iter::repeat(None)))
+            .collect();
+        turns(positions, &axes, self.theta)
     }
 }
 
 impl Predictor for Flux {
     fn start<'a>(&'a self, device: &'a dyn Device, conditions: &[&Condition], guides: &Guides) -> Result<Denoiser<'a>> {
         let (tracer, batch, Condition { context, pooled }) =
-            (Tracer::new(true), conditions.len(), Condition::batch(conditions));
+            (Tracer::new(Module::Denoiser).overflowing(true), conditions.len(), Condition::batch(conditions));
         // FLUX.2's latents come already in patches.
         let (patches, size, width) = (self.shared.is_empty(), guides.size, self.picture_in.weight.columns());
         let grid = if patches { size.map(|side| side.div_ceil(2)) } else { size };
@@ -157,8 +164,10 @@ impl Predictor for Flux {
         for (embedder, input) in guidance.into_iter().chain(self.pooled_in.as_ref().zip(pooled)) {
             vector = Some(embedder.forward(&tracer.constant(input), vector.as_ref())?);
         }
-        let (vector, turns) =
-            (self.time_in.forward(&time, vector.as_ref())?, tracer.constant(self.turns(context.dims[1], &grids)));
+        let (vector, turns) = (
+            self.time_in.forward(&time, vector.as_ref())?,
+            tracer.constant(self.turns(context.dims[1], &grids, guides.wraps)),
+        );
         let prediction = self.forward(&picture, &tracer.constant(context), &vector, &turns, tokens)?;
         let mut session = device.start(tracer.finish(&[&prediction]))?;
         Ok(Box::new(move |latent, sigma| {

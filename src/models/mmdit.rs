@@ -5,7 +5,7 @@ use super::joint::{Modulator, Qkv, Style, Tail, attend, attend_jointly, gated, m
 use super::{Condition, Denoiser, Guides, Predictor};
 use crate::error::{Error, Result};
 use crate::ops::{Activation, Array, Heads, Linear, Ops};
-use crate::plan::{Device, Tracer};
+use crate::plan::{Device, Module, Tracer};
 use crate::weights::{Component, Params, Weight};
 
 pub(super) struct Mmdit {
@@ -82,7 +82,7 @@ impl Mmdit {
 impl Predictor for Mmdit {
     fn start<'a>(&'a self, device: &'a dyn Device, conditions: &[&Condition], guides: &Guides) -> Result<Denoiser<'a>> {
         let (tracer, batch, Condition { context, pooled }) =
-            (Tracer::default(), conditions.len(), Condition::batch(conditions));
+            (Tracer::new(Module::Denoiser), conditions.len(), Condition::batch(conditions));
         let (size, grid) = (guides.size, guides.size.map(|side| side.div_ceil(2)));
         let dims = [batch, grid[0] * grid[1], self.patch_in.weight.columns()];
         let (patches, time) = (tracer.input(&dims), tracer.input(&[batch, self.time_in.inputs()]));
@@ -91,10 +91,20 @@ impl Predictor for Mmdit {
             (self.time_in.forward(&time, pooled.as_ref())?, tracer.constant(self.positions(grid)?.repeated(batch)));
         let prediction = self.forward(&patches, &positions, &tracer.constant(context), &vector)?;
         let mut session = device.start(tracer.finish(&[&prediction]))?;
-        Ok(Box::new(move |latent, timestep| {
-            let (patches, time) =
-                (latent.to_patches().repeated(batch).reshaped(&dims), sinusoids(timestep, self.time_in.inputs()));
-            Ok(session.run_one(&[&patches, &time.repeated(batch)])?.unpatched(size, true))
+        let wraps = guides.wraps;
+        Ok(Box::new(move |latent, timestep: f64| {
+            // Its positions are learnt and cannot wrap, so each step sees the edges somewhere else.
+            let roll = [0, 1].map(|axis| {
+                usize::from(wraps[axis]) * 2 * (timestep.to_bits() % [10_007, 10_009][axis]) as usize % size[axis]
+            });
+            let (patches, time) = (
+                latent.crop(roll, size).to_patches().repeated(batch).reshaped(&dims),
+                sinusoids(timestep, self.time_in.inputs()),
+            );
+            Ok(session
+                .run_one(&[&patches, &time.repeated(batch)])?
+                .unpatched(size, true)
+                .crop([0, 1].map(|axis| size[axis] - roll[axis]), size))
         }))
     }
 }

@@ -42,7 +42,7 @@ mod vae;
 
 pub use clip::{Clip, ClipConfig};
 pub(crate) use codec::{Codec, Coder};
-pub(crate) use families::{load, visit};
+pub(crate) use families::{family, load, visit};
 pub use model::Task;
 pub(crate) use model::{Condition, Defaults, Denoiser, Guides, Model, Predictor, TextEncoder};
 pub use unet::UNet;

@@ -1,11 +1,12 @@
 //! What the pipeline needs of a model, whatever its family.
 
 use super::Codec;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ops::Array;
 use crate::plan::Device;
 use crate::sampling::{AYS_SD1, Ddim, NoiseModel, Prediction, Sampler, Scheduler};
 use crate::text::Prompt;
+use crate::weights::Checkpoint;
 
 /// What a model is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,6 +18,8 @@ pub enum Task {
     Editing,
     /// Material maps from a picture.
     Materials,
+    /// A normal map from a picture, as part of a [texture](crate::Engine::texture).
+    Normals,
 }
 
 /// What a model expects, and what a request gets where it says nothing.
@@ -110,6 +113,8 @@ pub(crate) struct Guides {
     /// A ControlNet's picture, in [0, 1], and its strength.
     pub control: Option<(Array, f32)>,
     pub distilled_guidance: f32,
+    /// Whether the picture is to tile, down and across.
+    pub wraps: [bool; 2],
 }
 
 /// Takes one noisy latent and a timestep. Gives a prediction for each condition, as a batch.
@@ -122,6 +127,27 @@ pub(crate) trait Predictor: Send + Sync {
 }
 
 pub(crate) type TextEncoder = Box<dyn Fn(&dyn Device, &Prompt) -> Result<Condition> + Send + Sync>;
+
+/// What `load` gives, unless the model's prompts come baked and it has no text encoders.
+pub(super) fn text_encoder(checkpoint: &Checkpoint, load: impl FnOnce() -> Result<TextEncoder>) -> Result<TextEncoder> {
+    let Some(baked) = checkpoint.baked.clone() else { return load() };
+    Ok(Box::new(move |_, prompt| {
+        let (key, kind) = (prompt.baked(), ["prompt", "negative prompt"][usize::from(prompt.negative)]);
+        let unknown = || {
+            Error::model(
+                &baked.label,
+                format!("the {kind} {:?} was not baked, or not with this clip skip and literal mode", prompt.text),
+            )
+        };
+        let index = baked.contents.prompts.iter().position(|known| *known == key).ok_or_else(unknown)?;
+        let [context, pooled] = baked.tensors_of(index).map(|weight| {
+            weight
+                .map(|weight| weight.to_vec().map(|data| Array::new(weight.dims(), data)).inspect(|_| weight.release()))
+                .transpose()
+        });
+        Ok(Condition { context: context?.ok_or_else(unknown)?, pooled: pooled? })
+    }))
+}
 
 /// Finds defaults that the files do not state by running the model.
 pub(crate) type Probe = fn(&Model, &dyn Device) -> Result<Defaults>;
@@ -136,6 +162,11 @@ pub(crate) struct Model {
 }
 
 impl Model {
+    /// Whether [`Model::defaults`] runs it.
+    pub fn is_probed(&self) -> bool {
+        self.probe.is_some()
+    }
+
     pub fn defaults(&self, device: &dyn Device) -> Result<Defaults> {
         let defaults = self.probe.map_or_else(|| Ok(self.defaults.clone()), |probe| probe(self, device))?;
         Ok(Defaults { previews: self.codec.taesd.is_some(), ..defaults })

@@ -3,7 +3,7 @@
 use super::blocks::{GatedMlp, turns};
 use crate::error::Result;
 use crate::ops::{Activation, Array, Heads, Linear, Norm, Ops, Pairing};
-use crate::plan::{Device, Tracer};
+use crate::plan::{Device, Module, Tracer};
 use crate::text::{Prompt, Tokenizer, apply_weights, chat};
 use crate::weights::{Component, Params, Weight};
 
@@ -44,8 +44,10 @@ impl Qwen3 {
     }
 
     pub fn encode(&self, device: &dyn Device, prompt: &Prompt) -> Result<Array> {
-        let (tracer, (chunk, real)) = (Tracer::new(true), chat(&self.tokenizer, prompt, LEAST_TOKENS)?);
-        let turns = |count| tracer.constant(turns((0..count).map(|position| vec![position]), &[self.head_size], THETA));
+        let (tracer, (chunk, real)) =
+            (Tracer::new(Module::Text).overflowing(true), chat(&self.tokenizer, prompt, LEAST_TOKENS)?);
+        let turns =
+            |count| tracer.constant(turns((0..count).map(|position| vec![position]), &[(self.head_size, None)], THETA));
         let turns = [turns(chunk.ids.len()), turns(real)];
         let mut x = tracer.constant(Array::lookup(&self.tokens, chunk.ids.iter().map(|&id| id as usize))?);
         let mut taps = Vec::new();

@@ -3,7 +3,7 @@
 use super::blocks::GatedMlp;
 use crate::error::Result;
 use crate::ops::{Activation, Array, Heads, Linear, Norm, Op, Ops};
-use crate::plan::{Device, Tracer};
+use crate::plan::{Device, Module, Tracer};
 use crate::text::{Chunk, Prompt, Tokenizer, apply_weights, t5_chunks};
 use crate::weights::{Component, Params, Weight};
 
@@ -38,7 +38,7 @@ impl T5 {
 
     /// The prompt in chunks of `len` tokens, whose padding is not masked.
     pub fn encode(&self, device: &dyn Device, prompt: &Prompt, len: usize) -> Result<Array> {
-        let tracer = Tracer::new(true);
+        let tracer = Tracer::new(Module::Text).overflowing(true);
         let (embedded, bias) = (tracer.input(&[1, len, self.width]), tracer.constant(self.bias(len)?));
         let hidden =
             self.layers.iter().try_fold(embedded, |x, layer| layer.forward(&x, &bias))?.norm(&self.final_norm)?;

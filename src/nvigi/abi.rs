@@ -50,6 +50,9 @@ pub const SDK_MAGIC: u64 = 0xAB15;
 pub const PLUGIN_API: Version = Version([0, 0, 1]);
 
 pub const CORE_ID: PluginId = PluginId::new(0x42534BCF_590C_40A9_8083_653F978CCD1B, 1737479);
+pub const HWI_COMMON_ID: PluginId = PluginId::new(0x3126C2D9_FC19_4B27_B8DF_85BE10450A39, 1643660);
+#[cfg(feature = "cuda")]
+pub const HWI_CUDA_ID: PluginId = PluginId::new(0xF991D01A_8E38_43F9_9696_817E5CAE94DD, 16036855);
 pub const CPU_ID: PluginId = PluginId::new(0x25791679_588A_4B81_AB9C_167B408C28EE, 13111732);
 pub const CUDA_ID: PluginId = PluginId::new(0xCCCB584E_C6E3_443D_B2DD_4FFD220746C9, 14944800);
 pub const VULKAN_ID: PluginId = PluginId::new(0x09A11C3B_918B_4E7A_9EB5_54E6366BC06F, 524519);
@@ -131,9 +134,24 @@ pub struct Lora {
     pub strength: f32,
 }
 
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct DeviceFit {
+    pub name: [u8; 16],
+    pub peak_bytes: u64,
+    pub budget_bytes: u64,
+}
+
+/// A `char[256]`, which is too long to have a default.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Line(pub [[u8; 16]; 16]);
+
 pub type Context = InferenceExecutionContext;
 type OnContext = Option<unsafe extern "C" fn(*mut Context) -> Code>;
 type Signature = Option<extern "C" fn(Handle) -> *const InferenceDataDescriptorArray>;
+type CreateResource =
+    unsafe extern "C" fn(Handle, *const c_void, i32, *const c_void, i32, *const c_void, Handle) -> Handle;
 pub type LogCallback = unsafe extern "C" fn(u32, Text);
 pub type Logva = unsafe extern "C" fn(u32, i32, Text, i32, Text, i32, Text, Text, ...);
 
@@ -250,6 +268,48 @@ typed! {
     CudaParameters(0xFAB2BD3F_8A3E_41AB_88DE_D6CB2B65C554, 2) {
         r#impl: u32,
         device: i32,
+        context: Handle,
+        stream: Handle,
+        [2] malloc_report_callback: Option<unsafe extern "C" fn(u64, usize, Handle)>,
+        [2] malloc_report_user_context: Handle,
+        [2] free_report_callback: Option<unsafe extern "C" fn(u64, usize, Handle)>,
+        [2] free_report_user_context: Handle,
+        [2] malloc_callback: Option<unsafe extern "C" fn(*mut u64, usize, i32, u8, u8, Handle) -> i32>,
+        [2] malloc_user_context: Handle,
+        [2] free_callback: Option<unsafe extern "C" fn(u64, Handle) -> i32>,
+        [2] free_user_context: Handle,
+    }
+    VulkanParameters(0xAAA3C04F_96A5_4878_910E_3F3FAB4409E6, 2) {
+        physical_device: Handle,
+        device: Handle,
+        instance: Handle,
+        queue: Handle,
+        [2] queue_compute: Handle,
+        [2] queue_transfer: Handle,
+        [2] allocate_memory_callback: Option<unsafe extern "C" fn(Handle, u64, u32, *mut u64) -> i32>,
+        [2] free_memory_callback: Option<unsafe extern "C" fn(Handle, u64)>,
+        [2] user_contexts: [Handle; 2],
+    }
+    D3D12Parameters(0x957FF4D8_BF82_4FE4_B133_4C44764F2F77, 3) {
+        device: Handle,
+        queue: Handle,
+        [2] queue_compute: Handle,
+        [2] queue_copy: Handle,
+        [2] create_committed_resource_callback: Option<CreateResource>,
+        [2] destroy_resource_callback: Option<unsafe extern "C" fn(Handle, Handle)>,
+        [2] create_user_context: Handle,
+        [2] destroy_user_context: Handle,
+        [3] flags: u64,
+    }
+    IHWICommon(0x425CE80B_397A_4FA3_B5BC_C6D17EEB5A26, 1) {
+        set_mode: Option<extern "C" fn(u32) -> u32>,
+        get_mode: Option<unsafe extern "C" fn(*mut u32) -> u32>,
+    }
+    IHWICuda(0x68E08679_28C6_400C_B9E9_8E8FDBB6426B, 3) {
+        context_for_d3d12: Option<unsafe extern "C" fn(*const Base, *mut usize) -> u32>,
+        release_context: Option<unsafe extern "C" fn(usize) -> u32>,
+        [2] apply_scheduling_mode: Option<unsafe extern "C" fn(*mut Handle, usize) -> u32>,
+        [3] context_for_vulkan: Option<unsafe extern "C" fn(*const Base, *mut usize) -> u32>,
     }
     InterfaceInfo(0x1D599C9D_CDFC_4DB9_97A5_80F817211C1C, 1) {
         uid: Uid,
@@ -272,6 +332,7 @@ typed! {
     IFramework(0x0F688505_89E4_45FF_84E8_D08380592BD0, 1) {
         add_interface: Option<unsafe extern "C" fn(PluginId, *const Base, u32) -> u8>,
         get_interface: Option<unsafe extern "C" fn(PluginId, *const Uid, u32, Text) -> *const Base>,
+        release_interface: Option<unsafe extern "C" fn(PluginId, *const Uid) -> u8>,
     }
     ILog(0x8FFD0CA2_62A0_4F4A_8840_E27E3FF4F75F, 2) {
         logva: Option<Logva>,
@@ -309,5 +370,35 @@ typed! {
         mask: *const Base,
         control_image: *const Base,
         control_strength: f32 = 0.9,
+        circular: [u8; 2],
+    }
+    RushlightFrameParameters(0x3C7F52A1_94BE_4D06_8E2B_A15D7C40F983, 1) {
+        ticked: u8,
+        slice_microseconds: u32,
+        frame_microseconds: u32,
+    }
+    RushlightQueueParameters(0xB84D19E7_2A63_4C58_9F0D_6E37C1A5B204, 1) {
+        queue_family: i32 = -1,
+        lock_queue: Option<unsafe extern "C" fn(u8, Handle)>,
+        lock_queue_user_data: Handle,
+    }
+    RushlightTextureParameters(0x59E2A8C3_D017_4B7A_B346_08F9E21C7D5E, 1) {
+        utf8_output_folder: Text,
+        size: u32,
+        preset: u32,
+        format: u32,
+        circular: [u8; 2] = [1; 2],
+    }
+    RushlightFit(0xD1067B4F_8C25_49E3_A7D1_3B90F46E2C88, 1) {
+        mode: u32,
+        cfg_scale: f32 = 1.0,
+        devices: Text,
+        fits: u8,
+        stream_layers: u8,
+        vae_tile_size: u32,
+        backend: Line,
+        params_backend: Line,
+        num_devices: u32,
+        devices_used: [DeviceFit; 16],
     }
 }

@@ -28,6 +28,9 @@ const PARTS: &[(&str, SetPart)] = &[
     ("t5xxl", EngineBuilder::t5xxl),
     ("taesd", EngineBuilder::taesd),
     ("control_net", EngineBuilder::control_net),
+    ("baked", EngineBuilder::baked),
+    ("materials_model", EngineBuilder::materials_model),
+    ("normals_model", EngineBuilder::normals_model),
 ];
 
 #[derive(Default, Deserialize)]
@@ -100,6 +103,10 @@ impl Card {
 
     pub fn edits(&self) -> bool {
         self.json.capabilities.reference_image_editing
+    }
+
+    pub fn makes_textures(&self) -> bool {
+        self.name_under("materials_model").is_some()
     }
 
     fn main_key(&self) -> &'static str {

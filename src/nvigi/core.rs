@@ -4,16 +4,20 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Mutex;
 
-use super::abi::{Base, Code, PluginAndSystemInformation, PluginId, Preferences, SDK_MAGIC, Text, Uid};
+use super::abi::{
+    Base, Code, HWI_COMMON_ID, IHWICommon, PluginAndSystemInformation, PluginId, Preferences, SDK_MAGIC, Text, Uid,
+};
 use super::chain::{self, Typed};
 use super::log::{self, Sink};
 use super::plugins::{PLUGINS, Plugin};
 use super::system::Information;
-use super::{Failure, Outcome, guard, invalid, lock, out_of_order};
+use super::{Failure, Outcome, guard, invalid, lock, out_of_order, scheduling};
 
 struct Core {
     /// Each load that has not been undone: the plugin, and the interface's type.
     loads: Vec<(&'static Plugin, Uid)>,
+    /// The same for `IHWICommon`.
+    common_loads: usize,
     _information: Option<Information>,
 }
 
@@ -49,7 +53,7 @@ unsafe extern "C" fn init(chain: *const Base, out: *mut *const PluginAndSystemIn
         tracing::info!("rushlight {} is the NVIGI core", env!("CARGO_PKG_VERSION"));
         let information = (!out.is_null()).then(Information::gather);
         information.iter().for_each(|information| *out = information.abi.as_base().cast());
-        *lock(&CORE) = Some(Core { loads: Vec::new(), _information: information });
+        *lock(&CORE) = Some(Core { loads: Vec::new(), common_loads: 0, _information: information });
         Ok(Code::Ok)
     });
     if code != Code::Ok {
@@ -61,7 +65,8 @@ unsafe extern "C" fn init(chain: *const Base, out: *mut *const PluginAndSystemIn
 #[unsafe(export_name = "nvigiShutdown")]
 extern "C" fn shut_down() -> Code {
     let code = guard("nvigiShutdown", || {
-        let left = with_core(|core| core.loads.len())?;
+        let left = with_core(|core| core.loads.len() + core.common_loads)?;
+        scheduling::reset();
         PLUGINS.iter().try_for_each(Plugin::stop)?;
         *lock(&CORE) = None;
         if left == 0 { Ok(Code::Ok) } else { Err(out_of_order(format!("{left} interfaces were still loaded"))) }
@@ -80,6 +85,12 @@ unsafe extern "C" fn load_interface(id: PluginId, kind: *const Uid, _: u32, out:
         *out = std::ptr::null();
         with_core(|_| ())?;
         let missing = |what| Failure(Code::MissingInterface, format!("rushlight's core has no such {what}"));
+        if id.id == HWI_COMMON_ID.id {
+            *out = Some(scheduling::COMMON.as_base())
+                .filter(|_| *kind == IHWICommon::UID)
+                .ok_or_else(|| missing("interface"))?;
+            return with_core(|core| core.common_loads += 1).map(|()| Code::Ok);
+        }
         let plugin = PLUGINS.iter().find(|plugin| plugin.id.id == id.id).ok_or_else(|| missing("plugin"))?;
         let interface = plugin.interfaces().into_iter().find(|interface| interface.kind == *kind);
         let interface = interface.ok_or_else(|| missing("interface"))?;
@@ -95,6 +106,10 @@ extern "C" fn unload_interface(id: PluginId, address: *const Base) -> Code {
     guard("nvigiUnloadInterface", || {
         if address.is_null() {
             return Err(Failure(Code::MissingInterface, "the interface is null".into()));
+        }
+        if id.id == HWI_COMMON_ID.id && address == scheduling::COMMON.as_base() {
+            let fewer = with_core(|core| core.common_loads.checked_sub(1).map(|loads| core.common_loads = loads));
+            return fewer.ok().flatten().map(|()| Code::Ok).ok_or_else(|| invalid("IHWICommon is not loaded"));
         }
         let unload = |core: &mut Core| {
             let place = core.loads.iter().position(|(plugin, kind)| {

@@ -1,7 +1,7 @@
 //! An instance, and the functions through which a host reaches it.
 
 use std::ffi::CStr;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use super::abi::{
     self, Code, Context, Handle, IPolledInferenceInterface, InferenceDataDescriptor, InferenceDataDescriptorArray,
@@ -9,12 +9,15 @@ use super::abi::{
 };
 use super::cards::Card;
 use super::chain::Typed;
+use super::creation::Settings;
 use super::delivery::Host;
 use super::evaluation::Evaluation;
+use super::lending::Loan;
 use super::plugins::{Plugin, instance_at};
+use super::scheduling::Scheduler;
 use super::work::Work;
 use super::{Outcome, guard, invalid};
-use crate::{Engine, Task};
+use crate::{Engine, FrameBudget, Task};
 
 /// `abi` comes first, so that its address is the instance's.
 #[repr(C)]
@@ -25,10 +28,22 @@ pub struct Instance {
     pub engine: Engine,
     pub card: Card,
     pub size: (u32, u32),
+    /// The host's own `backend`.
+    pub backend: String,
+    /// That of the job that is running, or that ran last.
+    pub budget: Arc<Mutex<FrameBudget>>,
+    pub scheduler: Scheduler,
+    /// After the engine, which has to go first.
+    loan: Loan,
 }
 
 impl Instance {
-    pub fn new(plugin: &'static Plugin, engine: Engine, card: Card, size: (u32, u32)) -> Arc<Self> {
+    pub fn new(
+        plugin: &'static Plugin,
+        engine: Engine,
+        Settings { card, size, backend, .. }: Settings,
+        loan: Loan,
+    ) -> Arc<Self> {
         Arc::new_cyclic(|own: &std::sync::Weak<Self>| {
             let abi = InferenceInstance {
                 data: own.as_ptr().cast_mut().cast(),
@@ -40,7 +55,18 @@ impl Instance {
                 cancel_async_evaluation: Some(cancel_async_evaluation),
                 ..Default::default()
             };
-            Self { abi, plugin, evaluation: Arc::default(), engine, card, size }
+            Self {
+                abi,
+                plugin,
+                evaluation: Arc::default(),
+                scheduler: Scheduler::of(&engine),
+                engine,
+                card,
+                size,
+                backend,
+                budget: Arc::default(),
+                loan,
+            }
         })
     }
 }
@@ -77,7 +103,11 @@ extern "C" fn get_signature<const OUTPUT: bool>(data: Handle) -> *const Inferenc
         })
     });
     let Ok(instance) = instance_at(data.cast()) else { return std::ptr::null() };
-    &SIGNATURES[if OUTPUT { 1 + usize::from(instance.engine.model().task == Task::Materials) } else { 0 }]
+    &SIGNATURES[if OUTPUT {
+        1 + usize::from(instance.engine.model().task == Task::Materials || instance.card.makes_textures())
+    } else {
+        0
+    }]
 }
 
 /// [`guard`] for a call that takes a context.
@@ -98,7 +128,11 @@ unsafe extern "C" fn evaluate(context: *mut Context) -> Code {
             if !host.calls_back() {
                 return Err(invalid("the context has no callback"));
             }
-            instance.evaluation.run(Work::read(instance, context)?, host)
+            let work = Work::read(instance, context)?;
+            if work.is_ticked {
+                return Err(invalid("evaluate blocks, so nothing would tick it: use evaluateAsync"));
+            }
+            instance.evaluation.run(work, host)
         })
     }
 }
@@ -107,6 +141,11 @@ unsafe extern "C" fn evaluate_async(context: *mut Context) -> Code {
     // SAFETY: the context is the host's.
     unsafe {
         on_context("evaluateAsync", context, |instance, host| {
+            if instance.loan.shares_queue {
+                return Err(invalid(
+                    "the instance shares the host's only queue: give it a queueCompute or a lockQueue",
+                ));
+            }
             instance.evaluation.spawn(Work::read(instance, context)?, host)
         })
     }

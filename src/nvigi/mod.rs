@@ -8,13 +8,20 @@ mod cards;
 mod chain;
 mod core;
 mod creation;
+#[cfg(all(feature = "wgpu", windows))]
+mod d3d12;
 mod delivery;
 mod evaluation;
+mod extras;
 mod instance;
+mod lending;
 mod log;
 mod plugin;
 mod plugins;
+mod scheduling;
 mod system;
+#[cfg(all(feature = "wgpu", not(target_vendor = "apple")))]
+mod vulkan;
 mod work;
 
 use std::fmt::Display;
@@ -41,7 +48,7 @@ fn out_of_order(why: impl Display) -> Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let code = match error {
-            Error::OutOfMemory { .. } => Code::InsufficientResources,
+            Error::OutOfMemory { .. } | Error::DoesNotFit(_) => Code::InsufficientResources,
             Error::Device(_) | Error::NotFinite { .. } => Code::InvalidState,
             Error::OldDriver(_) => Code::DriverOutOfDate,
             Error::Worker(_) => Code::Exception,

@@ -7,8 +7,9 @@ use super::abi::{Base, CORE_ID, Code, Counted, IFramework, ILog, InterfaceInfo, 
 use super::chain::{self, Typed};
 use super::log::{self, Sink};
 use super::plugins::{PLUGINS, Plugin};
+use super::scheduling::FRAMEWORK;
 use super::system::version;
-use super::{guard, invalid, out_of_order};
+use super::{guard, invalid, lock, out_of_order};
 
 /// The plugin that this file's name says it is, or else the CPU's.
 fn own() -> &'static Plugin {
@@ -61,6 +62,7 @@ unsafe extern "C" fn register(framework: *const Base) -> Code {
         let (get, add) = framework.get_interface.zip(framework.add_interface).ok_or_else(|| invalid("no framework"))?;
         let log = chain::cast::<ILog>(get(CORE_ID, &ILog::UID, 1, std::ptr::null()));
         log::send_to(log.and_then(|log| log.logva).map(Sink::Core));
+        *lock(&FRAMEWORK) = Some(framework);
         let plugin = own();
         plugin.start()?;
         let added = plugin.interfaces().into_iter().all(|interface| add(plugin.id, interface, 0) != 0);
@@ -70,6 +72,7 @@ unsafe extern "C" fn register(framework: *const Base) -> Code {
 
 extern "C" fn deregister() -> Code {
     let code = guard("nvigiPluginDeregister", || own().stop().map(|()| Code::Ok));
+    *lock(&FRAMEWORK) = None;
     log::send_to(None);
     code
 }

@@ -1,21 +1,26 @@
 //! From an execution context to requests, and from those to pictures.
 
 use std::ffi::CStr;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use image::{DynamicImage, RgbImage, RgbaImage};
 
 use super::abi::{
-    self, Base, Context, CpuData, InferenceDataImage, InferenceDataSlot, InferenceDataText, RushlightRuntimeParameters,
-    SDRuntimeParameters,
+    self, Base, Context, CpuData, InferenceDataImage, InferenceDataSlot, InferenceDataText, RushlightFrameParameters,
+    RushlightRuntimeParameters, RushlightTextureParameters, SDRuntimeParameters,
 };
 use super::chain::{self, Typed};
 use super::creation::count;
 use super::delivery::{Shown, slot, slots};
 use super::instance::Instance;
-use super::{Outcome, invalid};
+use super::{Outcome, invalid, lock};
 use crate::picture::MAX_SIDE;
-use crate::{Engine, Error, Job, MaterialRequest, Progress, Request, Sampler, Scheduler, Stage, Task};
+use crate::{
+    Engine, Error, FrameBudget, Job, MapFormat, MaterialRequest, Preset, Progress, Request, Sampler, Scheduler, Stage,
+    Task, TextureRequest,
+};
 
 /// How often a running job is checked for news and for a cancel.
 const GLANCE: Duration = Duration::from_millis(4);
@@ -73,11 +78,16 @@ pub struct Work {
     wanted: Wanted,
     seed: u64,
     extras: RushlightRuntimeParameters,
+    pub is_ticked: bool,
+    /// Its frame budget, and where the instance's ticks look for that.
+    budget: (FrameBudget, Arc<Mutex<FrameBudget>>),
 }
 
 enum Wanted {
     Picture(Box<Request>),
     Materials(MaterialRequest),
+    /// With the folder to write in, if any.
+    Texture(Box<Request>, RushlightTextureParameters, Option<(PathBuf, Preset, MapFormat)>),
 }
 
 /// `None` for `eDefault`.
@@ -130,6 +140,11 @@ fn with<T>(request: Request, value: Option<T>, set: fn(Request, T) -> Request) -
     value.into_iter().fold(request, set)
 }
 
+fn textured(request: Request, texture: &RushlightTextureParameters) -> TextureRequest {
+    let request = TextureRequest::new(request).circular(texture.circular[0] != 0, texture.circular[1] != 0);
+    if texture.size > 0 { request.size(texture.size) } else { request }
+}
+
 impl Work {
     pub unsafe fn read(instance: &Instance, context: *const Context) -> Outcome<Self> {
         // SAFETY: the context is the host's, with all that it points to.
@@ -145,6 +160,10 @@ impl Work {
             let (engine, (width, height), batch) =
                 (&instance.engine, instance.size, count("batchCount", sd.batch_count)?);
 
+            let texture = chain::find::<RushlightTextureParameters>(parameters);
+            if texture.is_some() && !instance.card.makes_textures() {
+                return Err(invalid("a texture needs a card with a materials_model"));
+            }
             let mut request = Request::new(prompt).steps(count("steps", sd.steps)?);
             Request::new("").batch(batch).validate()?;
             request = with(request, numbered("SDSampleMethod", &SAMPLERS, sd.sample_method)?, Request::sampler);
@@ -158,38 +177,88 @@ impl Work {
                     return Err(invalid("a Marigold model takes no previews, LoRAs, mask or control picture"));
                 }
                 let input = input.ok_or_else(|| invalid("a Marigold model needs an input image"))?;
-                let request = MaterialRequest::new(input).processing_size(width, height).steps(sd.steps as u32);
+                let request = MaterialRequest::new(input)
+                    .processing_size(width, height)
+                    .steps(sd.steps as u32)
+                    .circular(extras.circular[0] != 0, extras.circular[1] != 0);
                 request.validate()?;
                 Wanted::Materials(request)
             } else {
                 request = match input {
                     Some(input) if engine.model().task == Task::Editing => request.image(input),
                     Some(input) => request.image(input).strength(sd.strength),
+                    None if texture.is_some_and(|texture| texture.size > 0) => request,
                     None => request.size(width, height),
                 };
                 request = with(request, text(inputs, abi::NEGATIVE_PROMPT)?, Request::negative_prompt);
                 request = with(request, (sd.clip_skip > 1).then_some(sd.clip_skip as u32), Request::clip_skip);
                 request = extended(request.guidance(sd.cfg_scale), instance, &extras)?;
                 engine.check(&request)?;
-                Wanted::Picture(Box::new(request))
+                match texture {
+                    Some(_) if batch > 1 => return Err(invalid("a texture is one picture, so batchCount must be 1")),
+                    Some(texture) => {
+                        let presets = [Preset::Gltf, Preset::Unreal, Preset::Unity, Preset::Godot];
+                        let preset = numbered("RushlightPreset", &presets, texture.preset as i32)?.unwrap_or_default();
+                        let formats = [MapFormat::Png, MapFormat::Ktx2, MapFormat::Dds];
+                        let format = numbered("RushlightFormat", &formats, texture.format as i32)?.unwrap_or_default();
+                        let folder = chain::text("utf8OutputFolder", texture.utf8_output_folder)?;
+                        textured(request.clone(), &texture).validate()?;
+                        Wanted::Texture(
+                            Box::new(request),
+                            texture,
+                            folder.map(|folder| (folder.into(), preset, format)),
+                        )
+                    }
+                    None => Wanted::Picture(Box::new(request)),
+                }
             };
             let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
             let seed = if sd.seed == -1 { now() } else { sd.seed as u64 };
             tracing::debug!("a batch of {batch} starts from the seed {seed}");
-            Ok(Self { count: batch, engine: engine.clone(), wanted, seed, extras })
+            let frame = chain::find::<RushlightFrameParameters>(parameters).unwrap_or_default();
+            let budget = match [frame.slice_microseconds, frame.frame_microseconds]
+                .map(|time| Duration::from_micros(time.into()))
+            {
+                _ if frame.ticked != 0 => FrameBudget::ticked(),
+                [Duration::ZERO, _] => FrameBudget::unlimited(),
+                [slice, frame] => FrameBudget::share(slice, frame),
+            };
+            instance.scheduler.apply(engine);
+            let (engine, is_ticked) = (engine.paced(budget.clone()), frame.ticked != 0);
+            Ok(Self {
+                count: batch,
+                engine,
+                wanted,
+                seed,
+                extras,
+                is_ticked,
+                budget: (budget, instance.budget.clone()),
+            })
         }
     }
 
     /// The outputs of picture `index`, in the order of [`abi::OUTPUTS`].
     pub fn make(&self, index: u32, cancelled: &dyn Fn() -> bool) -> crate::Result<Vec<DynamicImage>> {
         let seed = self.seed.wrapping_add(index.into());
+        let grey = |map| DynamicImage::ImageLuma8(map).into_rgb8().into();
+        *lock(&self.budget.1) = self.budget.0.clone();
         match &self.wanted {
+            Wanted::Texture(request, texture, files) => {
+                let material = self.follow(
+                    self.engine.spawn_texture(textured(request.clone().seed(seed), texture)),
+                    index,
+                    cancelled,
+                )?;
+                files
+                    .iter()
+                    .try_for_each(|(folder, preset, format)| material.save(folder, *preset, *format).map(drop))?;
+                Ok(vec![material.albedo.into(), grey(material.roughness), grey(material.metallic)])
+            }
             Wanted::Picture(request) => {
                 Ok(self.follow(self.engine.spawn(request.clone().seed(seed)), index, cancelled)?.into_images())
             }
             Wanted::Materials(request) => {
                 let maps = self.follow(self.engine.spawn_materials(request.clone().seed(seed)), index, cancelled)?;
-                let grey = |map| DynamicImage::ImageLuma8(map).into_rgb8().into();
                 Ok(vec![maps.albedo, grey(maps.roughness), grey(maps.metallic)])
             }
         }
@@ -237,6 +306,9 @@ unsafe fn extended(mut request: Request, instance: &Instance, extras: &Rushlight
             request = request.control_image(control).control_strength(extras.control_strength);
         }
         request = with(request, picture("the mask", extras.mask)?, Request::mask);
-        Ok(request.literal(extras.literal_prompts != 0).previews(extras.previews != 0))
+        Ok(request
+            .literal(extras.literal_prompts != 0)
+            .previews(extras.previews != 0)
+            .circular(extras.circular[0] != 0, extras.circular[1] != 0))
     }
 }

@@ -28,6 +28,7 @@ impl Array {
     /// Some rows of a table, as `[1, rows, width]`. Tables stay on the host, since a request reads few rows of one.
     pub fn lookup(table: &Weight, rows: impl IntoIterator<Item = usize>) -> Result<Self> {
         let data = rows.into_iter().map(|row| table.rows(row..row + 1)?.to_vec()).collect::<Result<Vec<_>>>()?;
+        table.release();
         Ok(Self::new(&[1, data.len(), table.columns()], data.concat()))
     }
 
@@ -93,12 +94,15 @@ impl Array {
         self
     }
 
-    /// A rectangle of a single picture. `corner` and `size` give the row first.
+    /// A rectangle of each picture, which wraps around at the edges. `corner` and `size` give the row first.
     pub fn crop(&self, corner: [usize; 2], size: [usize; 2]) -> Self {
-        let channels = self.width();
-        let lines = self.data.chunks(self.dims[2] * channels).skip(corner[0]).take(size[0]);
-        let data = lines.flat_map(|line| &line[corner[1] * channels..][..size[1] * channels]).copied().collect();
-        Self::new(&[1, size[0], size[1], channels], data)
+        let [batch, height, width, channels] = [0, 1, 2, 3].map(|axis| self.dims[axis]);
+        let mut data = Vec::new();
+        for (picture, y) in (0..batch * size[0]).map(|line| (line / size[0], (corner[0] + line % size[0]) % height)) {
+            let line = &self.data[(picture * height + y) * width * channels..][..width * channels];
+            data.extend(line.iter().cycle().skip(corner[1] * channels).take(size[1] * channels));
+        }
+        Self::new(&[batch, size[0], size[1], channels], data)
     }
 
     pub fn is_finite(&self) -> bool {

@@ -45,6 +45,8 @@ pub(crate) struct Conv {
     pub lead: usize,
     /// Doubles the input's size, by repeating pixels, before convolving.
     pub upsample: bool,
+    /// Down and across: pads with the far edge, and not with zeros.
+    pub wraps: [bool; 2],
 }
 
 impl Conv {
@@ -60,6 +62,7 @@ impl Conv {
             stride: 1,
             lead: 1,
             upsample: false,
+            wraps: [false; 2],
         })
     }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::layers::{Conv, GroupNorm, Linear, Norm};
 use crate::error::{Error, Result};
+use crate::weights::Weight;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Activation {
@@ -15,6 +16,14 @@ pub(crate) enum Activation {
     /// The approximation by a hyperbolic tangent.
     GeluTanh,
     Relu,
+}
+
+impl Activation {
+    /// What the cards' kernels call it.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn number(activation: Option<Self>) -> usize {
+        activation.map_or(0, |activation| 1 + activation as usize)
+    }
 }
 
 /// What is done to a result `y` before it is stored: `addend + gate · activation(y)`.
@@ -173,6 +182,32 @@ impl<T> Op<T> {
             Self::Concat { first, second, axis } => Op::Concat { first: f(first), second: f(second), axis: *axis },
             Self::Narrow { x, range } => Op::Narrow { x: f(x), range: range.clone() },
         }
+    }
+
+    /// The weight that it multiplies by.
+    pub fn matrix(&self) -> Option<&Weight> {
+        match self {
+            Self::Linear { layer: Linear { weight, .. }, .. } | Self::Conv { layer: Conv { weight, .. }, .. } => {
+                Some(weight)
+            }
+            _ => None,
+        }
+    }
+
+    /// A norm's weight, and any bias.
+    pub fn vectors(&self) -> [Option<&Weight>; 2] {
+        match self {
+            Self::Linear { layer: Linear { bias, .. }, .. } | Self::Conv { layer: Conv { bias, .. }, .. } => {
+                [None, bias.as_ref()]
+            }
+            Self::GroupNorm { layer, .. } => [Some(&layer.weight), Some(&layer.bias)],
+            Self::Norm { layer, .. } => [layer.weight.as_ref(), layer.bias.as_ref()],
+            _ => [None, None],
+        }
+    }
+
+    pub fn weights(&self) -> Vec<&Weight> {
+        self.matrix().into_iter().chain(self.vectors().into_iter().flatten()).collect()
     }
 
     /// The operands, the main one first.

@@ -93,7 +93,13 @@ fn conv(x: &Tensor, layer: &Conv) -> Result<Tensor> {
     if layer.upsample {
         x = x.upsample_nearest2d(2 * x.dim(2)?, 2 * x.dim(3)?)?;
     }
-    let padded = x.pad_with_zeros(2, layer.lead, 1)?.pad_with_zeros(3, layer.lead, 1)?;
+    let pad = |x: Tensor, (axis, wraps): (usize, bool)| match wraps {
+        true => {
+            Tensor::cat(&[&x, &x, &x], axis)?.narrow(axis, x.dim(axis)? - layer.lead, layer.lead + x.dim(axis)? + 1)
+        }
+        false => x.pad_with_zeros(axis, layer.lead, 1),
+    };
+    let padded = [2, 3].into_iter().zip(layer.wraps).try_fold(x.clone(), pad)?.contiguous()?;
     channels_last(&padded.conv2d(&like(&layer.weight, &x)?, 0, layer.stride, 1, 1)?)
 }
 

@@ -6,7 +6,7 @@ mod write;
 
 pub use read::{open, parameters};
 pub use resize::crop_and_resize;
-pub(crate) use resize::to_srgb;
+pub(crate) use resize::{resize_wrapping, to_linear, to_srgb, wrapped};
 pub use write::{check_writable, save};
 
 /// The longest side of any picture, read or made.

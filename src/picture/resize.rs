@@ -1,9 +1,41 @@
-//! Fitting a picture to a size, as stable-diffusion.cpp's command line does.
+//! Fitting a picture to a size.
 
-use image::{DynamicImage, GenericImageView, Rgba, RgbaImage};
+use image::imageops::{self, FilterType};
+use image::{DynamicImage, GenericImageView, ImageBuffer, Pixel, Rgba, RgbaImage};
+
+type Buffer<P> = ImageBuffer<P, Vec<<P as Pixel>::Subpixel>>;
+
+/// A picture within margins, across and down, that repeat it as tiling would.
+pub(crate) fn wrapped<P: Pixel>(picture: &Buffer<P>, [across, down]: [u32; 2]) -> Buffer<P> {
+    let (width, height) = picture.dimensions();
+    let at = |x: u32, y: u32| picture[((x + width - across % width) % width, (y + height - down % height) % height)];
+    ImageBuffer::from_fn(width + 2 * across, height + 2 * down, at)
+}
+
+/// Resizes a picture so that it still tiles the ways that it `wraps`, down and across.
+pub(crate) fn resize_wrapping<P: Pixel + 'static>(
+    picture: &Buffer<P>,
+    (width, height): (u32, u32),
+    wraps: [bool; 2],
+    filter: FilterType,
+) -> Buffer<P> {
+    // A margin that covers the filter, and is a whole number of pixels both before and after.
+    let margin = |from: u32, to: u32, wraps: bool| {
+        let least = (3 * from.div_ceil(to)).min(from);
+        let margin = (least..=from)
+            .find(|&margin| u64::from(margin) * u64::from(to) % u64::from(from) == 0)
+            .filter(|_| wraps && from != to)
+            .unwrap_or(0);
+        (margin, (u64::from(margin) * u64::from(to) / u64::from(from)) as u32)
+    };
+    let (across, down) = (margin(picture.width(), width, wraps[1]), margin(picture.height(), height, wraps[0]));
+    let resized =
+        imageops::resize(&wrapped(picture, [across.0, down.0]), width + 2 * across.1, height + 2 * down.1, filter);
+    imageops::crop_imm(&resized, across.1, down.1, width, height).to_image()
+}
 
 /// Crops the centre of a picture to the aspect of `width` by `height`, and resizes it by averaging
-/// areas in linear light. The result is 8-bit RGB, or RGBA if the picture has alpha.
+/// areas in linear light, as stable-diffusion.cpp's command line does. The result is 8-bit RGB, or RGBA if the picture has alpha.
 pub fn crop_and_resize(image: &DynamicImage, width: u32, height: u32) -> DynamicImage {
     let (aspect, (from_width, from_height)) = (width as f32 / height as f32, image.dimensions());
     let crop = |length: u32, wanted: f32| match (wanted as u32).min(length) {
@@ -38,7 +70,7 @@ fn footprints((first, length): (u32, u32), count: u32) -> Vec<Vec<(u32, f32)>> {
     (0..count).map(footprint).collect()
 }
 
-fn to_linear(level: u8) -> f32 {
+pub(crate) fn to_linear(level: u8) -> f32 {
     let level = f32::from(level) / 255.0;
     if level <= 0.04045 { level / 12.92 } else { ((level + 0.055) / 1.055).powf(2.4) }
 }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use super::Request;
+use super::{Hires, Request};
 use crate::error::{Error, Result};
 use crate::picture::MAX_SIDE;
 use crate::sampling::Extra;
@@ -41,6 +41,17 @@ impl Request {
             ));
         }
         self.loras()?;
+        self.hires.iter().try_for_each(Hires::validate)?;
+        if self.hires.is_some() && self.mask.is_some() {
+            return Err(Error::setting("hires", "a second pass would change what the mask keeps"));
+        }
+        let crowded = self.batch.is_some_and(|count| count > 1) || self.mask.is_some() || self.hires.is_some();
+        if self.target.is_some() && (crowded || (self.surface.is_some() && self.image.is_some())) {
+            return Err(Error::setting(
+                "texture",
+                "it takes one picture, from one source, with no mask and no second pass",
+            ));
+        }
         let counts = [
             ("width", self.width, MAX_SIDE),
             ("height", self.height, MAX_SIDE),

@@ -2,6 +2,8 @@
 
 mod autoencode;
 mod denoise;
+mod estimate;
+mod hires;
 mod inputs;
 mod limits;
 mod materials;
@@ -10,19 +12,23 @@ mod pixels;
 mod prompts;
 mod request;
 mod settings;
+mod survey;
 #[cfg(test)]
 mod tests;
+mod texture;
 mod tiling;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(crate) use self::estimate::Maps;
+pub use self::hires::Hires;
 pub(crate) use self::limits::in_range;
-pub(crate) use self::materials::Maps;
 pub use self::materials::MaterialRequest;
 pub(crate) use self::prompts::PromptCache;
-pub use self::request::Request;
+pub use self::request::{Mode, Request};
 pub use self::settings::Settings;
+pub use self::texture::TextureRequest;
 pub use self::tiling::Tiling;
 use crate::error::Result;
 use crate::models::{Coder, Condition, Defaults, Model};
@@ -41,8 +47,6 @@ pub(crate) struct Pipeline<'a> {
     pub tiling: Option<&'a Tiling>,
     pub prompts: &'a PromptCache,
     pub inversions: Option<&'a Library>,
-    /// Called when the text encoders' work is done.
-    pub text_done: &'a dyn Fn(),
     pub device: &'a dyn Device,
     pub monitor: &'a Monitor,
     /// The time of each stage that has run.
@@ -56,7 +60,10 @@ impl Pipeline<'_> {
         let started = Instant::now();
         let result = work(self)?;
         tracing::debug!("{stage} took {:.2} s", started.elapsed().as_secs_f64());
-        self.times.push((stage, started.elapsed()));
+        match self.times.iter_mut().find(|earlier| earlier.0 == stage) {
+            Some(earlier) => earlier.1 += started.elapsed(),
+            None => self.times.push((stage, started.elapsed())),
+        }
         Ok(result)
     }
 
@@ -67,9 +74,7 @@ impl Pipeline<'_> {
                     .get_or(prompt, || (this.model.text)(this.device, prompt))
                     .inspect(|_| this.monitor.advance(1))
             };
-            let conditions = prompts.iter().map(encode).collect();
-            (this.text_done)();
-            conditions
+            prompts.iter().map(encode).collect()
         })
     }
 }

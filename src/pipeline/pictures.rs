@@ -2,32 +2,73 @@
 
 use image::DynamicImage;
 
-use super::autoencode::Autoencoder;
+use super::autoencode::{Autoencoder, Source};
 use super::denoise::{self, Start};
 use super::inputs::Inputs;
+use super::survey::Outline;
 use super::{Pipeline, Request, Settings, pixels};
 use crate::error::Result;
 use crate::models::{Condition, Guides};
 use crate::ops::Array;
+use crate::plan::Workload;
 use crate::progress::Stage;
 use crate::sampling::{narrowed, widened};
 
 impl Pipeline<'_> {
+    /// All that [`Pipeline::generate`] would run. Of two passes, it is the larger.
+    pub fn survey(&self, request: &Request) -> Result<Workload> {
+        let settings = Settings::checked(request, self.defaults)?;
+        match request.hires {
+            Some(hires) => self.survey(&hires.pass(request, &settings, self.defaults, (0, None))?),
+            None => self.survey_pass(request, &settings, &Inputs::new(request, &settings, self.defaults)),
+        }
+    }
+
+    fn survey_pass(&self, request: &Request, settings: &Settings, inputs: &Inputs) -> Result<Workload> {
+        let sources = inputs.sources(self.defaults);
+        self.workload(Outline {
+            prompts: &settings.prompts(self.inversions)?,
+            guides: &self.guides(inputs, settings, self.blank_latents(&sources))?.1,
+            sources: &sources,
+            previews: request.previews,
+            result_bytes: 4 * settings.width as usize * settings.height as usize * settings.batch as usize,
+            on_surface: request.surface.is_some() || request.target.is_some(),
+        })
+    }
+
+    /// There are no pictures if the request has a surface to draw on.
     pub fn generate(&mut self, request: &Request) -> Result<(Vec<DynamicImage>, Settings)> {
         let mut settings = Settings::resolve(request, self.defaults)?;
-        let inputs = Inputs::new(request, &settings, self.defaults);
-        if let Some(unchanged) = inputs.unchanged().filter(|_| settings.strength == Some(0.0)) {
-            return Ok((vec![unchanged; settings.batch as usize], settings));
+        let Some(hires) = request.hires else { return Ok((self.pass(request, &mut settings)?, settings)) };
+        // Settled now, so that the second pass is never refused after the first.
+        self.device.expect(self.survey(request)?)?;
+        let (mut images, plain) = (Vec::new(), Request { target: None, ..request.clone() });
+        for (index, image) in (0..).zip(self.pass(&plain, &mut settings)?) {
+            let second = hires.pass(request, &settings, self.defaults, (index, Some(&image)))?;
+            let mut own = Settings::checked(&second, self.defaults)?;
+            images.extend(self.pass(&second, &mut own)?);
+            settings.vae_tiled |= own.vae_tiled;
+            settings.hires = Some(Box::new(own));
+        }
+        Ok((images, settings))
+    }
+
+    fn pass(&mut self, request: &Request, settings: &mut Settings) -> Result<Vec<DynamicImage>> {
+        let inputs = Inputs::new(request, settings, self.defaults);
+        if let Some(unchanged) =
+            inputs.unchanged().filter(|_| settings.strength == Some(0.0) && request.target.is_none())
+        {
+            return Ok(vec![unchanged; settings.batch as usize]);
         }
         // Settled now, so that a request never runs out of memory after its last step.
-        let size = settings.latent_size(self.defaults);
-        let decoder = Autoencoder::decoder(self, self.coder, size)?;
-        settings.vae_tiled = decoder.tiles() > 1;
-        let taesd = self.model.codec.taesd.as_ref().filter(|_| request.previews);
-        let preview = taesd.map(|taesd| Autoencoder::decoder(self, taesd, size)).transpose()?;
-
+        self.device.expect(self.survey_pass(request, settings, &inputs)?)?;
+        let (size, wraps) = (settings.latent_size(self.defaults), request.wraps);
         let conditions = self.encode_text(&settings.prompts(self.inversions)?)?;
-        let (start, guides) = self.encode_pictures(&inputs, &settings)?;
+        let (encoded, tiled) =
+            self.encode(&inputs.sources(self.defaults), wraps, |moments| denoise::sample_posterior(moments, settings))?;
+        let (start, guides) = self.guides(&inputs, settings, encoded)?;
+        let taesd = self.model.codec.taesd.as_ref().filter(|_| request.previews);
+        let mut preview = taesd.map(|taesd| Autoencoder::decoder(self, taesd, size, wraps));
         let latents = self.stage(Stage::Sampling, settings.steps_run() * settings.batch as usize, |this| {
             // Prompts of one length go through the denoiser as a batch, which reads its weights once.
             let conditions: Vec<&Condition> = conditions.iter().map(|condition| &**condition).collect();
@@ -42,36 +83,38 @@ impl Pipeline<'_> {
                 }
                 Ok(predictions)
             };
-            let mut preview = preview.map(|preview| preview.start(&|| ())).transpose()?;
             let show = &mut |estimate: &[f64]| {
-                preview.iter_mut().try_for_each(|decode| {
-                    this.monitor.show(pixels::to_image(&decode(&Array::from_planes(&narrowed(estimate, 1.0), size))?));
-                    Ok(())
+                let latent = || Array::from_planes(&narrowed(estimate, 1.0), size);
+                preview.iter_mut().try_for_each(|decoder| match &request.target {
+                    Some(surface) => decoder.draw(&latent(), surface, &|| ()),
+                    None => {
+                        decoder.decode(&latent(), &|| ()).map(|pixels| this.monitor.show(pixels::to_image(&pixels)))
+                    }
                 })
             };
-            denoise::batch(&settings, &start, network, show, &|| this.monitor.advance(1))
+            denoise::batch(settings, &start, network, show, &|| this.monitor.advance(1))
         })?;
+        drop(preview);
+        let mut decoder = Autoencoder::decoder(self, self.coder, size, wraps);
         let images = self.stage(Stage::Decoding, decoder.tiles() * latents.len(), |this| {
-            let advance = || this.monitor.advance(1);
-            let mut decode = decoder.start(&advance)?;
-            latents
-                .iter()
-                .map(|latent| Ok(inputs.finish(pixels::to_image(&decode(&Array::from_planes(latent, size))?))))
-                .collect()
+            let (advance, mut images) = (|| this.monitor.advance(1), Vec::new());
+            for latent in latents.iter().map(|latent| Array::from_planes(latent, size)) {
+                match &request.target {
+                    Some(surface) => decoder.draw(&latent, surface, &advance)?,
+                    None => images.push(inputs.finish(pixels::to_image(&decoder.decode(&latent, &advance)?))),
+                }
+            }
+            Ok(images)
         })?;
-        Ok((images, settings))
+        settings.vae_tiled = tiled || decoder.tiles() > 1;
+        Ok(images)
     }
 
-    fn encode_pictures(&mut self, inputs: &Inputs, settings: &Settings) -> Result<(Start, Guides)> {
+    /// `latents` are those of [`Inputs::sources`].
+    fn guides(&self, inputs: &Inputs, settings: &Settings, mut latents: Vec<Array>) -> Result<(Start, Guides)> {
         let (size, channels) = (settings.latent_size(self.defaults), self.defaults.channels);
-        let mask = inputs.latent_mask(self.defaults.scale, size);
-        let masked = if self.defaults.inpaints { inputs.masked()? } else { None };
-        let mut pictures =
-            inputs.references.iter().chain(&inputs.start).map(pixels::to_array).collect::<Result<Vec<_>>>()?;
-        pictures.extend(masked);
-        let mut latents = self.encode(&pictures, |moments| denoise::sample_posterior(moments, settings))?;
-
-        let references = latents.drain(..inputs.references.len()).collect();
+        let (mask, references) =
+            (inputs.latent_mask(self.defaults.scale, size), latents.drain(..inputs.reference_count()).collect());
         let blank = Array::zeros(&[1, size[0], size[1], channels])?;
         let start = Start {
             latent: widened(&latents.first().unwrap_or(&blank).to_planes()[0]),
@@ -85,26 +128,30 @@ impl Pipeline<'_> {
             inpaint: self.defaults.inpaints.then(|| Array::concat([&mask, latents.get(1).unwrap_or(&blank)], 3)),
             control: control.map(|picture| picture.map(|value| (value + 1.0) / 2.0)).zip(settings.control_strength),
             distilled_guidance: settings.distilled_guidance.unwrap_or(0.0),
+            wraps: [settings.circular.1, settings.circular.0],
         };
         Ok((start, guides))
     }
 
-    /// The latent of each picture. `choose` takes the planes of the means and log-variances, and gives the latent's.
-    pub(super) fn encode(&mut self, pictures: &[Array], choose: impl Fn(&[f32]) -> Vec<f32>) -> Result<Vec<Array>> {
-        if pictures.is_empty() {
-            return Ok(Vec::new());
+    /// The latent of each picture, and whether any was tiled. `choose` takes the planes of the means and
+    /// log-variances, and gives the latent's.
+    pub(super) fn encode(
+        &mut self,
+        sources: &[Source],
+        wraps: [bool; 2],
+        choose: impl Fn(&[f32]) -> Vec<f32>,
+    ) -> Result<(Vec<Array>, bool)> {
+        if sources.is_empty() {
+            return Ok((Vec::new(), false));
         }
-        let size = |picture: &Array| [1, 2].map(|axis| picture.dims[axis] / self.defaults.scale);
-        let encoders = pictures
-            .iter()
-            .map(|picture| Autoencoder::encoder(self, self.coder, size(picture)))
-            .collect::<Result<Vec<_>>>()?;
-        self.stage(Stage::EncodingImage, encoders.iter().map(Autoencoder::tiles).sum(), |this| {
-            let encode = |(encoder, picture): (Autoencoder, &Array)| {
-                let moments = encoder.start(&|| this.monitor.advance(1))?(picture)?;
+        let encoders: Vec<_> = sources.iter().map(|source| Autoencoder::encoder(self, source, wraps)).collect();
+        let tiles = encoders.iter().map(Autoencoder::tiles).sum();
+        self.stage(Stage::EncodingImage, tiles, |this| {
+            let encode = |(mut encoder, source): (Autoencoder, &Source)| {
+                let moments = encoder.encode(source, &|| this.monitor.advance(1))?;
                 Ok(Array::from_planes(&choose(&moments.to_planes()[0]), [moments.dims[1], moments.dims[2]]))
             };
-            encoders.into_iter().zip(pictures).map(encode).collect()
+            Ok((encoders.into_iter().zip(sources).map(encode).collect::<Result<_>>()?, tiles > sources.len()))
         })
     }
 }

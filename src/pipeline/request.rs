@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use image::DynamicImage;
 
+use super::Hires;
 use crate::error::Result;
+use crate::plan::Surface;
 use crate::sampling::{Rng, Sampler, Scheduler};
 use crate::text::{Tags, take_loras};
 use crate::weights::ModelSource;
@@ -12,6 +14,13 @@ use crate::weights::ModelSource;
 /// A picture to make. Whatever is not set comes from the model.
 ///
 /// Values are checked when the request is run; each method states its limits.
+///
+/// ```
+/// use rushlight::{Request, Sampler};
+///
+/// let request = Request::new("(mossy:1.3) cobblestone").size(512, 256).sampler(Sampler::Euler).circular(true, true);
+/// assert!(request.validate().is_ok() && request.steps(0).validate().is_err());
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Request {
@@ -42,6 +51,26 @@ pub struct Request {
     pub(super) control_strength: Option<f32>,
     pub(super) loras: Vec<(ModelSource, f32)>,
     pub(super) previews: bool,
+    /// Down and across.
+    pub(super) wraps: [bool; 2],
+    pub(super) hires: Option<Hires>,
+    /// Sampling starts from the picture, even on a model that would take it as a reference.
+    pub(super) redraws: bool,
+    /// Textures of the host's, to start from and to draw on.
+    pub(super) surface: Option<Surface>,
+    pub(super) target: Option<Surface>,
+}
+
+/// A kind of request, for planning one that is not yet at hand. See [`Request::like`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// From a prompt alone.
+    TextToPicture,
+    /// From a picture: redrawn, edited or analysed, as the model does.
+    PictureToPicture,
+    /// From a prompt and a ControlNet's picture.
+    Controlled,
 }
 
 impl Request {
@@ -53,6 +82,16 @@ impl Request {
     /// It may name LoRAs, as `<lora:name:0.8>`, and textual inversions, in the engine's folders for them.
     pub fn new(prompt: impl Into<String>) -> Self {
         Self { prompt: prompt.into(), ..Self::default() }
+    }
+
+    /// A request that takes the memory of any of this mode and size whose prompts are short.
+    pub fn like(mode: Mode, width: u32, height: u32) -> Self {
+        let (request, blank) = (Self::new("").size(width, height), DynamicImage::new_rgb8(1, 1));
+        match mode {
+            Mode::TextToPicture => request,
+            Mode::PictureToPicture => request.image(blank),
+            Mode::Controlled => request.control_image(blank),
+        }
     }
 
     /// What to steer away from. It has no effect at a guidance of 1.
@@ -193,6 +232,30 @@ impl Request {
     /// [TAESD](crate::EngineBuilder::taesd).
     pub fn previews(self, previews: bool) -> Self {
         Self { previews, ..self }
+    }
+
+    /// Makes the picture seamless, so that it tiles across, down, or both ways.
+    pub fn circular(self, across: bool, down: bool) -> Self {
+        Self { wraps: [down, across], ..self }
+    }
+
+    /// Adds a second pass, which enlarges the picture and redraws its detail. The request's size is the first pass's.
+    pub fn hires(self, hires: Hires) -> Self {
+        Self { hires: Some(hires), ..self }
+    }
+
+    #[cfg(feature = "wgpu")]
+    pub(crate) fn onto(self, target: Surface) -> Self {
+        Self { target: Some(target), ..self }
+    }
+
+    #[cfg(feature = "wgpu")]
+    pub(crate) fn starting_on(self, surface: Surface) -> Self {
+        Self { surface: Some(surface), ..self }
+    }
+
+    pub(crate) fn has_loras(&self) -> Result<bool> {
+        self.loras().map(|(added, tagged)| !added.is_empty() || !tagged.is_empty())
     }
 
     /// The LoRAs that were added, and the names in the prompt's tags.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::{Request, in_range};
 use crate::error::{Error, Result};
 use crate::models::{Defaults, Task};
+use crate::plan::Surface;
 use crate::sampling::{Extra, NoiseModel, Prediction, Rng, Sampler, Schedule, Scheduler, first_step};
 use crate::text::{Prompt, find_word, take_loras};
 use crate::weights::{Inversion, Library};
@@ -62,6 +63,10 @@ pub struct Settings {
     pub prediction: Prediction,
     /// Whether the VAE ran in tiles, which changes the picture slightly.
     pub vae_tiled: bool,
+    /// Whether the picture tiles across, and down.
+    pub circular: (bool, bool),
+    /// The second pass's own settings, if there was one.
+    pub hires: Option<Box<Settings>>,
     pub(super) extra: Extra,
     pub(super) noise: NoiseModel,
 }
@@ -79,7 +84,11 @@ impl Settings {
     pub(crate) fn checked(request: &Request, model: &Defaults) -> Result<Self> {
         request.validate()?;
         let refusals = [
-            (model.task == Task::Materials, "model", "estimates material maps, and makes no pictures"),
+            (
+                matches!(model.task, Task::Materials | Task::Normals),
+                "model",
+                "estimates material maps, and makes no pictures",
+            ),
             (
                 model.task != Task::Editing && !request.references.is_empty(),
                 "references",
@@ -97,12 +106,25 @@ impl Settings {
         }
         let settings = Self::fill(request, model)?;
         settings.check_combination()?;
+        if request
+            .target
+            .as_ref()
+            .is_some_and(|target| target.size != [settings.height, settings.width].map(|side| side as usize))
+        {
+            return Err(Error::setting(
+                "texture",
+                format!("it must have the picture's size, {}x{}", settings.width, settings.height),
+            ));
+        }
         Ok(settings)
     }
 
     /// The settings for a request that is known to be valid.
     pub(crate) fn fill(request: &Request, model: &Defaults) -> Result<Self> {
-        let image = request.image.as_ref().or(request.references.first());
+        let sides = |surface: &Surface| [surface.size[1], surface.size[0]].map(|side| side as u32);
+        let image = request.image.as_ref().or(request.references.first()).map(|image| [image.width(), image.height()]);
+        let image = request.surface.as_ref().map(sides).or(image);
+        let own = request.target.as_ref().map(sides).or(image);
         let shift = request.flow_shift.map_or(model.noise.shift, f64::from);
         let side = |asked: Option<u32>, input: Option<u32>| {
             asked.or(input).unwrap_or(model.size).next_multiple_of(model.multiple)
@@ -114,8 +136,8 @@ impl Settings {
             prompt: request.prompt.clone(),
             negative_prompt: request.negative_prompt.clone(),
             literal: request.literal,
-            width: side(request.width, image.map(|image| image.width())),
-            height: side(request.height, image.map(|image| image.height())),
+            width: side(request.width, own.map(|own| own[0])),
+            height: side(request.height, own.map(|own| own[1])),
             steps: request
                 .sigmas
                 .as_ref()
@@ -125,7 +147,9 @@ impl Settings {
             guidance: request.guidance.unwrap_or(model.guidance),
             seed: request.seed.unwrap_or_else(random_seed),
             batch: request.batch.unwrap_or(1),
-            strength: image.filter(|_| model.task == Task::Pictures).map(|_| request.strength.unwrap_or(0.75)),
+            strength: image
+                .filter(|_| model.task == Task::Pictures || request.redraws)
+                .map(|_| request.strength.unwrap_or(0.75)),
             sampler,
             scheduler: request.sigmas.is_none().then_some(scheduler),
             sigmas: Vec::new(),
@@ -141,6 +165,8 @@ impl Settings {
             noise: model.noise.clone().shifted_by(shift),
             prediction: model.noise.prediction,
             vae_tiled: false,
+            circular: (request.wraps[1], request.wraps[0]),
+            hires: None,
             extra: Extra::parse(&request.extra_sample_args)?,
         };
         let (steps, cells) = (settings.steps as usize, settings.latent_size(model).iter().product());
@@ -176,7 +202,10 @@ impl Settings {
                 "the negative prompt has no effect at guidance 1",
             ),
             (self.guidance == 0.0, "guidance 0 ignores the prompt; it is guidance 1 that turns guidance off"),
-            (request.strength.is_some() && request.image.is_none(), "strength has no effect without a picture"),
+            (
+                request.strength.is_some() && request.image.is_none() && request.surface.is_none(),
+                "strength has no effect without a picture",
+            ),
             (
                 request.strength.and(request.image.as_ref()).is_some() && self.strength.is_none(),
                 "strength is ignored: this model takes the picture as a reference",
@@ -217,7 +246,7 @@ impl Settings {
     }
 
     /// The prompt, and the negative prompt if guidance needs it, each with the textual inversions that it names.
-    pub(super) fn prompts(&self, inversions: Option<&Library>) -> Result<Vec<Prompt>> {
+    pub(crate) fn prompts(&self, inversions: Option<&Library>) -> Result<Vec<Prompt>> {
         let (literal, clip_skip) = (self.literal, self.clip_skip.unwrap_or(1) as usize);
         let files = inversions.filter(|_| !literal).map(Library::entries).transpose()?.unwrap_or_default();
         let prompt = |(negative, text): (bool, &String)| {

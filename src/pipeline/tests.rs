@@ -122,7 +122,9 @@ fn tiles_blend_as_in_the_reference() -> Result<()> {
     let tiling = Tiling::default().size(size(&case["tile_wh"][0]) as u32, size(&case["tile_wh"][1]) as u32);
     let cells = (0..height * width).map(|i| (0.3 * (i % width) as f32 + 0.5 * (i / width) as f32).sin());
     let grid = tiling.overlap(number(&case["overlap"]) as f32).grid([height, width], 1.0);
-    let picture = grid.apply(&Array::new(&[1, height, width, 1], cells.collect()), |tile| {
+    let latent = Array::new(&[1, height, width, 1], cells.collect());
+    let picture = grid.blend(|tile| {
+        let tile = grid.cut(&latent, tile);
         let (mean, across) = (tile.data.iter().sum::<f32>() / tile.data.len() as f32, 8 * tile.dims[2]);
         let pixels =
             (0..64 * tile.data.len()).map(|i| tile.data[i / across / 8 * tile.dims[2] + i % across / 8] - mean);
@@ -146,4 +148,21 @@ fn any_tiling_covers_the_picture() {
         }
         assert!(sums.iter().all(|&sum| sum > 0.45), "{axis:?} leaves a gap: {sums:?}");
     }
+}
+
+#[test]
+fn wrapping_tiles_give_back_what_they_were_cut_from() -> Result<()> {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for _ in 0..300 {
+        let size = [rng.usize(1..70), rng.usize(1..70)];
+        let whole = Array::new(&[1, size[0], size[1], 2], (0..2 * size[0] * size[1]).map(|_| rng.f32()).collect());
+        let grid = Tiling::default()
+            .size(rng.u32(4..40), rng.u32(4..40))
+            .overlap(rng.f32())
+            .grid(size, 1.0)
+            .wrapping([true; 2]);
+        let blended = grid.blend(|tile| Ok(grid.cut(&whole, tile)))?;
+        assert!(blended.data.iter().zip(&whole.data).all(|(a, b)| (a - b).abs() < 1e-5), "{grid:?}");
+    }
+    Ok(())
 }

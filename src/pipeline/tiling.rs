@@ -60,11 +60,13 @@ pub(super) struct Axis {
     pub size: usize,
     pub starts: Vec<usize>,
     overlap: isize,
+    /// The last tiles run past the end, and around to the start.
+    wraps: bool,
 }
 
 impl Axis {
     fn whole(len: usize) -> Self {
-        Self { len, size: len, starts: vec![0], overlap: 0 }
+        Self { len, size: len, starts: vec![0], overlap: 0, wraps: false }
     }
 
     pub fn new(len: usize, size: u32, relative: f32, overlap: f32, factor: f32) -> Self {
@@ -86,11 +88,20 @@ impl Axis {
         let overlap = (size as f32 * fraction) as isize;
         let stride = (size as isize - overlap) as usize;
         let starts = (0..len - size).step_by(stride).chain([len - size]).collect();
-        Self { len, size, starts, overlap }
+        Self { len, size, starts, overlap, wraps: false }
     }
 
     /// A tile's weight at each of its outputs, of which there are `scale` to a cell.
     pub fn weights(&self, tile: usize, scale: usize) -> Vec<f32> {
+        if self.wraps {
+            // Each tile's bump, as a share of all the bumps at that place.
+            let (len, size) = (self.len * scale, self.size * scale);
+            let bump = |j: usize| {
+                if j < size { (std::f32::consts::PI * (j as f32 + 0.5) / size as f32).sin().powi(2) } else { 0.0 }
+            };
+            let all = |at: usize| self.starts.iter().map(|start| bump((at + len - start * scale) % len)).sum::<f32>();
+            return (0..size).map(|j| bump(j) / all(self.starts[tile] * scale + j)).collect();
+        }
         let (first, last) = (tile == 0, tile + 1 == self.starts.len());
         // The last tile was moved back to fit, and gives nothing where it was not meant to be.
         let moved = ((tile * (self.size as isize - self.overlap) as usize - self.starts[tile]) * scale) as f32;
@@ -122,26 +133,64 @@ impl Grid {
         [self.0[0].size * scale, self.0[1].size * scale]
     }
 
-    /// Runs `process` on each tile of `input`, and blends the results.
-    pub fn apply(&self, input: &Array, mut process: impl FnMut(&Array) -> Result<Array>) -> Result<Array> {
-        if self.count() == 1 {
-            return process(input);
+    /// Lets the tiles run around the edges, down or across.
+    pub fn wrapping(mut self, wraps: [bool; 2]) -> Self {
+        for (axis, _) in self.0.iter_mut().zip(wraps).filter(|(axis, wraps)| *wraps && axis.starts.len() > 1) {
+            let count =
+                axis.len.div_ceil(axis.size - (axis.overlap.max(0) as usize).clamp(axis.size / 4, axis.size / 2));
+            (axis.starts, axis.wraps) = ((0..count).map(|tile| tile * axis.len / count).collect(), true);
         }
-        let ([down, across], from) = (&self.0, input.dims[1] / self.0[0].len);
+        self
+    }
+
+    /// Those of `wraps` along which there is one tile, which has to wrap by itself.
+    pub fn uncut(&self, wraps: [bool; 2]) -> [bool; 2] {
+        [0, 1].map(|axis| wraps[axis] && self.0[axis].starts.len() == 1)
+    }
+
+    /// The whole height and width, in cells.
+    pub fn size(&self) -> [usize; 2] {
+        self.0.each_ref().map(|axis| axis.len)
+    }
+
+    fn places(&self, tile: usize) -> [usize; 2] {
+        [tile / self.0[1].starts.len(), tile % self.0[1].starts.len()]
+    }
+
+    pub fn corner(&self, tile: usize) -> [usize; 2] {
+        [0, 1].map(|axis| self.0[axis].starts[self.places(tile)[axis]])
+    }
+
+    /// What each line and each column of a tile counts for.
+    pub fn weights(&self, tile: usize, scale: usize) -> [Vec<f32>; 2] {
+        [0, 1].map(|axis| self.0[axis].weights(self.places(tile)[axis], scale))
+    }
+
+    /// A tile of a picture or a latent.
+    pub fn cut(&self, whole: &Array, tile: usize) -> Array {
+        let scale = whole.dims[1] / self.0[0].len;
+        whole.crop(self.corner(tile).map(|at| at * scale), self.tile_size(scale))
+    }
+
+    /// Blends what `process` gives for each tile.
+    pub fn blend(&self, mut process: impl FnMut(usize) -> Result<Array>) -> Result<Array> {
+        if self.count() == 1 {
+            return process(0);
+        }
         let mut blended = Array::new(&[0], Vec::new());
-        for (row, column) in (0..self.count()).map(|tile| (tile / across.starts.len(), tile % across.starts.len())) {
-            let (top, left) = (down.starts[row], across.starts[column]);
-            let tile = process(&input.crop([top * from, left * from], self.tile_size(from)))?;
-            let (to, channels) = (tile.dims[1] / down.size, tile.width());
+        for index in 0..self.count() {
+            let tile = process(index)?;
+            let (scale, channels) = (tile.dims[1] / self.0[0].size, tile.width());
+            let ([height, width], [top, left]) =
+                (self.size().map(|len| len * scale), self.corner(index).map(|at| at * scale));
             if blended.data.is_empty() {
-                blended = Array::zeros(&[1, down.len * to, across.len * to, channels])?;
+                blended = Array::zeros(&[1, height, width, channels])?;
             }
-            let (lines, columns) = (tile.data.chunks(tile.dims[2] * channels), across.weights(column, to));
-            for (y, (line, y_weight)) in lines.zip(down.weights(row, to)).enumerate() {
-                let sums = &mut blended.data[((top * to + y) * across.len + left) * to * channels..];
-                for (i, (sum, value)) in sums.iter_mut().zip(line).enumerate() {
-                    *sum += value * y_weight * columns[i / channels];
-                }
+            let [down, across] = self.weights(index, scale);
+            for (i, pixel) in tile.data.chunks(channels).enumerate() {
+                let (y, x) = (i / across.len(), i % across.len());
+                let sums = &mut blended.data[((top + y) % height * width + (left + x) % width) * channels..];
+                sums.iter_mut().zip(pixel).for_each(|(sum, value)| *sum += value * down[y] * across[x]);
             }
         }
         Ok(blended)

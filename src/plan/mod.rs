@@ -4,29 +4,69 @@
 //! turns the plan into a [`Session`], which is run once per step.
 
 mod layout;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod place;
+mod split;
+mod surface;
 mod trace;
+mod workload;
 
 use std::ops::RangeInclusive;
 
 pub(crate) use layout::Layout;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) use place::{Place, Strip};
+pub(crate) use surface::{Patch, Surface};
 #[cfg(test)]
 pub(crate) use trace::Traced;
 pub(crate) use trace::Tracer;
+pub(crate) use workload::{Phase, Recorder, Variant, Workload};
 
 use crate::error::{Error, Result};
 use crate::ops::{Array, Op};
+use crate::weights::Weight;
 
 /// An index into [`Plan::shapes`].
 pub(crate) type Value = usize;
 
-#[derive(Debug)]
+/// The parts of a model that are placed apart, by stable-diffusion.cpp's names.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    strum::Display,
+    strum::EnumString,
+    strum::EnumIter,
+)]
+pub(crate) enum Module {
+    #[default]
+    #[strum(to_string = "diffusion", serialize = "unet", serialize = "dit", serialize = "model")]
+    Denoiser,
+    #[strum(to_string = "te", serialize = "clip", serialize = "llm", serialize = "t5xxl")]
+    Text,
+    #[strum(to_string = "vae")]
+    Vae,
+    #[strum(to_string = "controlnet")]
+    ControlNet,
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct Node {
+    pub module: Module,
     pub op: Op<Value>,
     pub result: Value,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Plan {
+    /// That of its nodes, but for a ControlNet's.
+    pub module: Module,
     pub shapes: Vec<Vec<usize>>,
     /// Inputs that hold for the whole session.
     pub constants: Vec<(Value, Array)>,
@@ -37,7 +77,6 @@ pub(crate) struct Plan {
     pub step: Vec<Node>,
     pub outputs: Vec<Value>,
     /// With trained weights, its values are known to pass what f16 can hold.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the CPU has only f32"))]
     pub overflows_f16: bool,
 }
 
@@ -45,6 +84,21 @@ impl Plan {
     /// The number of elements in a value.
     pub fn len(&self, value: Value) -> usize {
         self.shapes[value].iter().product()
+    }
+
+    /// The weights in the order of their use. One that is used twice comes twice.
+    pub fn weights(&self) -> impl Iterator<Item = &Weight> {
+        self.setup.iter().chain(&self.step).flat_map(|node| node.op.weights())
+    }
+
+    /// The length of each value that comes from the host or goes to it.
+    pub fn crossing(&self) -> impl Iterator<Item = usize> {
+        self.constants
+            .iter()
+            .map(|constant| &constant.0)
+            .chain(&self.inputs)
+            .chain(&self.outputs)
+            .map(|&value| self.len(value))
     }
 
     pub fn check_input(&self, value: Value, array: &Array) -> Result<()> {
@@ -78,8 +132,15 @@ impl Plan {
 
 /// Something that runs plans.
 pub(crate) trait Device {
-    /// Whether the plan's working memory is to be had now.
-    fn fits(&self, plan: &Plan) -> bool;
+    /// Is told all that it will be asked to run, and fails if that cannot be done.
+    fn expect(&self, _workload: Workload) -> Result<()> {
+        Ok(())
+    }
+
+    /// The [`Variant::tile`] that fits now. If it changes under the VAE's session, that gives [`Error::Interrupted`].
+    fn tile(&self) -> Option<u32> {
+        None
+    }
 
     /// Allocates the plan's memory and runs its setup.
     fn start(&self, plan: Plan) -> Result<Box<dyn Session + '_>>;
@@ -90,10 +151,23 @@ pub(crate) trait Device {
     }
 }
 
+/// What one step reads, and where its output goes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Io<'a> {
+    /// In the order in which they were traced.
+    pub inputs: &'a [&'a Array],
+    /// A surface that is its one input, and one that its output is drawn on in place of being returned.
+    pub from: Option<&'a Patch<'a>>,
+    pub to: Option<&'a Patch<'a>>,
+}
+
 /// A plan with its memory.
 pub(crate) trait Session {
-    /// Runs one step, on inputs in the order in which they were traced.
-    fn run(&mut self, inputs: &[&Array]) -> Result<Vec<Array>>;
+    fn step(&mut self, io: Io) -> Result<Vec<Array>>;
+
+    fn run(&mut self, inputs: &[&Array]) -> Result<Vec<Array>> {
+        self.step(Io { inputs, ..Io::default() })
+    }
 
     /// [`Session::run`] for a plan with one output.
     fn run_one(&mut self, inputs: &[&Array]) -> Result<Array> {

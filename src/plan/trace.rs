@@ -3,13 +3,13 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use super::{Node, Plan, Value};
+use super::{Module, Node, Plan, Value};
 use crate::error::Result;
 use crate::ops::{Array, Op, Ops};
 
 /// Hands out a plan's inputs, and collects what is done with them.
 #[derive(Clone, Default)]
-pub(crate) struct Tracer(Rc<RefCell<Plan>>);
+pub(crate) struct Tracer(Rc<RefCell<Plan>>, [bool; 2]);
 
 /// A tensor that has a shape and no contents.
 #[derive(Clone)]
@@ -21,9 +21,27 @@ pub(crate) struct Traced {
 }
 
 impl Tracer {
+    pub fn new(module: Module) -> Self {
+        Self(Rc::new(RefCell::new(Plan { module, ..Plan::default() })), [false; 2])
+    }
+
     /// For a network whose values may pass what f16 can hold.
-    pub fn new(overflows_f16: bool) -> Self {
-        Self(Rc::new(RefCell::new(Plan { overflows_f16, ..Plan::default() })))
+    pub fn overflowing(self, overflows_f16: bool) -> Self {
+        self.0.borrow_mut().overflows_f16 = overflows_f16;
+        self
+    }
+
+    /// Makes each convolution wrap around, down and across.
+    pub fn wrapping(self, wraps: [bool; 2]) -> Self {
+        Self(self.0, wraps)
+    }
+
+    /// Books what `trace` does to another module.
+    pub fn within<T>(&self, module: Module, trace: impl FnOnce() -> T) -> T {
+        let outer = std::mem::replace(&mut self.0.borrow_mut().module, module);
+        let result = trace();
+        self.0.borrow_mut().module = outer;
+        result
     }
 
     /// An input that each step supplies.
@@ -63,7 +81,11 @@ impl Ops for Traced {
         let result = tracer.value(op.map(|operand| operand.dims()).shape()?, per_step);
         let plan = &mut *tracer.0.borrow_mut();
         let nodes = if per_step { &mut plan.step } else { &mut plan.setup };
-        nodes.push(Node { op: op.map(|operand| operand.value), result: result.value });
+        let mut op = op.map(|operand| operand.value);
+        if let Op::Conv { layer, .. } = &mut op {
+            layer.wraps = tracer.1;
+        }
+        nodes.push(Node { module: plan.module, op, result: result.value });
         Ok(result)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::weights::Inversion;
+use crate::weights::{BakedPrompt, Inversion};
 
 const EMPHASIS: f32 = 1.1;
 
@@ -17,6 +17,18 @@ pub(crate) struct Prompt {
     pub negative: bool,
     /// The textual inversions whose words it has.
     pub inversions: Vec<(String, Arc<Inversion>)>,
+}
+
+impl Prompt {
+    /// What a file of baked prompts knows it by.
+    pub fn baked(&self) -> BakedPrompt {
+        BakedPrompt {
+            text: self.text.clone(),
+            literal: self.literal,
+            clip_skip: self.clip_skip,
+            negative: self.negative,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -10,6 +10,9 @@ use memmap2::Mmap;
 
 use crate::error::{Error, Result};
 
+#[cfg(unix)]
+const NEIGHBOURS: usize = 64 << 10;
+
 #[derive(Clone)]
 enum Owner {
     Mapped(Arc<Mmap>),
@@ -48,14 +51,32 @@ impl Bytes {
         Some(Self { owner: self.owner.clone(), range: self.range.start + start..self.range.start + end })
     }
 
+    pub fn is_mapped(&self) -> bool {
+        matches!(self.owner, Owner::Mapped(_))
+    }
+
+    /// Brings in mapped pages: `now`, or else in the background.
+    pub fn fetch(&self, now: bool) {
+        #[cfg(unix)]
+        if let Owner::Mapped(map) = &self.owner {
+            let _ = map.advise_range(memmap2::Advice::WillNeed, self.range.start, self.range.len());
+        }
+        std::hint::black_box(
+            self.iter().step_by(4096).take(if now { usize::MAX } else { 0 }).fold(0, |all, byte| all | byte),
+        );
+    }
+
     /// Stops counting mapped pages against this process. They return from the system's cache when next read.
     #[allow(unsafe_code, reason = "advice on a mapping")]
     pub fn release(&self) {
         #[cfg(unix)]
         if let Owner::Mapped(map) = &self.owner {
             let advice = memmap2::UncheckedAdvice::DontNeed;
+            // A fault maps the neighbouring pages too.
+            let (start, end) =
+                (self.range.start.saturating_sub(NEIGHBOURS), map.len().min(self.range.end + NEIGHBOURS));
             // SAFETY: the mapping is a read-only view of a file, so its pages come back unchanged.
-            let _ = unsafe { map.unchecked_advise_range(advice, self.range.start, self.range.len()) };
+            let _ = unsafe { map.unchecked_advise_range(advice, start, end - start) };
         }
     }
 }

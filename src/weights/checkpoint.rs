@@ -94,13 +94,24 @@ const ADAPTERS: &[(&[&str], &str)] = &[
 
 /// The same for the models that we do not run.
 const FOREIGN: &[(&[&str], &str)] = &[
-    (&["cross_attn.norm_k", "decoder.upsamples.0.residual"], "part of Wan, a video model that rushlight does not run"),
+    (
+        &["cross_attn.norm_k", "condition_embedder.time_proj.", "decoder.upsamples.0.residual"],
+        "part of Wan, a video model that rushlight does not run",
+    ),
     (
         &["encoder.block.1.layer.0.SelfAttention.relative", "enc.blk.1.attn_rel_b", "blocks.1.pos_embedding"],
         "UMT5, the text encoder of Wan, which rushlight does not run",
     ),
     (&["distilled_guidance_layer."], "Chroma, which rushlight does not run"),
-    (&["individual_token_refiner."], "a Hunyuan model, which rushlight does not run"),
+    (
+        &["individual_token_refiner.", "context_embedder.token_refiner."],
+        "Hunyuan Video or Image, which rushlight does not run",
+    ),
+    (&["patchify_proj.", "transformer_blocks.0.attn1.norm_q."], "LTX-Video, a video model that rushlight does not run"),
+    (
+        &["time_stack.", "temporal_transformer_blocks."],
+        "Stable Video Diffusion, a video model that rushlight does not run",
+    ),
     (&["transformer_blocks.0.img_mod."], "Qwen-Image, which rushlight does not run"),
     (&["cap_embedder."], "Z-Image or Lumina, which rushlight does not run"),
     (
@@ -122,6 +133,8 @@ pub(crate) struct Checkpoint {
     /// A folder's `scheduler_config.json` and `model_index.json`, or null.
     pub scheduler: Value,
     pub index: Value,
+    /// Prompts that take the place of its text encoders.
+    pub baked: Option<Arc<super::Baked>>,
 }
 
 impl Checkpoint {
@@ -179,6 +192,15 @@ impl Checkpoint {
         let error = Error::model(&self.label, format!("this is not a {part}: it holds {}", self.contents()));
         let only = self.parts.len() == 1;
         self.parts.remove(&part).or_else(|| self.parts.into_values().next().filter(|_| only)).ok_or(error)
+    }
+
+    /// Lets go of the files that only its extras keep mapped.
+    pub fn own_extras(&mut self) -> Result<()> {
+        self.extras.retain(|_, weight| weight.byte_len() < 1 << 20);
+        for weight in self.extras.values_mut().filter(|weight| weight.mapped_len() > 0) {
+            *weight = weight.owned(weight.stored()?.encoding, true)?;
+        }
+        Ok(())
     }
 
     /// The same files, with `loras` applied to each weight as it is asked for.

@@ -27,6 +27,16 @@ pub(crate) enum Vocabulary {
     Listed { tokens: Vec<String>, merges: Vec<String>, scores: Vec<f64> },
 }
 
+/// How weights are brought in.
+#[derive(Clone, Copy)]
+pub(crate) struct Preparing {
+    pub target: Option<Encoding>,
+    /// Whether they may stay in their mapped files.
+    pub mapped: bool,
+    /// Nothing is read, and a weight that would move gets only the size that it would have.
+    pub rehearsal: bool,
+}
+
 #[derive(Clone)]
 pub(crate) struct Component {
     pub part: Part,
@@ -119,21 +129,45 @@ impl Component {
         if weight.is_finite()? { Ok(()) } else { Err(self.error(problem())) }
     }
 
-    /// Reads each used weight once: checks it, and converts it if `target` makes it smaller or no kernel
-    /// can read it as it is. Says whether any was converted, in which case networks must be loaded again.
-    pub fn prepare(&mut self, target: Option<Encoding>, monitor: &Monitor) -> Result<bool> {
+    /// Reads each used weight once: checks it, and converts it if that makes it smaller or no kernel can read it as
+    /// it is. Says whether any has moved, in which case networks must be loaded again.
+    pub fn prepare(&mut self, Preparing { target, mapped, rehearsal }: Preparing, monitor: &Monitor) -> Result<bool> {
         let mut changed = false;
         for (name, weight) in self.used() {
             monitor.check()?;
-            self.check(&weight)?;
-            if let Some(to) = precision::in_memory(self.part, &weight, target)? {
-                self.tensors.insert(name, Weight::new(weight.name(), weight.dims(), to, weight.encoded(to)?));
-                changed = true;
+            if !rehearsal {
+                self.check(&weight)?;
             }
-            weight.release();
-            monitor.advance(weight.byte_len());
+            let moved = match precision::in_memory(self.part, &weight, target)? {
+                Some(to) if rehearsal => Some(weight.owned(to, false)?.scaled(Vec::new())),
+                Some(to) => Some(Weight::new(weight.name(), weight.dims(), to, weight.encoded(to)?)),
+                None if !mapped && weight.mapped_len() > 0 => {
+                    Some(weight.owned(weight.stored()?.encoding, !rehearsal)?)
+                }
+                None => None,
+            };
+            changed |= moved.and_then(|moved| self.tensors.insert(name, moved)).is_some();
+            if !rehearsal {
+                weight.release();
+                monitor.advance(weight.byte_len());
+            }
+        }
+        for weight in self.tensors.values_mut().filter(|weight| !mapped && (weight.mapped_len() > 0)) {
+            *weight = Weight::of_other_type(weight.name(), weight.dims(), "unread".into());
         }
         Ok(changed)
+    }
+
+    /// A number that tells a text encoder from another, from the first bytes of each tensor of its first layer.
+    pub(super) fn fingerprint(&self) -> u32 {
+        let sum = |(_, weight): (&String, &Weight)| {
+            let mut crc = flate2::Crc::new();
+            weight.stored().iter().for_each(|stored| crc.update(&stored.data[..stored.data.len().min(4096)]));
+            crc.sum()
+        };
+        let is_first =
+            |name: &str| ["layers.0.", "block.0.", "blocks.0.", "blk.0."].iter().any(|layer| name.contains(layer));
+        self.tensors.iter().filter(|tensor| is_first(tensor.0)).map(sum).fold(0, u32::wrapping_add)
     }
 
     /// Gives its mapped weights' memory back to the system until they are next used.

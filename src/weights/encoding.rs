@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use super::blocks;
 
 /// All are little-endian, and may start at any address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Encoding {
     F64,
     F32,
@@ -20,6 +20,15 @@ pub(crate) enum Encoding {
 }
 
 impl Encoding {
+    /// What the cards' kernels call it.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn number(self) -> usize {
+        use GgmlDType::*;
+        let floats = [Self::F64, Self::F32, Self::F16, Self::Bf16, Self::F8E4M3, Self::F8E5M2];
+        let blocks = [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K].map(Self::Blocks);
+        floats.iter().chain(&blocks).take_while(|&&known| known != self).count()
+    }
+
     /// How many values are decoded together. Any count or offset is a multiple of this.
     #[inline(always)]
     pub fn block(self) -> usize {

@@ -3,6 +3,7 @@
 //! Nothing here reads a weight's values until asked: opening a model parses its headers and maps
 //! its files. Networks ask for weights by their diffusers names, whatever the file calls them.
 
+mod baked;
 mod blocks;
 mod bytes;
 mod checkpoint;
@@ -29,18 +30,17 @@ mod tests;
 mod torch;
 mod weight;
 
+pub(crate) use baked::{Baked, BakedPrompt, Contents as BakedContents, fingerprints};
 pub(crate) use bytes::Bytes;
 pub(crate) use checkpoint::{Checkpoint, Part};
-pub(crate) use component::{Component, Vocabulary};
+pub(crate) use component::{Component, Preparing, Vocabulary};
 pub(crate) use convert::Conversion;
 pub(crate) use encoding::Encoding;
 pub(crate) use library::{Inversion, Library};
 pub(crate) use lora::Lora;
 pub(crate) use params::Params;
 pub use source::ModelSource;
-#[cfg(feature = "cuda")]
-pub(crate) use weight::WeightId;
-pub(crate) use weight::{Delta, Stored, Weight};
+pub(crate) use weight::{Delta, Stored, Weight, WeightId};
 
 /// A file's tensors by name.
 type Tensors = std::collections::BTreeMap<String, Weight>;

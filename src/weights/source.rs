@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::folder::{self, Files, OnDisk};
-use super::{Bytes, Checkpoint, Lora, Part, file};
+use super::{Baked, Bytes, Checkpoint, Lora, Part, file};
 use crate::error::Result;
 use crate::progress::Monitor;
 
@@ -84,13 +84,26 @@ impl ModelSource {
     }
 
     pub(crate) fn open_lora(&self, strength: f32, monitor: &Arc<Monitor>) -> Result<Lora> {
-        let (label, bytes) = match self.locate(monitor)? {
+        let (label, bytes) = self.one_file(monitor)?;
+        Lora::new(&label, file::read(&label, &bytes)?.tensors, strength)
+    }
+
+    pub(crate) fn open_baked(&self, monitor: &Arc<Monitor>) -> Result<Baked> {
+        self.one_file(monitor).and_then(|(label, bytes)| Baked::read(&label, &bytes))
+    }
+
+    /// Whether it can be opened without the hub.
+    pub(crate) fn is_local(&self) -> bool {
+        !matches!(&self.0, Source::Path(path) if !path.exists())
+    }
+
+    fn one_file(&self, monitor: &Arc<Monitor>) -> Result<(String, Bytes)> {
+        Ok(match self.locate(monitor)? {
             Located::File(label, bytes) => (label, bytes),
             Located::Folder(files) => {
                 folder::only_file(&*files).and_then(|name| Ok((files.label(name), files.open(name)?)))?
             }
-        };
-        Lora::new(&label, file::read(&label, &bytes)?.tensors, strength)
+        })
     }
 
     #[cfg_attr(not(feature = "hub"), expect(unused_variables))]

@@ -242,6 +242,28 @@ impl Weight {
         Ok(Bytes::held(bytes))
     }
 
+    /// Its bytes, if they are a file's pages that can be given back, and otherwise 0.
+    pub fn mapped_len(&self) -> usize {
+        self.parts().map_or(0, |(_, bytes)| if bytes.is_mapped() { bytes.len() } else { 0 })
+    }
+
+    /// The same weight in memory of its own. Unless `filled`, that is only reserved, and reads as zeros.
+    pub(super) fn owned(&self, to: Encoding, filled: bool) -> Result<Self> {
+        let len = to.bytes(self.count());
+        let mut bytes = memmap2::MmapMut::map_anon(len).map_err(|_| Error::OutOfMemory { bytes: len as u64 })?;
+        if filled {
+            bytes.copy_from_slice(self.parts()?.1);
+        }
+        Ok(Self { data: Data::Stored(to, Bytes::held(bytes)), ..self.clone() })
+    }
+
+    /// See [`Bytes::fetch`].
+    pub fn fetch(&self, now: bool) {
+        if let Data::Stored(_, bytes) = &self.data {
+            bytes.fetch(now);
+        }
+    }
+
     /// See [`Bytes::release`].
     pub fn release(&self) {
         if let Data::Stored(_, bytes) = &self.data {
@@ -251,10 +273,8 @@ impl Weight {
 }
 
 /// The same for two weights exactly when their values are, for as long as one of them is kept.
-#[cfg(feature = "cuda")]
 pub(crate) type WeightId = [usize; 3];
 
-#[cfg(feature = "cuda")]
 impl Weight {
     pub fn id(&self) -> WeightId {
         let deltas = if self.deltas.is_empty() { 0 } else { self.deltas.as_ptr().addr() };
@@ -262,6 +282,7 @@ impl Weight {
     }
 
     /// Whether this is the last copy of a weight with a LoRA, so that no network has it any more.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub fn is_orphan(&self) -> bool {
         !self.deltas.is_empty() && Arc::strong_count(&self.deltas) == 1
     }

@@ -3,7 +3,8 @@
 //
 // Fresh memory is full of NaN, and ends at a page that cannot be touched. Whatever is still allocated when the
 // context is released aborts the process. CUDA_MODEL holds words that change the machine: old-driver, old-card,
-// small-shared, small-memory, lost.
+// small-shared, small-memory, lost, two-cards, graphics (a driver with CUDA-in-Graphics), crowded (it reports more
+// free memory than it grants). The most that each card held is printed if CUDA_MODEL has the word peak.
 #include "device.h"
 
 #include <sys/mman.h>
@@ -23,12 +24,16 @@ using Graph = std::vector<std::function<void()>>;
 
 std::mutex lock;
 std::map<char*, size_t> allocations;
-size_t allocated, handles, contexts;
-thread_local int has_context;
+// A context is the address of its card's figures.
+struct Card { size_t allocated, peak; } cards[2];
+size_t handles, contexts;
+bool in_graphics;
+thread_local std::vector<Card*> current;
 thread_local Graph* capture;
 
 bool has(const char* word) { return getenv("CUDA_MODEL") && strstr(getenv("CUDA_MODEL"), word); }
-size_t capacity() { return has("small-memory") ? 1 << 20 : 8ull << 30; }
+size_t capacity() { return has("small-memory") ? 520 << 20 : 8ull << 30; }
+size_t granted() { return has("crowded") ? 22 << 20 : capacity(); }
 size_t pages(size_t bytes) { return (bytes + 4095) / 4096 * 4096; }
 
 int allocate(void** out, size_t bytes) {
@@ -36,50 +41,72 @@ int allocate(void** out, size_t bytes) {
     char* start = (char*)mmap(nullptr, pages(bytes) + 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     mprotect(start + pages(bytes), 4096, PROT_NONE);
     *out = memset(start + pages(bytes) - bytes, 0xFF, bytes);
-    allocations[(char*)*out] = bytes, allocated += bytes;
+    allocations[(char*)*out] = bytes, current.back()->allocated += bytes;
+    current.back()->peak = max(current.back()->peak, current.back()->allocated);
     return SUCCESS;
 }
 
 int release(void* address) {
     const size_t bytes = allocations.at((char*)address);
-    allocations.erase((char*)address), allocated -= bytes;
+    allocations.erase((char*)address), current.back()->allocated -= bytes;
     return munmap((char*)address + bytes - pages(bytes), pages(bytes) + 4096);
 }
 
 template <class Handle> int make(void** out, Handle* handle) { return *out = handle, handles++, SUCCESS; }
 template <class Handle> int destroy(Handle* handle) { return delete handle, handles--, SUCCESS; }
+
+void leave() {
+    if (--contexts) return;
+    if (!allocations.empty() || handles) host::fail("something was left on the card");
+    if (has("peak")) fprintf(stderr, "peaks %zu %zu\n", cards[0].peak, cards[1].peak);
+}
+
+struct Shared { u32 kind; void* data; };
+struct Wanted { void* affinity; int count; Shared* shared; };
+int create_context(void** out, Wanted* wanted, u32, int) {
+    if (!wanted->shared || wanted->shared->kind != 1) return INVALID_VALUE;
+    return *out = cards, current.push_back(cards), contexts++, in_graphics = true, SUCCESS;
+}
+int get_limit(size_t* value, int limit) { return *value = 47 << 10, in_graphics && limit == 7 ? SUCCESS : INVALID_VALUE; }
 }  // namespace
 
 #define CALL(signature, ...) extern "C" int signature { std::lock_guard<std::mutex> guard(lock); __VA_ARGS__; return SUCCESS; }
 // One that needs a current context, and cannot be recorded in a graph.
-#define DIRECT(signature, ...) CALL(signature, if (!has_context) return INVALID_CONTEXT; if (capture) return NOT_WHILE_CAPTURING; __VA_ARGS__)
+#define DIRECT(signature, ...) CALL(signature, if (current.empty()) return INVALID_CONTEXT; if (capture) return NOT_WHILE_CAPTURING; __VA_ARGS__)
 
 CALL(cuInit(u32))
-CALL(cuDriverGetVersion(int* version), *version = has("old-driver") ? 11080 : 12040)
-CALL(cuDeviceGetCount(int* count), *count = 1)
+CALL(cuDriverGetVersion(int* version), *version = has("old-driver") ? 11080 : has("graphics") ? 12050 : 12040)
+CALL(cuDeviceGetCount(int* count), *count = 1 + has("two-cards"))
 CALL(cuDeviceGet(int* device, int ordinal), *device = ordinal)
 CALL(cuDeviceGetName(char* name, int len, int), snprintf(name, len, "Host model"))
 CALL(cuDeviceGetAttribute(int* value, int attribute, int),
      *value = attribute == 75 ? (has("old-card") ? 7 : 8) : attribute == 16 ? 4 : attribute == 8 ? (has("small-shared") ? 47 : 48) << 10 : 0)
-CALL(cuDevicePrimaryCtxRetain(void** context, int), *context = &contexts, contexts++)
-CALL(cuDevicePrimaryCtxRelease_v2(int), if (--contexts == 0 && (allocated || handles)) host::fail("something was left on the card"))
-CALL(cuCtxPushCurrent_v2(void* context), has_context += context != nullptr)
-CALL(cuCtxPopCurrent_v2(void**), has_context--)
-DIRECT(cuMemGetInfo_v2(size_t* free, size_t* total), *total = capacity(), *free = capacity() - min(allocated, capacity()))
-DIRECT(cuMemAlloc_v2(void** out, size_t bytes), return !bytes ? INVALID_VALUE : allocated + bytes > capacity() ? OUT_OF_MEMORY : allocate(out, bytes))
+CALL(cuGetProcAddress_v2(const char* name, void** out, int, i64, void*),
+     *out = !has("graphics") ? nullptr : strcmp(name, "cuCtxCreate") ? (void*)get_limit : (void*)create_context)
+CALL(cuDevicePrimaryCtxRetain(void** context, int card), *context = cards + card, contexts++)
+CALL(cuDevicePrimaryCtxRelease_v2(int), leave())
+CALL(cuCtxDestroy_v2(void*), if (!in_graphics) host::fail("a context of the host's was destroyed"); in_graphics = false, leave())
+CALL(cuCtxPushCurrent_v2(Card* context), current.push_back(context))
+CALL(cuCtxPopCurrent_v2(void** out), *out = current.back(), current.pop_back())
+DIRECT(cuCtxGetDevice(int* card), *card = current.back() - cards)
+DIRECT(cuMemGetInfo_v2(size_t* free, size_t* total), *total = capacity(), *free = capacity() - min(current.back()->allocated, capacity()))
+DIRECT(cuMemAlloc_v2(void** out, size_t bytes),
+       return !bytes ? INVALID_VALUE : current.back()->allocated + bytes > granted() ? OUT_OF_MEMORY : allocate(out, bytes))
 DIRECT(cuMemFree_v2(void* address), return release(address))
 DIRECT(cuMemHostAlloc(void** out, size_t bytes, u32), return make(out, new char[bytes]))
 DIRECT(cuMemFreeHost(char* address), delete[] address, handles--)
 DIRECT(cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, void*), memcpy(to, from, bytes))
 DIRECT(cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, void*), memcpy(to, from, bytes))
-DIRECT(cuStreamCreate(void** out, u32), return make(out, new int))
+DIRECT(cuCtxGetStreamPriorityRange(int* lowest, int* highest), *lowest = 0, *highest = -4)
+DIRECT(cuStreamCreateWithPriority(void** out, u32, int priority), return make(out, new int(priority)))
+DIRECT(cuCtxSynchronize())
 DIRECT(cuStreamDestroy_v2(int* stream), return destroy(stream))
 DIRECT(cuStreamSynchronize(void*), if (has("lost")) return LAUNCH_FAILED)
 DIRECT(cuModuleLoadData(void** out, const char* ptx), return make(out, new std::string(ptx)))
 DIRECT(cuModuleUnload(std::string* module), return destroy(module))
 DIRECT(cuModuleGetFunction(void** out, std::string* ptx, const char* name),
        if (ptx->find(std::string(".entry ") + name + "(") == std::string::npos) return NOT_FOUND;
-       if (has("small-shared") && strstr(name, "product") && strstr(name, "_128_")) return INVALID_VALUE;
+       if ((has("small-shared") || in_graphics) && strstr(name, "product") && strstr(name, "_128_")) return INVALID_VALUE;
        *out = &host::kernels.at(name))
 DIRECT(cuStreamBeginCapture_v2(void*, int), capture = new Graph)
 CALL(cuStreamEndCapture(void*, void** out), make(out, capture), capture = nullptr)
@@ -90,7 +117,7 @@ DIRECT(cuGraphLaunch(Graph* graph, void*), for (auto& launch : *graph) launch())
 
 extern "C" int cuLaunchKernel(host::Kernel* kernel, u32 x, u32 y, u32 z, u32 threads, u32, u32, u32, void*, void** params, void**) {
     std::lock_guard<std::mutex> guard(lock);
-    if (!has_context) return INVALID_CONTEXT;
+    if (current.empty()) return INVALID_CONTEXT;
     if (threads != kernel->threads || !x || !y || !z || y > 65535 || z > 65535) return INVALID_VALUE;
     auto launch = [=, arguments = std::vector<i64>((i64*)params[0], (i64*)params[0] + kernel->params / 8)] {
         gridDim = {x, y, z}, blockDim = {threads, 1, 1};

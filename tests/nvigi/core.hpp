@@ -103,7 +103,7 @@ CASE(cuda_plugin) {
     NvigiCudaParameters cuda = NVIGI_NEW(CudaParameters);
     NvigiInferenceInstance* instance{};
     creation.common.base.next = &cuda.base, cuda.device = 7;
-    REFUSED(InvalidParameter, "cuda7", core.sd->createInstance(&creation.sd.base, &instance));
+    REFUSED(InvalidState, "cuda7", core.sd->createInstance(&creation.sd.base, &instance));
     cuda.device = 0;
     instance = core.create(creation);
     CHECK(logged("running on cuda0") && same(instance->getFeatureId(instance->data), CUDA));

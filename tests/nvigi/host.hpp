@@ -87,6 +87,9 @@ struct Library {
     decltype(&nvigiShutdown) shutdown = EXPORT(nvigiShutdown);
     decltype(&nvigiLoadInterface) load = EXPORT(nvigiLoadInterface);
     decltype(&nvigiUnloadInterface) unload = EXPORT(nvigiUnloadInterface);
+    decltype(&rushlightTick) tick = EXPORT(rushlightTick);
+    decltype(&rushlightSetMaxVRAM) set_max_vram = EXPORT(rushlightSetMaxVRAM);
+    decltype(&rushlightFit) fit = EXPORT(rushlightFit);
 };
 
 inline NvigiPreferences preferences() {

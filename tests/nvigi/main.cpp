@@ -4,6 +4,7 @@
 #include "parameters.hpp"
 #include "plugin_role.hpp"
 #include "repository.hpp"
+#include "sharing.hpp"
 #include "soak.hpp"
 
 int main(int count, char** words) {

@@ -19,12 +19,20 @@ inline void logva(uint32_t level, int32_t, const char* file, int32_t, const char
 }
 
 inline NvigiILog log = {{nullptr, NVIGI_UID(0x8FFD0CA2, 0x62A0, 0x4F4A, 0x8840E27E3FF4F75Full), 2}, logva};
+inline int hardware_loads, scheduled_streams;
+inline struct {
+    NvigiBaseStructure base = {nullptr, NVIGI_UID(0x68E08679, 0x28C6, 0x400C, 0xB9E98E8FDBB6426Bull), 2};
+    void *get_context{}, *release_context{};
+    NvigiResult (*schedule)(void**, size_t) = [](void** streams, size_t count) { return scheduled_streams += count && *streams, 0u; };
+} hardware;
 inline NvigiIFramework core = {
     {nullptr, NVIGI_UID(0x0F688505, 0x89E4, 0x45FF, 0x84E8D08380592BD0ull), 1},
-    [](NvigiPluginID id, void* added, uint32_t) { return interfaces.push_back((NvigiBaseStructure*)added), same(id, CPU); },
+    [](NvigiPluginID id, void* added, uint32_t) { return interfaces.push_back((NvigiBaseStructure*)added), id.crc24 != 0; },
     [](NvigiPluginID id, const NvigiUID* type, uint32_t, const char*) -> void* {
+        if (id.crc24 == 16036855 && same(*type, hardware.base.type)) return hardware_loads++, &hardware;
         return id.crc24 == 1737479 && same(*type, log.base.type) ? &log : nullptr;
-    }};
+    },
+    [](NvigiPluginID id, const NvigiUID*) { return id.crc24 == 16036855 && hardware_loads--; }};
 }  // namespace framework
 
 CASE(plugin_role) {
@@ -62,4 +70,20 @@ CASE(plugin_role) {
             CHECK(job.saw({DONE, CANCEL}) && threads_return_to(threads + 1));
         }).join();
     }
+}
+
+// On the host's model of a card.
+CASE(cuda_plugin_role) {
+    std::filesystem::copy(std::getenv("RUSHLIGHT_LIBRARY"), "nvigi.plugin.sd.ggml.cuda.so");
+    Library library("./nvigi.plugin.sd.ggml.cuda.so");
+    auto function = (void* (*)(const char*))dlsym(library.handle, "nvigiPluginGetFunction");
+    OK(((NvigiResult(*)(void*))function("nvigiPluginRegister"))(&framework::core));
+    Creation creation;
+    NvigiInferenceInstance* instance{};
+    OK(((NvigiInferenceInterface*)framework::interfaces[0])->createInstance(&creation.sd.base, &instance));
+    Job job(instance);
+    job.sd.steps = 1, job.picture();
+    CHECK(framework::scheduled_streams == 1 && framework::hardware_loads == 1);
+    OK(((NvigiResult(*)())function("nvigiPluginDeregister"))());
+    CHECK(framework::hardware_loads == 0);
 }

@@ -32,6 +32,7 @@ struct NvigiIFramework {
     NvigiBaseStructure base;
     bool (*addInterface)(NvigiPluginID, void*, uint32_t);
     void* (*getInterface)(NvigiPluginID, const NvigiUID*, uint32_t, const char*);
+    bool (*releaseInterface)(NvigiPluginID, const NvigiUID*);
 };
 
 struct NvigiILog {

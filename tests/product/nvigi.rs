@@ -20,7 +20,7 @@ macro_rules! cases {
         }
     )*};
 }
-cases!(core_calls cards instances refusals batches output_buffers polling cancelling);
+cases!(core_calls cards instances refusals batches output_buffers polling cancelling placing ticking scheduling);
 
 fn request(prompt: &str) -> Request {
     quick(prompt).guidance(1.0)
@@ -126,8 +126,38 @@ fn the_cuda_plugin_runs_or_says_why_not() {
     for quirks in ["old-driver", ""] {
         succeeded(crate::cuda::model::use_model(&mut host(&sandbox, "cuda_plugin"), quirks).output().unwrap());
     }
+    for (case, quirks) in [("cuda_host", "two-cards"), ("cuda_plugin_role", "")] {
+        succeeded(crate::cuda::model::use_model(&mut host(&sandbox, case), quirks).output().unwrap());
+    }
     let picture = RgbImage::from_raw(64, 64, std::fs::read(sandbox.path("cuda.raw")).unwrap()).unwrap();
     assert!(crate::support::psnr(&picture.into(), &draw(&demo(), request("red brick wall"))) > 45.0);
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn a_vulkan_host_shares_its_device_with_the_validation_layer_silent() {
+    if std::env::var_os("RUSHLIGHT_TEST_NEEDS_VULKAN").is_some() {
+        let (program, sandbox) = (compile("tests/nvigi/vulkan_host.cpp", &["-ldl", "-lvulkan"]), repository(&[]));
+        let library = host(&sandbox, "")
+            .get_envs()
+            .map(|(name, value)| (name.to_owned(), value.unwrap().to_owned()))
+            .collect::<Vec<_>>();
+        succeeded(Command::new(program).envs(library).current_dir(sandbox.path("")).output().unwrap());
+        let picture = RgbImage::from_raw(64, 64, std::fs::read(sandbox.path("vulkan.raw")).unwrap()).unwrap();
+        assert!(crate::support::psnr(&picture.into(), &draw(&demo(), request("red brick wall"))) > 45.0);
+    }
+}
+
+#[test]
+fn one_call_makes_a_material_and_a_card_may_have_baked_prompts() {
+    let sandbox = repository(&[]);
+    sandbox.run("bake -p red+brick+wall -o models/baked.safetensors");
+    run(&sandbox, "texture_and_baked");
+    let engine = Engine::builder(ModelSource::demo()).materials_model(ModelSource::demo_materials()).build().unwrap();
+    let material = engine.texture(&rushlight::TextureRequest::new(request("red brick wall"))).unwrap();
+    assert_wrote(&sandbox, "albedo", material.albedo.clone().into());
+    assert!(sandbox.picture("bricks/BaseMap.png").into_rgb8() == material.albedo);
+    assert_wrote(&sandbox, "baked", draw(&engine, request("red brick wall").circular(true, false)));
 }
 
 #[test]

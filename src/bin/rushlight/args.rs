@@ -8,9 +8,10 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use rushlight::{Request, Rng, Sampler, Scheduler, picture};
+use rushlight::{Hires, Request, Rng, Sampler, Scheduler, picture};
 
 use crate::engine_args::EngineArgs;
+use crate::list::ListArgs;
 use crate::materials::MaterialArgs;
 
 /// How the user spelt a setting that the library names in an error.
@@ -34,11 +35,64 @@ pub fn flag_of(setting: &str) -> String {
 pub struct PictureArgs {
     #[command(flatten)]
     pub request: RequestArgs,
-    /// Where to write. A batch writes out_0.png, out_1.png, ..., or follows a %03d
-    #[arg(short, long, value_name = "FILE", default_value = "output.png")]
-    pub output: PathBuf,
+    /// Where to write. A batch writes out_0.png, out_1.png, ..., or follows a %03d [default: output.png]
+    #[arg(short, long, value_name = "FILE", help_heading = None)]
+    pub output: Option<PathBuf>,
+    #[command(flatten)]
+    pub list: ListArgs,
     #[command(flatten)]
     pub engine: EngineArgs,
+}
+
+#[derive(Args, Clone, Copy, Default, PartialEq)]
+pub struct CircularArgs {
+    /// Seamless both ways
+    #[arg(long)]
+    circular: bool,
+    /// Seamless from left to right
+    #[arg(long)]
+    circularx: bool,
+    /// Seamless from top to bottom
+    #[arg(long)]
+    circulary: bool,
+}
+
+impl CircularArgs {
+    /// Across, and down.
+    pub fn ways(self) -> (bool, bool) {
+        (self.circular || self.circularx, self.circular || self.circulary)
+    }
+}
+
+#[derive(Args, Clone, Copy, Default, PartialEq)]
+struct HiresArgs {
+    /// Enlarge the picture, and redraw its detail in a second pass. The other --hires flags imply it
+    #[arg(long, help_heading = "Second pass")]
+    hires: bool,
+    /// What each side is multiplied by [default: 2]
+    #[arg(long, value_name = "FACTOR", help_heading = "Second pass")]
+    hires_scale: Option<f32>,
+    /// The final width, in place of the scale
+    #[arg(long, value_name = "WIDTH", help_heading = "Second pass")]
+    hires_width: Option<u32>,
+    /// The final height, likewise
+    #[arg(long, value_name = "HEIGHT", help_heading = "Second pass")]
+    hires_height: Option<u32>,
+    /// Its steps [default: the first pass's]
+    #[arg(long, value_name = "STEPS", help_heading = "Second pass")]
+    hires_steps: Option<u32>,
+    /// How much it redraws, from 0 to 1 [default: 0.4]
+    #[arg(long, value_name = "STRENGTH", help_heading = "Second pass")]
+    hires_denoising_strength: Option<f32>,
+}
+
+impl HiresArgs {
+    fn hires(self) -> Option<Hires> {
+        let mut hires = with(Hires::default(), self.hires_scale, Hires::scale);
+        hires = with(with(hires, self.hires_width, Hires::width), self.hires_height, Hires::height);
+        hires = with(with(hires, self.hires_steps, Hires::steps), self.hires_denoising_strength, Hires::strength);
+        (self != Self::default()).then_some(hires)
+    }
 }
 
 #[derive(Args, Clone, Default, PartialEq)]
@@ -94,6 +148,10 @@ pub struct RequestArgs {
     /// How closely to follow it [default: 0.9]
     #[arg(long, value_name = "STRENGTH")]
     control_strength: Option<f32>,
+    #[command(flatten)]
+    circular: CircularArgs,
+    #[command(flatten)]
+    hires: HiresArgs,
     /// The guidance that FLUX.1 dev takes as an input [default: 3.5]
     #[arg(long, value_name = "SCALE", help_heading = "Sampling")]
     guidance: Option<f32>,
@@ -179,6 +237,7 @@ impl RequestArgs {
         request = with(request, self.guidance, Request::distilled_guidance);
         request = with(request, self.flow_shift, Request::flow_shift);
         request = with(request, self.control_strength, Request::control_strength);
+        request = with(request.circular(self.circular().0, self.circular().1), self.hires.hires(), Request::hires);
         // Before any picture is resized to a size that may be absurd.
         request.validate()?;
         let fitted = |path: &Option<PathBuf>| path.as_deref().map(|path| self.picture(path)).transpose();
@@ -193,13 +252,22 @@ impl RequestArgs {
         Ok(request)
     }
 
+    pub fn circular(&self) -> (bool, bool) {
+        self.circular.ways()
+    }
+
+    /// The same flags, so many seeds on.
+    pub fn later(&self, seeds: u32) -> Self {
+        Self { seed: if self.seed < 0 { self.seed } else { self.seed.saturating_add(seeds.into()) }, ..self.clone() }
+    }
+
     pub fn has_control_image(&self) -> bool {
         self.control_image.is_some()
     }
 
     /// The same flags as those of `materials`, which has few of them.
     pub fn for_materials(&self) -> Result<MaterialArgs> {
-        let Self { width, height, steps, seed, rng, .. } = *self;
+        let Self { width, height, steps, seed, rng, circular, .. } = *self;
         let init_img = self.init_img.clone().context("a materials model needs a picture: name one with -i")?;
         let shared = Self {
             init_img: Some(init_img.clone()),
@@ -208,11 +276,12 @@ impl RequestArgs {
             steps,
             seed,
             rng,
+            circular,
             batch_count: 1,
             ..Self::default()
         };
-        ensure!(*self == shared, "a materials model takes only -i, -W, -H, --steps, -s and --rng");
-        Ok(MaterialArgs { init_img, width, height, steps, seed, rng })
+        ensure!(*self == shared, "a materials model takes only -i, -W, -H, --steps, -s, --rng and --circular");
+        Ok(MaterialArgs { init_img, width, height, steps, seed, rng, circular })
     }
 
     /// A picture file, fitted to `-W` and `-H` if both were given.

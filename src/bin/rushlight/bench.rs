@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-use rushlight::{Engine, OpTime, Request, Settings, Stage, Task};
+use rushlight::{Engine, FrameBudget, OpTime, Report, Request, Settings, Task};
 use serde_json::{Map, Value, json};
 
 use crate::args::RequestArgs;
@@ -26,6 +26,9 @@ pub struct Args {
     /// Also list the last run's time and GFLOP/s for each operation
     #[arg(long)]
     profile: bool,
+    /// Cut the work into slices of this length, run them back to back, and report how long they were
+    #[arg(long, value_name = "MS", value_parser = milliseconds)]
+    frame_budget_ms: Option<f64>,
     /// Save the warm-up's first picture, or its material maps in this folder
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -33,6 +36,10 @@ pub struct Args {
     request: RequestArgs,
     #[command(flatten)]
     engine: EngineArgs,
+}
+
+fn milliseconds(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|value| (0.1..=60_000.0).contains(value)).ok_or("give a number from 0.1 to 60000")
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
@@ -55,8 +62,7 @@ fn gigaflops(op: &OpTime) -> f64 {
 /// One timed request.
 struct Run {
     seconds: f64,
-    stages: Vec<(Stage, Duration)>,
-    ops: Vec<OpTime>,
+    report: Report,
     /// Width, height, steps, guidance and batch.
     work: (u32, u32, u32, f32, u32),
 }
@@ -69,23 +75,20 @@ fn time(args: &Args, engine: &Engine, request: &Request, console: &Console, outp
         let (maps, seconds) = (console.follow(engine.spawn_materials(request))?, started.elapsed().as_secs_f64());
         output.iter().try_for_each(|folder| maps.save(folder))?;
         let work = (maps.processing_size.0, maps.processing_size.1, maps.steps, 1.0, 1);
-        return Ok(Run { seconds, stages: maps.stage_times().into(), ops: maps.op_times().into(), work });
+        return Ok(Run { seconds, report: maps.report, work });
     }
     let started = Instant::now();
     let (made, seconds) = (console.follow(engine.spawn(request.clone()))?, started.elapsed().as_secs_f64());
     output.iter().try_for_each(|path| made.save(0, path))?;
     let Settings { width, height, steps, guidance, batch, .. } = *made.settings();
-    Ok(Run {
-        seconds,
-        stages: made.stage_times().into(),
-        ops: made.op_times().into(),
-        work: (width, height, steps, guidance, batch),
-    })
+    Ok(Run { seconds, report: made.report().clone(), work: (width, height, steps, guidance, batch) })
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<()> {
     let request = args.request.request(Some("a photograph of a lighthouse at dusk"))?;
-    let engine = args.engine.load(Demo::Textures, args.profile, console)?;
+    let engine = console.follow(args.engine.builder(Demo::Textures, console)?.profiled(args.profile).spawn())?;
+    let slice = args.frame_budget_ms.map(|milliseconds| Duration::from_secs_f64(milliseconds / 1e3));
+    let engine = engine.paced(slice.map(|slice| FrameBudget::share(slice, Duration::ZERO)).unwrap_or_default());
     let warm_up = time(args, &engine, &request, console, args.output.as_deref())?.seconds;
     let runs = (0..args.runs).map(|_| time(args, &engine, &request, console, None)).collect::<Result<Vec<_>>>()?;
 
@@ -93,9 +96,12 @@ pub fn run(args: &Args, console: &Console) -> Result<()> {
     let (seconds, (width, height, steps, guidance, batch)) =
         (runs.iter().map(|run| run.seconds).collect::<Vec<_>>(), last.work);
     let median_s = median(seconds.iter().copied());
-    let stage_median = |i: usize| median(runs.iter().map(|run| run.stages[i].1.as_secs_f64()));
-    let stages = last.stages.iter().enumerate().map(|(i, stage)| (stage.0.to_string(), stage_median(i)));
-    let mut out = stdout();
+    let stage_median = |i: usize| median(runs.iter().map(|run| run.report.stages[i].1.as_secs_f64()));
+    let stages = last.report.stages.iter().enumerate().map(|(i, stage)| (stage.0.to_string(), stage_median(i)));
+    let mut slices: Vec<f64> =
+        runs.iter().flat_map(|run| &run.report.slices).map(|slice| 1e3 * slice.as_secs_f64()).collect();
+    slices.sort_by(f64::total_cmp);
+    let (slice_p99, mut out) = (slices.get((99 * slices.len()).div_ceil(100).saturating_sub(1)), stdout());
     if args.json {
         let mut report = json!({
             "median_s": median_s, "runs_s": seconds, "warm_up_s": warm_up, "peak_bytes": peak_memory(),
@@ -103,10 +109,15 @@ pub fn run(args: &Args, console: &Console) -> Result<()> {
             "device": device.name, "hardware": device.description, "threads": args.engine.threads(),
             "model": engine.model().name, "width": width, "height": height,
             "steps": steps, "cfg": guidance, "batch": batch,
+            "promised_bytes": crate::fit::peak_bytes(&last.report.fit), "placement": last.report.fit.args,
+            "card_peak_bytes": last.report.card_peaks.iter().map(|(name, bytes)| (name.clone(), (*bytes).into())).collect::<Map<_, _>>(),
         });
+        if let Some(&milliseconds) = slice_p99 {
+            (report["slice_ms_p99"], report["slices"]) = (milliseconds.into(), (slices.len() / runs.len()).into());
+        }
         if args.profile {
             let row = |op: &OpTime| json!({"op": op.name, "calls": op.calls, "seconds": op.time.as_secs_f64(), "gflops": gigaflops(op)});
-            report["profile"] = last.ops.iter().map(row).collect::<Value>();
+            report["profile"] = last.report.ops.iter().map(row).collect::<Value>();
         }
         return Ok(writeln!(out, "{report}")?);
     }
@@ -116,8 +127,15 @@ pub fn run(args: &Args, console: &Console) -> Result<()> {
     writeln!(out, "median_s: {median_s:.3} (of {} runs; warm-up {warm_up:.3})", args.runs)?;
     stages.into_iter().try_for_each(|(name, time)| writeln!(out, "  {name}: {time:.3} s"))?;
     writeln!(out, "peak memory: {}", peak_memory().map_or("unknown".into(), |bytes| HumanBytes(bytes).to_string()))?;
+    last.report
+        .card_peaks
+        .iter()
+        .try_for_each(|(name, bytes)| writeln!(out, "peak on {name}: {}", HumanBytes(*bytes)))?;
+    slice_p99
+        .iter()
+        .try_for_each(|milliseconds| writeln!(out, "slice_ms_p99: {milliseconds:.2} (of {} slices)", slices.len()))?;
     if args.profile {
-        print_profile(&last.ops)?;
+        print_profile(&last.report.ops)?;
     }
     Ok(())
 }

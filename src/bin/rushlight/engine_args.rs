@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use rushlight::{DeviceInfo, Engine, EngineBuilder, ModelSource, Prediction, Tiling, WeightType};
 
-use crate::args::{named, with};
+use crate::args::{RequestArgs, named, with};
 use crate::console::Console;
+use crate::placement_args::PlacementArgs;
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
@@ -52,15 +53,15 @@ pub struct EngineArgs {
     /// The folder of the textual inversions that a prompt names
     #[arg(long, value_name = "DIR")]
     embd_dir: Option<PathBuf>,
+    /// Prompts from `rushlight bake`, in place of the text encoders
+    #[arg(long, value_name = "FILE")]
+    baked: Option<PathBuf>,
     /// What the denoiser predicts [default: what the file says]
     #[arg(long, value_name = "NAME", value_parser = named::<Prediction>())]
     prediction: Option<Prediction>,
     /// f32 for exact arithmetic; a narrower type converts wider weights as they load
     #[arg(long = "type", value_name = "TYPE", value_parser = named::<WeightType>(), ignore_case = true)]
     weight_type: Option<WeightType>,
-    /// The device, as `rushlight devices` names it [default: cpu]
-    #[arg(long, value_name = "DEVICE", help_heading = "Machine")]
-    backend: Option<String>,
     /// Threads to compute with; 0 or -1 for one on each core
     #[arg(short, long, default_value_t = -1, value_parser = clap::value_parser!(i32).range(-1..), help_heading = "Machine")]
     threads: i32,
@@ -80,6 +81,8 @@ pub struct EngineArgs {
     /// --diffusion-conv-direct: what they ask for is always on
     #[arg(long = "fa", aliases = ["diffusion-fa", "mmap", "vae-conv-direct", "diffusion-conv-direct"], help_heading = "Machine")]
     _always_on: bool,
+    #[command(flatten)]
+    placement: PlacementArgs,
 }
 
 /// `WxH`, or one number for both.
@@ -150,13 +153,13 @@ impl Demo {
 }
 
 impl EngineArgs {
-    pub fn load(&self, demo: Demo, profiled: bool, console: &Console) -> Result<Engine> {
-        let main = self.model.named().map_or_else(|| demo.source(), |path| Ok(path.into()))?;
-        let engine = console.follow(self.builder(main).profiled(profiled).spawn())?;
-        if self.model.named().is_none() {
-            console.note(demo.notice());
-        }
-        Ok(engine)
+    pub fn is_named(&self) -> bool {
+        self.model.named().is_some()
+    }
+
+    pub fn check_control(&self, request: &RequestArgs) -> Result<()> {
+        ensure!(request.has_control_image() || !self.has_control_net(), "--control-net needs a --control-image");
+        Ok(())
     }
 
     pub fn has_control_net(&self) -> bool {
@@ -167,19 +170,24 @@ impl EngineArgs {
         self.threads.try_into().ok().filter(|&threads| threads > 0).unwrap_or_else(|| DeviceInfo::cpu().cores)
     }
 
-    fn builder(&self, main: ModelSource) -> EngineBuilder {
+    /// Without a model it takes the demo's, and says so.
+    pub fn builder(&self, demo: Demo, console: &Console) -> Result<EngineBuilder> {
+        let main = self
+            .model
+            .named()
+            .map_or_else(|| demo.source().inspect(|_| console.note(demo.notice())), |path| Ok(path.into()))?;
         let mut builder =
             with(self.model.builder(main).threads(self.threads()), self.prediction, EngineBuilder::prediction);
         builder = with(builder, self.lora_model_dir.as_ref(), EngineBuilder::lora_model_dir);
         builder = with(builder, self.embd_dir.as_ref(), EngineBuilder::embd_dir);
         builder = with(builder, self.weight_type, EngineBuilder::weight_type);
-        builder = with(builder, self.backend.as_deref(), EngineBuilder::backend);
+        builder = with(self.placement.apply(builder), self.baked.as_ref(), EngineBuilder::baked);
         let mut tiling = with(Tiling::default(), self.vae_tile_overlap, Tiling::overlap);
         tiling = with(tiling, self.vae_tile_size, |tiling, (width, height)| tiling.size(width, height));
         tiling =
             with(tiling, self.vae_relative_tile_size, |tiling, (width, height)| tiling.relative_size(width, height));
         let shaped =
             self.vae_tile_overlap.is_some() || self.vae_tile_size.is_some() || self.vae_relative_tile_size.is_some();
-        with(builder, (self.vae_tiling || shaped).then_some(tiling), EngineBuilder::vae_tiling)
+        Ok(with(builder, (self.vae_tiling || shaped).then_some(tiling), EngineBuilder::vae_tiling))
     }
 }

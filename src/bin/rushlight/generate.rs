@@ -3,29 +3,40 @@
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
-use rushlight::picture;
+use anyhow::Result;
+use rushlight::{Engine, picture};
 
 use crate::args::PictureArgs;
 use crate::console::Console;
 use crate::engine_args::Demo;
+use crate::list::Batch;
 
 pub fn run(args: &PictureArgs, console: &Console) -> Result<()> {
-    ensure!(
-        args.request.has_control_image() || !args.engine.has_control_net(),
-        "--control-net needs a --control-image"
-    );
-    let (request, count) = (args.request.request(None)?, args.request.batch_count as usize);
-    let paths: Vec<PathBuf> = (0..count).map(|index| numbered(&args.output, index, count)).collect();
-    paths.iter().try_for_each(picture::check_writable)?;
-    let output = console.follow(args.engine.load(Demo::Textures, false, console)?.spawn(request))?;
-    for (index, path) in paths.iter().enumerate() {
-        output.save(index, path)?;
-        let (image, seed) = (&output.images()[index], output.settings().seed.wrapping_add(index as u64));
-        // The picture is safe, so a closed pipe is no failure.
-        let _ = writeln!(stdout(), "wrote {} ({}x{}, seed {seed})", path.display(), image.width(), image.height());
+    args.engine.check_control(&args.request)?;
+    let (count, builder) = (args.request.batch_count as usize, || args.engine.builder(Demo::Textures, console));
+    let paths = |output: &Path| (0..count).map(|index| numbered(output, index, count)).collect::<Vec<_>>();
+    let make = |engine: &Engine, request, output: &Path| {
+        let made = console.follow(engine.spawn(request))?;
+        for (index, path) in paths(output).iter().enumerate() {
+            made.save(index, path)?;
+            let (image, seed) = (&made.images()[index], made.settings().seed.wrapping_add(index as u64));
+            // The picture is safe, so a closed pipe is no failure.
+            let _ = writeln!(stdout(), "wrote {} ({}x{}, seed {seed})", path.display(), image.width(), image.height());
+        }
+        Ok(())
+    };
+    if let Some(list) = &args.list.list {
+        let (folder, load) =
+            (args.output.as_deref().unwrap_or("output".as_ref()), &|| console.follow(builder()?.spawn()));
+        return args.list.run(
+            list,
+            Batch { request: &args.request, folder, extension: "png", load, make: &make },
+            console,
+        );
     }
-    Ok(())
+    let (request, output) = (args.request.request(None)?, args.output.as_deref().unwrap_or("output.png".as_ref()));
+    paths(output).iter().try_for_each(picture::check_writable)?;
+    make(&console.follow(builder()?.planned_for(request.clone()).spawn())?, request, output)
 }
 
 /// The path of picture `index`: `%d` or `%03d` in the name is replaced, or else a batch's are numbered `_0`, `_1`.

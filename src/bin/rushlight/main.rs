@@ -1,20 +1,25 @@
 //! The `rushlight` command. It uses nothing but the library's public API.
 
 mod args;
+mod bake;
 mod bench;
 mod card;
 mod console;
 mod convert;
 mod engine_args;
+mod fit;
 mod generate;
 mod info;
+mod list;
 mod materials;
+mod placement_args;
 mod sd_cli;
+mod texture;
 
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::args::PictureArgs;
 use crate::console::Console;
@@ -38,6 +43,12 @@ enum Command {
     Img2img(PictureArgs),
     /// Estimate a picture's albedo, roughness and metallic maps
     Materials(materials::Args),
+    /// Make a seamless game material from a prompt or a photograph (-i)
+    Texture(texture::Args),
+    /// Say where a request would run and the memory that it would take, without running it
+    Fit(fit::Args),
+    /// Encode prompts ahead of time, so that a game needs no text encoder
+    Bake(bake::Args),
     /// Write a model as a GGUF or safetensors file of a chosen type
     Convert(convert::Args),
     /// Add a model to an NVIGI model repository
@@ -48,6 +59,8 @@ enum Command {
     Info(info::Args),
     /// List the devices that models can run on
     Devices,
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
     /// What a line with no command stands for.
     #[command(name = sd_cli::COMMAND, hide = true)]
     SdCli(PictureArgs),
@@ -57,6 +70,14 @@ fn run(command: Command, console: &Console) -> Result<()> {
     match command {
         Command::Materials(args) => materials::run(&args, console),
         Command::Convert(args) => convert::run(&args, console),
+        Command::Texture(args) => texture::run(&args, console),
+        Command::Fit(args) => fit::run(&args, console),
+        Command::Bake(args) => bake::run(&args, console),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "rushlight", &mut script);
+            Ok(std::io::Write::write_all(&mut std::io::stdout(), &script)?)
+        }
         Command::Card(args) => card::run(&args, console),
         Command::Txt2img(args) => {
             ensure!(

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rushlight::{MaterialMaps, MaterialRequest, Rng, picture};
 
-use crate::args::{named, with};
+use crate::args::{CircularArgs, named, with};
 use crate::console::Console;
 use crate::engine_args::{Demo, EngineArgs};
 
@@ -42,6 +42,8 @@ pub struct MaterialArgs {
     /// The noise generator [default: cuda]
     #[arg(long, value_name = "NAME", value_parser = named::<Rng>())]
     pub rng: Option<Rng>,
+    #[command(flatten)]
+    pub circular: CircularArgs,
 }
 
 impl MaterialArgs {
@@ -52,8 +54,9 @@ impl MaterialArgs {
         request = with(request, self.steps, MaterialRequest::steps);
         request = with(request, self.seed.try_into().ok(), MaterialRequest::seed);
         request = with(request, self.rng, MaterialRequest::rng);
+        let (across, down) = self.circular.ways();
         request.validate()?;
-        Ok(request)
+        Ok(request.circular(across, down))
     }
 }
 
@@ -70,7 +73,8 @@ pub fn check_writable(folder: &Path) -> Result<()> {
 pub fn run(args: &Args, console: &Console) -> Result<()> {
     let request = args.request.request()?;
     check_writable(&args.output)?;
-    let maps = console.follow(args.engine.load(Demo::Materials, false, console)?.spawn_materials(request))?;
+    let maps = console
+        .follow(console.follow(args.engine.builder(Demo::Materials, console)?.spawn())?.spawn_materials(request))?;
     maps.save(&args.output)?;
     for path in MaterialMaps::paths(&args.output) {
         // The maps are safe, so a closed pipe is no failure.

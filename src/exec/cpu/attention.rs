@@ -29,7 +29,10 @@ pub(super) fn attention<S: Simd>(
 ) -> Result<()> {
     let (batch, size) = (queries.dims[0], queries.width() / heads.count);
     let (query_count, key_count) = (queries.rows() / batch, keys.rows() / batch);
-    let blocks = Cuts::new(query_count, S::PANEL, (QUERY_ELEMENTS / size).min(512));
+    // A causal block's end decides where its keys are cut, and so how their sums are rounded.
+    let paced = if heads.causal { usize::MAX } else { (workers.grain() / (4 * key_count * size) as f64) as usize };
+    let blocks =
+        Cuts::new(query_count, S::PANEL, (QUERY_ELEMENTS / size).min(if heads.causal { 128 } else { 512 }).min(paced));
     // Scores are kept in units of log₂, for `exp2`.
     let scale = LOG2_E * heads.scale(size);
     let sharing = queries.width() / keys.width();

@@ -31,8 +31,11 @@ impl<'a> Padded<'a> {
     #[inline(always)]
     pub fn pixel(&self, picture: usize, y: usize, x: usize) -> Option<&'a [f32]> {
         let (height, width) = (self.x.dims[1], self.x.dims[2]);
-        let source = |at: usize| at.wrapping_sub(self.layer.lead) >> usize::from(self.layer.upsample);
-        let (y, x) = (source(y), source(x));
+        let source = |at: usize, len: usize, wraps: bool| {
+            let at = at.wrapping_sub(self.layer.lead) as isize >> usize::from(self.layer.upsample);
+            (if wraps { at.rem_euclid(len as isize) } else { at }) as usize
+        };
+        let (y, x) = (source(y, height, self.layer.wraps[0]), source(x, width, self.layer.wraps[1]));
         (y < height && x < width).then(|| self.x.row((picture * height + y) * width + x))
     }
 }
@@ -47,7 +50,12 @@ pub(super) fn conv<S: Simd>(
     let (weight, stride) = (input.layer.weight.stored()?, input.layer.stride);
     let finisher = Finisher::new(input.layer.bias.as_ref(), finish, &out)?;
     let (height, width) = input.output_size();
-    let grid = workers.balance(Cuts::new(out.rows(), S::ROWS, ROWS), Cuts::new(out.columns(), S::PANEL, COLUMNS));
+    let grid = workers.balance(
+        Cuts::new(out.rows(), S::ROWS, ROWS),
+        Cuts::new(out.columns(), S::PANEL, COLUMNS),
+        18 * input.x.width(),
+        16,
+    );
     let (panels_len, stored_len) = (9 * CHANNELS * grid.1.longest(), 9 * CHANNELS * S::PANEL);
     let scratch_len = panels_len + stored_len + 9 * CHANNELS * 2 * S::ROWS;
     workers.run_grid(out, grid, scratch_len, |rows, columns, mut out, mut scratch| {

@@ -28,7 +28,12 @@ pub(super) fn linear<S: Simd>(
     let weight = layer.weight.stored()?;
     let finisher = Finisher::new(layer.bias.as_ref(), finish, &out)?;
     let depths = Cuts::new(x.width(), weight.encoding.block().max(32), DEPTH);
-    let grid = workers.balance(Cuts::new(out.rows(), S::ROWS, ROWS), Cuts::new(out.columns(), S::PANEL, COLUMNS));
+    let grid = workers.balance(
+        Cuts::new(out.rows(), S::ROWS, ROWS),
+        Cuts::new(out.columns(), S::PANEL, COLUMNS),
+        2 * x.width(),
+        16,
+    );
     workers.run_grid(out, grid, depths.longest() * grid.1.longest(), |rows, columns, mut out, panels| {
         for depth in depths.iter() {
             pack(s, weight, columns.clone(), depth.clone(), panels);

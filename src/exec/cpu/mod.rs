@@ -17,7 +17,7 @@ mod workers;
 use std::thread::JoinHandle;
 
 use self::memory::{Block, Buffer, View};
-pub(crate) use self::session::{CpuRun, free_memory};
+pub(crate) use self::session::memory;
 use self::simd::Simd;
 use self::workers::Workers;
 use crate::error::{Error, Result};

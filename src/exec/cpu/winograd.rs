@@ -34,6 +34,12 @@ pub(super) fn suits(input: Padded) -> bool {
     input.layer.stride == 1 && input.layer.lead == 1 && input.x.width().is_multiple_of(MAX_LANES)
 }
 
+/// About the shared memory that a convolution of these shapes takes, in elements.
+pub(super) fn shared_len(x: &[usize], out: &[usize], threads: usize) -> usize {
+    let tiles = out[0] * out[1].div_ceil(4) * out[2].div_ceil(4);
+    36 * x[3] * Cuts::new(tiles, 1, TILES * threads.div_ceil(out[3].div_ceil(64))).longest()
+}
+
 pub(super) fn conv<S: Simd>(
     s: S,
     workers: &mut Workers,
@@ -59,7 +65,7 @@ pub(super) fn conv<S: Simd>(
             tiling.transform_inputs(s, wave.start + columns.start / depth, &zeros, part);
         })?;
 
-        let (tiles, outputs) = workers.balance(Cuts::new(wave.len(), 1, TILES), outputs);
+        let (tiles, outputs) = workers.balance(Cuts::new(wave.len(), 1, TILES), outputs, 72 * channels, 16);
         let (weights_stride, sums_stride) =
             (depth * outputs.longest() + SKEW, tiles.longest() * outputs.longest() + SKEW);
         let scratch_len = 36 * (weights_stride + sums_stride) + 9 * WIDENED * S::PANEL;

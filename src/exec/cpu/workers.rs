@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
 
 use super::memory::{Block, Buffer};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::progress::Monitor;
 
 /// Elements that a task of a memory-bound operation handles: enough to make taking it cheap.
@@ -16,32 +17,55 @@ const STREAM_TASK: usize = 1 << 15;
 pub(super) struct Workers<'a> {
     scratch: Vec<Buffer>,
     monitor: &'a Monitor,
+    /// One thread's arithmetic in a second, as measured, and that of each task of the next run, if it is known.
+    speed: f64,
+    task_flops: f64,
 }
 
 impl<'a> Workers<'a> {
     pub fn new(threads: usize, monitor: &'a Monitor) -> Self {
-        Self { scratch: (0..threads).map(|_| Buffer::default()).collect(), monitor }
+        Self { scratch: (0..threads).map(|_| Buffer::default()).collect(), monitor, speed: 2e10, task_flops: 0.0 }
     }
 
     pub fn threads(&self) -> usize {
         self.scratch.len()
     }
 
-    /// Runs `task(index, scratch)` for each index under `count`, stopping early if the job is cancelled.
-    /// Threads take the next task as they come free, so a slow core holds nobody up.
+    /// Runs `task(index, scratch)` for each index under `count`, stopping early if the job is cancelled, and pausing
+    /// between a frame budget's slices. Threads take the next task as they come free, so a slow core holds nobody up.
     pub fn run(&mut self, count: usize, scratch_len: usize, task: impl Fn(usize, &mut [f32]) + Sync) -> Result<()> {
-        let (next, monitor) = (AtomicUsize::new(0), self.monitor);
-        let threads = self.threads().min(count);
-        self.scratch[..threads].par_iter_mut().with_max_len(1).try_for_each(|buffer| {
-            let scratch = buffer.get(scratch_len)?;
-            loop {
-                monitor.check()?;
-                match next.fetch_add(1, Ordering::Relaxed) {
-                    index if index < count => task(index, scratch),
-                    _ => return Ok(()),
+        let (next, monitor, flops) = (AtomicUsize::new(0), self.monitor, std::mem::take(&mut self.task_flops));
+        let (threads, mut expected) = (self.threads().min(count), Duration::from_secs_f64(flops / self.speed));
+        while next.load(Ordering::Relaxed) < count {
+            let deadline = monitor.admit(expected)?.and_then(|left| Instant::now().checked_add(left));
+            let work = |buffer: &mut Buffer| {
+                let (scratch, mut last) = (buffer.get(scratch_len)?, Duration::ZERO);
+                while last.is_zero() || deadline.is_none_or(|deadline| Instant::now() + last < deadline) {
+                    monitor.check()?;
+                    let (started, index) = (Instant::now(), next.fetch_add(1, Ordering::Relaxed));
+                    if index >= count {
+                        break;
+                    }
+                    task(index, scratch);
+                    last = started.elapsed();
                 }
-            }
-        })
+                Ok::<_, Error>(last)
+            };
+            expected = self.scratch[..threads]
+                .par_iter_mut()
+                .with_max_len(1)
+                .map(work)
+                .try_reduce(Duration::default, |a, b| Ok(a.max(b)))?;
+        }
+        if flops > 1e7 && !expected.is_zero() {
+            self.speed = self.speed.powf(0.75) * (flops / expected.as_secs_f64()).powf(0.25);
+        }
+        Ok(())
+    }
+
+    /// The most arithmetic that a task may have, so that one that is begun too late overruns its slice by little.
+    pub fn grain(&self) -> f64 {
+        self.monitor.slice().map_or(f64::INFINITY, |slice| slice.as_secs_f64() / 5.0 * self.speed)
     }
 
     /// Cuts `out` into a grid, and runs `task(rows, columns, that part of out, scratch)` on each cell.
@@ -65,8 +89,25 @@ impl<'a> Workers<'a> {
         self.run_grid(out, grid, 0, |rows, _, part, _| task(rows, part))
     }
 
-    /// Cuts for a product's rows and columns, made finer until the threads can share the cells evenly.
-    pub fn balance(&self, mut rows: Cuts, mut columns: Cuts) -> (Cuts, Cuts) {
+    /// Cuts for a product's rows and columns, made finer until a cell is within the grain and the threads can share
+    /// the cells evenly. Each result costs `flops`, and readying a cell's weights as much as `extra` more rows.
+    pub fn balance(&mut self, mut rows: Cuts, mut columns: Cuts, flops: usize, extra: usize) -> (Cuts, Cuts) {
+        let cost = |rows: Cuts, columns: Cuts| ((rows.longest() + extra) * columns.longest() * flops) as f64;
+        let grain = self.grain();
+        while cost(rows, columns) > grain {
+            match (rows.finer().filter(|_| rows.longest() > 2 * extra), columns.finer()) {
+                (Some(finer), _) if rows.longest() > 16 * extra => rows = finer,
+                (_, Some(finer)) => columns = finer,
+                (Some(finer), None) => rows = finer,
+                (None, None) => break,
+            }
+        }
+        let (rows, columns) = self.even(rows, columns);
+        self.task_flops = cost(rows, columns);
+        (rows, columns)
+    }
+
+    fn even(&self, mut rows: Cuts, mut columns: Cuts) -> (Cuts, Cuts) {
         let threads = self.threads();
         loop {
             let cells = rows.count * columns.count;

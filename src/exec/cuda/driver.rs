@@ -1,152 +1,57 @@
-//! The one wrapper around NVIDIA's driver: a context, a stream, memory, kernels and graphs, each freed when dropped.
-//!
-//! The driver's library is opened at run time. The context is pushed around each call, so a host's own
-//! current context is never disturbed.
+//! The one wrapper around a context's streams, memory, kernels and graphs, each freed when dropped.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, CString};
-use std::mem::MaybeUninit;
+use std::ffi::CString;
+use std::ops::Range;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use cudarc::driver::sys::{self, CUresult};
 
+use super::context::{Context, check, output};
 use crate::error::{Error, Result};
+use crate::exec::gpu::{Effort, Lease};
 use crate::progress::lock;
 
-/// The PTX is from CUDA 12.4, and uses the instructions of compute capability 8.0.
-const OLDEST_DRIVER: i32 = 12_040;
-const OLDEST_CARD: i32 = 8;
 /// The size of each half of the pinned memory through which data is sent.
 const STAGE: usize = 16 << 20;
-
-fn check(result: CUresult) -> Result<()> {
-    match result {
-        CUresult::CUDA_SUCCESS => Ok(()),
-        CUresult::CUDA_ERROR_NO_DEVICE => Err(Error::Device("no NVIDIA card found".into())),
-        other => Err(Error::Device(format!("the NVIDIA driver reported {other:?}"))),
-    }
-}
-
-/// The value that `call` writes.
-fn output<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
-    let mut value = MaybeUninit::uninit();
-    check(call(value.as_mut_ptr()))?;
-    // SAFETY: a driver call that succeeds has written its output.
-    Ok(unsafe { value.assume_init() })
-}
-
-/// The number of cards, or why there are none to be had.
-pub(super) fn card_count() -> Result<usize> {
-    // SAFETY: this loads the driver's library. No other call is made unless it is there, and new enough to have them all.
-    unsafe {
-        if !sys::is_culib_present() {
-            return Err(Error::Device("no NVIDIA driver found".into()));
-        }
-        let version = output(|version| sys::cuDriverGetVersion(version))?;
-        if version < OLDEST_DRIVER {
-            let release = release(version);
-            return Err(Error::OldDriver(format!(
-                "the NVIDIA driver is for CUDA {release}: update it to one for 12.4 or later"
-            )));
-        }
-        check(sys::cuInit(0))?;
-        Ok(output(|count| sys::cuDeviceGetCount(count))? as usize)
-    }
-}
-
-/// The CUDA release that the driver is for. [`card_count`] must have succeeded.
-pub(super) fn version() -> Result<String> {
-    // SAFETY: the library is loaded.
-    output(|version| unsafe { sys::cuDriverGetVersion(version) }).map(release)
-}
-
-fn release(version: i32) -> String {
-    format!("{}.{}", version / 1000, version % 1000 / 10)
-}
-
-/// A card's primary context.
-pub(super) struct Context {
-    card: sys::CUdevice,
-    context: sys::CUcontext,
-    pub name: String,
-    pub processors: usize,
-    /// The most shared memory that a block may have.
-    pub shared_bytes: usize,
-}
-
-// SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Context {}
-// SAFETY: as above, and its calls are thread-safe.
-unsafe impl Sync for Context {}
-
-impl Context {
-    /// `ordinal` must be under [`card_count`].
-    pub fn open(ordinal: usize) -> Result<Self> {
-        // SAFETY: the driver is initialised, and the name's buffer is as long as it is said to be.
-        unsafe {
-            let (card, mut name) = (output(|card| sys::cuDeviceGet(card, ordinal as i32))?, [0u8; 256]);
-            check(sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, card))?;
-            let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-            let attribute = |attribute| output(|value| sys::cuDeviceGetAttribute(value, attribute, card));
-            if attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? < OLDEST_CARD {
-                return Err(Error::Device(format!(
-                    "{name} is too old: the kernels need an RTX 30 series card or later"
-                )));
-            }
-            let processors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
-            let shared_bytes = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)? as usize;
-            Ok(Self {
-                card,
-                context: output(|context| sys::cuDevicePrimaryCtxRetain(context, card))?,
-                name,
-                processors,
-                shared_bytes,
-            })
-        }
-    }
-
-    /// Runs `calls` with this context current.
-    fn with<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
-        // SAFETY: the context is retained, and is popped by the thread that pushed it.
-        unsafe {
-            check(sys::cuCtxPushCurrent_v2(self.context))?;
-            let result = calls();
-            output(|popped: *mut sys::CUcontext| sys::cuCtxPopCurrent_v2(popped)).and(result)
-        }
-    }
-
-    /// For a `Drop`, which can do nothing about a lost device.
-    fn free(&self, call: impl FnOnce() -> CUresult) {
-        let _ = self.with(|| check(call()));
-    }
-
-    /// The bytes that are free, and the bytes in all.
-    pub fn memory(&self) -> Result<[u64; 2]> {
-        let (mut free, mut total) = (0, 0);
-        // SAFETY: both outputs are valid.
-        self.with(|| check(unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }))?;
-        Ok([free as u64, total as u64])
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        // SAFETY: it was retained once, and whatever was made in it held it until now.
-        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.card) };
-    }
-}
 
 /// Memory on the card.
 pub(super) struct Buffer {
     pub address: u64,
+    bytes: usize,
     context: Arc<Context>,
+    _lease: Lease,
+}
+
+impl Buffer {
+    pub fn new(context: &Arc<Context>, bytes: usize, lease: Lease) -> Result<Self> {
+        let (mut address, lack) = (0, Error::OutOfMemory { bytes: bytes as u64 });
+        let address = context.with(|| match &context.host.allocator {
+            Some((allocate, _)) => allocate(bytes).ok_or(lack),
+            // SAFETY: the output is valid.
+            None => match unsafe { sys::cuMemAlloc_v2(&mut address, bytes) } {
+                CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(lack),
+                other => check(other).map(|()| address),
+            },
+        })?;
+        context.host.report.iter().for_each(|report| report(address, bytes, true));
+        Ok(Self { address, bytes, context: context.clone(), _lease: lease })
+    }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: the allocation is ours. The call waits for any work that still uses it.
-        self.context.free(|| unsafe { sys::cuMemFree_v2(self.address) });
+        let host = &self.context.host;
+        host.report.iter().for_each(|report| report(self.address, self.bytes, false));
+        // SAFETY: the allocation is ours. Either call waits for any work that still uses it.
+        self.context.free(|| unsafe {
+            let Some((_, free)) = &host.allocator else { return sys::cuMemFree_v2(self.address) };
+            let waited = sys::cuCtxSynchronize();
+            free(self.address);
+            waited
+        });
     }
 }
 
@@ -160,6 +65,20 @@ pub(super) struct Launch {
     pub threads: u32,
     /// The bytes of its one parameter.
     pub params: Vec<u64>,
+    /// If it has several groups they are the grid's first axis, and the parameter ends with the first block to run.
+    pub effort: Effort,
+}
+
+impl Launch {
+    pub fn whole(&self) -> (&Self, Range<usize>) {
+        (self, 0..self.effort.groups)
+    }
+}
+
+impl AsRef<Effort> for Launch {
+    fn as_ref(&self) -> &Effort {
+        &self.effort
+    }
 }
 
 /// Launches that were recorded, to be run with one call.
@@ -178,7 +97,11 @@ impl Drop for Graph {
 /// A queue of work on a card, and the kernels that it has needed so far.
 pub(super) struct Stream {
     pub context: Arc<Context>,
-    stream: sys::CUstream,
+    /// Ours, from the highest priority to the lowest.
+    lanes: Vec<sys::CUstream>,
+    lane: AtomicUsize,
+    /// The host's, which is used in their place.
+    lent: Option<sys::CUstream>,
     pinned: *mut u8,
     /// How much of the pinned memory holds data that may not have been sent yet.
     staged: Mutex<usize>,
@@ -192,32 +115,30 @@ unsafe impl Send for Stream {}
 unsafe impl Sync for Stream {}
 
 impl Stream {
-    pub fn new(context: Context) -> Result<Self> {
-        let mut this = Self {
-            context: Arc::new(context),
-            stream: null_mut(),
-            pinned: null_mut(),
-            staged: Mutex::new(0),
-            modules: Mutex::default(),
-        };
+    pub fn new(context: &Arc<Context>, lent: Option<usize>) -> Result<Self> {
+        let (lanes, lane, staged, modules) = Default::default();
+        let lent = lent.map(std::ptr::with_exposed_provenance_mut);
+        let mut this = Self { context: context.clone(), lanes, lane, lent, pinned: null_mut(), staged, modules };
         // SAFETY: the outputs are valid, and whatever was made is freed by `drop`.
-        unsafe {
-            this.stream = this.context.with(|| {
-                output(|stream| sys::cuStreamCreate(stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
-            })?;
-            this.pinned = this.context.with(|| output(|memory| sys::cuMemHostAlloc(memory, 2 * STAGE, 0)))?.cast();
-        }
+        context.with(|| unsafe {
+            let (mut lowest, mut highest, flags) = (0, 0, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+            check(sys::cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
+            for priority in [highest, (highest + lowest) / 2, lowest].into_iter().filter(|_| lent.is_none()) {
+                this.lanes.push(output(|stream| sys::cuStreamCreateWithPriority(stream, flags, priority))?);
+            }
+            this.pinned = output(|memory| sys::cuMemHostAlloc(memory, 2 * STAGE, 0))?.cast();
+            Ok(())
+        })?;
         Ok(this)
     }
 
-    pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        let mut address = 0;
-        // SAFETY: the output is valid.
-        self.context.with(|| match unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) } {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory { bytes: bytes as u64 }),
-            other => check(other),
-        })?;
-        Ok(Buffer { address, context: self.context.clone() })
+    pub fn lane(&self) -> sys::CUstream {
+        self.lent.or_else(|| self.lanes.get(self.lane.load(Ordering::Relaxed)).copied()).unwrap_or_default()
+    }
+
+    /// It must be idle.
+    pub fn take_lane(&self, lane: usize) {
+        self.lane.store(lane, Ordering::Relaxed);
     }
 
     /// Queues a copy to the card. Each piece is sent while the next is copied into pinned memory.
@@ -236,7 +157,7 @@ impl Stream {
                     address + (index * STAGE / 4) as u64,
                     stage.cast(),
                     piece.len(),
-                    self.stream,
+                    self.lane(),
                 ))
             })?;
             *staged += piece.len().next_multiple_of(256);
@@ -248,13 +169,13 @@ impl Stream {
     pub fn download(&self, address: u64, values: &mut [f32]) -> Result<()> {
         let (to, len) = (values.as_mut_ptr().cast(), size_of_val(values));
         // SAFETY: `values` has that size, and the copy has ended before the borrow does.
-        let copy = self.context.with(|| check(unsafe { sys::cuMemcpyDtoHAsync_v2(to, address, len, self.stream) }));
+        let copy = self.context.with(|| check(unsafe { sys::cuMemcpyDtoHAsync_v2(to, address, len, self.lane()) }));
         self.wait().and(copy)
     }
 
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream is ours.
-        self.context.with(|| check(unsafe { sys::cuStreamSynchronize(self.stream) }))
+        self.context.with(|| check(unsafe { sys::cuStreamSynchronize(self.lane()) }))
     }
 
     /// The driver compiles a module when it is first needed, and caches the result on disk.
@@ -273,21 +194,24 @@ impl Stream {
     }
 
     /// Queues the launches or, if `record`, makes a graph of them.
-    fn submit(&self, launches: &[Launch], record: bool) -> Result<Option<Graph>> {
+    pub fn submit(&self, launches: &[(&Launch, Range<usize>)], record: bool) -> Result<Option<Graph>> {
         // SAFETY: a launch's parameters are its kernel's, and point into buffers that the caller keeps.
         self.context.with(|| unsafe {
-            let functions = launches.iter().map(|launch| self.function(&launch.kernel)).collect::<Result<Vec<_>>>()?;
+            let functions =
+                launches.iter().map(|launch| self.function(&launch.0.kernel)).collect::<Result<Vec<_>>>()?;
             if record {
                 check(sys::cuStreamBeginCapture_v2(
-                    self.stream,
+                    self.lane(),
                     sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
                 ))?;
             }
-            let queued = launches.iter().zip(functions).try_for_each(|(launch, function)| {
-                let ([x, y, z], mut params) = (
-                    launch.grid.map(|count| u32::try_from(count).unwrap_or(0)),
-                    [launch.params.as_ptr().cast_mut().cast()],
-                );
+            let queued = launches.iter().zip(functions).try_for_each(|((launch, blocks), function)| {
+                let (mut grid, mut words) = (launch.grid, launch.params.clone());
+                if launch.effort.groups > 1 {
+                    (grid[0], words[launch.params.len() - 1]) = (blocks.len(), blocks.start as u64);
+                }
+                let ([x, y, z], mut params) =
+                    (grid.map(|count| u32::try_from(count).unwrap_or(0)), [words.as_mut_ptr().cast()]);
                 check(sys::cuLaunchKernel(
                     function,
                     x,
@@ -297,7 +221,7 @@ impl Stream {
                     1,
                     1,
                     0,
-                    self.stream,
+                    self.lane(),
                     params.as_mut_ptr(),
                     null_mut(),
                 ))
@@ -305,25 +229,16 @@ impl Stream {
             if !record {
                 return queued.map(|()| None);
             }
-            let recorded = output(|graph| sys::cuStreamEndCapture(self.stream, graph))?;
+            let recorded = output(|graph| sys::cuStreamEndCapture(self.lane(), graph))?;
             let graph = queued.and_then(|()| output(|graph| sys::cuGraphInstantiateWithFlags(graph, recorded, 0)));
             sys::cuGraphDestroy(recorded);
             Ok(Some(Graph { graph: graph?, context: self.context.clone() }))
         })
     }
 
-    pub fn launch(&self, launches: &[Launch]) -> Result<()> {
-        self.submit(launches, false).map(drop)
-    }
-
-    /// `None` if there is nothing to record.
-    pub fn record(&self, launches: &[Launch]) -> Result<Option<Graph>> {
-        self.submit(launches, !launches.is_empty())
-    }
-
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         // SAFETY: the buffers that the graph's launches point into are kept by its owner.
-        self.context.with(|| check(unsafe { sys::cuGraphLaunch(graph.graph, self.stream) }))
+        self.context.with(|| check(unsafe { sys::cuGraphLaunch(graph.graph, self.lane()) }))
     }
 }
 
@@ -336,9 +251,7 @@ impl Drop for Stream {
             if !self.pinned.is_null() {
                 self.context.free(|| sys::cuMemFreeHost(self.pinned.cast()));
             }
-            if !self.stream.is_null() {
-                self.context.free(|| sys::cuStreamDestroy_v2(self.stream));
-            }
+            self.lanes.iter().for_each(|&lane| self.context.free(|| sys::cuStreamDestroy_v2(lane)));
         }
     }
 }

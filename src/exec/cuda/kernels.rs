@@ -1,6 +1,7 @@
 //! The embedded PTX, and how a kernel's name and parameters are put together.
 
 use super::driver::Launch;
+use crate::exec::gpu::{Effort, Precision};
 
 macro_rules! modules {
     ($($name:ident $file:literal),*) => {
@@ -8,26 +9,6 @@ macro_rules! modules {
     };
 }
 modules!(ATTENTION "attention", ELEMENTWISE "elementwise", NORM "norm", PREPARE "prepare", PRODUCT "product");
-
-/// The type of a plan's activations, and of the weights that are not quantized. Sums are always f32.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
-#[strum(serialize_all = "lowercase")]
-pub(crate) enum Precision {
-    F16,
-    Bf16,
-    F32,
-}
-
-impl Precision {
-    pub(super) fn bytes(self) -> usize {
-        if self == Self::F32 { 4 } else { 2 }
-    }
-
-    /// What to try when this one overflows.
-    pub(super) fn wider(self) -> Option<Self> {
-        [Self::Bf16, Self::F32].into_iter().find(|&wider| wider > self)
-    }
-}
 
 /// The bytes of a kernel's parameter struct. Fields go in the order of the `.cu` file's.
 #[derive(Clone, Default)]
@@ -54,16 +35,18 @@ impl Params {
         grid: [usize; 3],
         threads: u32,
     ) -> Launch {
-        Launch { kernel: (module, format!("{name}_{precision}")), grid, threads, params: self.0 }
+        let cost = (grid.iter().product::<usize>() * threads as usize) as f64 * 8.0 * Effort::MOVE;
+        Launch {
+            kernel: (module, format!("{name}_{precision}")),
+            grid,
+            threads,
+            params: self.0,
+            effort: Effort { groups: 1, wave: 1, cost },
+        }
     }
 
     /// A launch with at least `count` threads, for each of `batch`.
     pub fn spread(self, module: &'static str, name: &str, precision: Precision, count: usize, batch: usize) -> Launch {
         self.launch(module, name, precision, [count.div_ceil(256), batch, 1], 256)
     }
-}
-
-/// A float as one of [`Params::narrow`]'s fields.
-pub(super) fn float(value: f32) -> usize {
-    value.to_bits() as usize
 }

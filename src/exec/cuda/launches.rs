@@ -1,115 +1,75 @@
 //! From an operation to the launches that compute it. The choice of kernel depends on the card and the shapes
 //! alone, never on timing, so a seed gives the same bytes on every run.
 
-use std::sync::Arc;
-
-use super::driver::{Launch, Stream};
-use super::kernels::{ATTENTION, ELEMENTWISE, NORM, PRODUCT, Params, Precision, float};
-use super::weights::{Matrix, Weights, address};
-use crate::error::Result;
+use super::arena::{Arena, is_packed};
+use super::context::Context;
+use super::driver::{Buffer, Launch};
+use super::kernels::{ATTENTION, ELEMENTWISE, NORM, PREPARE, PRODUCT, Params};
+use crate::error::{Error, Result};
+use crate::exec::gpu::{Effort, Matrix, Precision, Preparation, Span, Weights, float};
 use crate::ops::{Activation, Conv, Finish, GroupNorm, Heads, Op, Pairing};
-use crate::weights::Weight;
+use crate::plan::{Node, Place, Plan, Strip};
 
 /// The f32s that one operation may use for its partial sums.
 pub(super) const SCRATCH: usize = 4 << 20;
 /// The head sizes that `attention.cu` has kernels for.
 const HEAD_ROOMS: [usize; 5] = [48, 64, 80, 128, 160];
 
-/// An operand on the card.
-#[derive(Clone, Copy)]
-pub(super) struct Place<'a> {
-    pub address: u64,
-    pub dims: &'a [usize],
+/// The threads that it takes to cover a value, at eight of a row each.
+fn eights(place: Place) -> usize {
+    place.rows() * place.width().div_ceil(8)
 }
 
-impl Place<'_> {
-    pub fn width(&self) -> usize {
-        self.dims[self.dims.len() - 1]
-    }
-
-    pub fn rows(&self) -> usize {
-        self.dims.iter().rev().skip(1).product()
-    }
-
-    /// The threads that it takes to cover it, at eight values of a row each.
-    fn eights(&self) -> usize {
-        self.rows() * self.width().div_ceil(8)
-    }
+fn start(span: Option<&Span<Buffer>>) -> u64 {
+    span.map_or(0, |span| span.buffer.address + span.bytes.start as u64)
 }
 
-fn address_of(place: Option<Place>) -> u64 {
-    place.map_or(0, |place| place.address)
+/// The address of a matrix's scales, and the step between two rows'.
+fn scales(matrix: &Matrix<Buffer>) -> (u64, usize) {
+    matrix.scales.as_ref().map_or((0, 0), |(span, count)| (start(Some(span)), usize::from(*count > 1)))
 }
 
-/// How many of `out`'s rows each of the operand's serves.
-fn run(place: Option<Place>, out: Place) -> usize {
-    place.map_or(1, |place| out.rows() / place.rows())
+/// `name` is `from_host` or `to_host`, for which the first or the second address is of f32.
+pub(super) fn convert(name: &str, precision: Precision, [from, to]: [u64; 2], place: Place) -> Launch {
+    let finish = Params::default().wide(&[to, 0, 0, 0]).narrow(&[0, 0, 0, place.width()]);
+    finish.wide(&[from]).narrow(&[place.rows()]).spread(ELEMENTWISE, name, precision, eights(place), 1)
 }
 
-/// As `Activation` in `common.cuh`.
-fn activation(activation: Option<Activation>) -> usize {
-    match activation {
-        None => 0,
-        Some(Activation::Silu) => 1,
-        Some(Activation::Gelu) => 2,
-        Some(Activation::QuickGelu) => 3,
-        Some(Activation::GeluTanh) => 4,
-        Some(Activation::Relu) => 5,
-    }
-}
-
-/// `Finish` in `common.cuh`, with which several parameter structs begin.
-fn finishing(out: Place, bias: u64, finish: &Finish<Place>) -> Params {
-    let pointers = Params::default().wide(&[out.address, bias, address_of(finish.gate), address_of(finish.addend)]);
-    pointers.narrow(&[run(finish.gate, out), run(finish.addend, out), activation(finish.activation), out.width()])
-}
-
-/// `name` is `elementwise`, or `from_host` or `to_host`, for which `x` or `out` is f32.
-pub(super) fn elementwise(name: &str, precision: Precision, x: u64, finish: &Finish<Place>, out: Place) -> Launch {
-    finishing(out, 0, finish).wide(&[x]).narrow(&[out.rows()]).spread(ELEMENTWISE, name, precision, out.eights(), 1)
+/// See `prepare.cu`.
+pub(super) fn prepare(
+    Preparation { from, to, channels, taps, lora }: &Preparation<Buffer>,
+    precision: Precision,
+) -> Launch {
+    let ((scales, scale_step), rows) = (scales(from), from.rows.len());
+    let (up, down, rank) =
+        lora.as_ref().map_or((0, 0, 0), |(up, down, rank)| (start(Some(up)), start(Some(down)), *rank));
+    let params = Params::default().wide(&[start(Some(&to.data)), start(Some(&from.data)), scales, up, down]);
+    let sizes = [rows, *channels, *taps, from.encoding.number(), scale_step, rank];
+    params.narrow(&sizes).spread(PREPARE, "prepare", precision, rows * taps * channels.next_multiple_of(8), 1)
 }
 
 pub(super) struct Launches<'a> {
-    pub stream: &'a Stream,
-    pub weights: &'a mut Weights,
-    pub precision: Precision,
-    /// The address of [`SCRATCH`].
-    pub scratch: u64,
-    /// The weights that the launches point into.
-    pub kept: Vec<Arc<Matrix>>,
+    pub card: &'a Context,
+    pub arena: &'a Arena,
+    pub weights: &'a Weights<'a, Buffer>,
 }
 
 impl Launches<'_> {
-    pub fn of(&mut self, op: Op<Place>, out: Place) -> Result<Vec<Launch>> {
-        let precision = self.precision;
+    pub fn of(&self, plan: &Plan, node: &Node) -> Result<Vec<Launch>> {
+        let (op, out, precision) =
+            (node.op.map(|&value| plan.place(value)), plan.place(node.result), self.arena.precision);
         Ok(match op {
-            Op::Linear { x, layer, finish } => {
-                self.product(x, (&layer.weight, layer.bias.as_ref()), None, &finish, out)?
-            }
-            Op::Conv { x, layer, finish } => {
-                self.product(x, (&layer.weight, layer.bias.as_ref()), Some(&layer), &finish, out)?
-            }
+            Op::Linear { x, finish, .. } => self.product(x, None, &finish, out)?,
+            Op::Conv { x, layer, finish } => self.product(x, Some(&layer), &finish, out)?,
             Op::Attention { queries, keys, values, bias, heads } => {
                 vec![self.attention([queries, keys, values], bias, heads, out)]
             }
-            Op::GroupNorm { x, layer, activation } => self.group_norm(x, &layer, activation, out)?,
+            Op::GroupNorm { x, layer, activation } => self.group_norm(x, &layer, activation, out),
             Op::Norm { x, layer, modulation } => {
-                let (scale, shift) = modulation.map(|by| (by.scale, by.shift)).unzip();
-                let (runs, weight, bias) = (
-                    x.rows() * x.width() / layer.width,
-                    self.vector(layer.weight.as_ref())?,
-                    self.vector(layer.bias.as_ref())?,
-                );
-                let params = Params::default().wide(&[
-                    out.address,
-                    x.address,
-                    address_of(scale),
-                    address_of(shift),
-                    weight,
-                    bias,
-                ]);
+                let ((scale, shift), runs) = (modulation.map(|by| (by.scale, by.shift)).unzip(), x.len() / layer.width);
                 let sizes =
-                    [runs, layer.width, layer.centred.into(), run(scale, out), run(shift, out), float(layer.eps)];
+                    [runs, layer.width, layer.centred.into(), out.run_of(scale), out.run_of(shift), float(layer.eps)];
+                let params = self.pointers([Some(out), Some(x), scale, shift]).wide(&self.vectors());
                 vec![params.narrow(&sizes).spread(NORM, "norm", precision, 32 * runs, 1)]
             }
             Op::Rope { x, turns, pairing } => {
@@ -120,57 +80,67 @@ impl Launches<'_> {
                     turns.width(),
                     (pairing == Pairing::Halves).into(),
                 ];
-                let params = Params::default().wide(&[out.address, x.address, turns.address]).narrow(&sizes);
-                vec![params.spread(ELEMENTWISE, "rope", precision, x.rows() * x.width() / 2, 1)]
-            }
-            Op::Elementwise { x, finish } => vec![elementwise("elementwise", precision, x.address, &finish, out)],
-            Op::Concat { first, second, axis } => {
-                let (rows, [left, right]) = (
-                    out.dims[..axis].iter().product(),
-                    [first, second].map(|x| x.dims[axis..].iter().product::<usize>()),
-                );
-                let part = |x: Place, offset, width| {
-                    self.copy((out.address, offset, left + right), (x.address, 0, width), rows, width)
-                };
-                vec![part(first, 0, left), part(second, left, right)]
-            }
-            Op::Narrow { x, range } => {
-                let step: usize = x.dims[2..].iter().product();
-                let width = range.len() * step;
-                vec![self.copy(
-                    (out.address, 0, width),
-                    (x.address, range.start * step, x.dims[1] * step),
-                    x.dims[0],
-                    width,
+                vec![self.pointers([out, x, turns].map(Some)).narrow(&sizes).spread(
+                    ELEMENTWISE,
+                    "rope",
+                    precision,
+                    x.len() / 2,
+                    1,
                 )]
+            }
+            Op::Elementwise { x, finish } => {
+                let params = self.finishing(out, &finish).wide(&[self.arena.address(x)]).narrow(&[out.rows()]);
+                vec![params.spread(ELEMENTWISE, "elementwise", precision, eights(out), 1)]
+            }
+            Op::Concat { .. } | Op::Narrow { .. } => {
+                let copy = |Strip { x, rows, width, to, from }| {
+                    let starts = [(out, to), (x, from)]
+                        .map(|(place, side)| self.arena.address(place) + (side[0] * precision.bytes()) as u64);
+                    let params =
+                        Params::default().wide(&starts).wide(&[rows, width, to[1], from[1]].map(|count| count as u64));
+                    params.spread(ELEMENTWISE, "copy", precision, rows * width.div_ceil(8), 1)
+                };
+                out.strips(&op).into_iter().map(copy).collect()
             }
         })
     }
 
-    fn weight(&mut self, weight: &Weight) -> Result<Arc<Matrix>> {
-        self.weights.get(self.stream, weight, self.precision).inspect(|matrix| self.kept.push(matrix.clone()))
+    fn address(&self, place: Option<Place>) -> u64 {
+        place.map_or(0, |place| self.arena.address(place))
     }
 
-    fn vector(&mut self, weight: Option<&Weight>) -> Result<u64> {
-        weight.map_or(Ok(0), |weight| Ok(self.weight(weight)?.data.address))
+    fn pointers<const N: usize>(&self, places: [Option<Place>; N]) -> Params {
+        Params::default().wide(&places.map(|place| self.address(place)))
     }
 
-    /// Each side is an address, an offset and a stride, the last two in values.
-    fn copy(&self, to: (u64, usize, usize), from: (u64, usize, usize), rows: usize, width: usize) -> Launch {
-        let starts = [to, from].map(|side| side.0 + (side.1 * self.precision.bytes()) as u64);
-        let params = Params::default().wide(&starts).wide(&[rows, width, to.2, from.2].map(|count| count as u64));
-        params.spread(ELEMENTWISE, "copy", self.precision, rows * width.div_ceil(8), 1)
+    fn vectors(&self) -> [u64; 2] {
+        self.weights.vectors.each_ref().map(|vector| start(vector.as_ref()))
     }
 
-    fn product(
-        &mut self,
-        x: Place,
-        (weight, bias): (&Weight, Option<&Weight>),
-        conv: Option<&Conv>,
-        finish: &Finish<Place>,
-        out: Place,
-    ) -> Result<Vec<Launch>> {
-        let (matrix, card, exact) = (self.weight(weight)?, &self.stream.context, self.precision == Precision::F32);
+    /// `Finish` in `common.cuh`, with which several parameter structs begin.
+    fn finishing(&self, out: Place, finish: &Finish<Place>) -> Params {
+        let pointers = self.pointers([Some(out)]).wide(&[
+            self.vectors()[1],
+            self.address(finish.gate),
+            self.address(finish.addend),
+        ]);
+        pointers.narrow(&[
+            out.run_of(finish.gate),
+            out.run_of(finish.addend),
+            Activation::number(finish.activation),
+            out.width(),
+        ])
+    }
+
+    /// A launch that may be cut along its grid's first axis.
+    fn divisible(&self, launch: Launch, cost: usize) -> Launch {
+        let wave = (2 * self.card.processors).div_ceil(launch.grid[1] * launch.grid[2]);
+        Launch { effort: Effort { groups: launch.grid[0], wave, cost: cost as f64 }, ..launch }
+    }
+
+    fn product(&self, x: Place, conv: Option<&Conv>, finish: &Finish<Place>, out: Place) -> Result<Vec<Launch>> {
+        let matrix = self.weights.matrix.ok_or_else(|| Error::Shape("a product has no matrix".into()))?;
+        let (card, precision, exact) = (self.card, self.arena.precision, self.arena.precision == Precision::F32);
         let (rows, columns, taps) = (out.rows(), out.width(), if conv.is_some() { 9 } else { 1 });
         let tiles = |side: usize| [rows.div_ceil(side), columns.div_ceil(side)];
         let blocks = |side| tiles(side)[0] * tiles(side)[1];
@@ -184,29 +154,28 @@ impl Launches<'_> {
         let splits =
             (2 * card.processors / blocks(side)).min(taps * x.width() / 256).min(SCRATCH / (rows * columns)).max(1);
 
-        let (encoding, scales, scale_step) =
-            matrix.packed.as_ref().map_or((1, 0, 0), |packed| (packed.0, address(&packed.1), packed.2));
         // A linear layer is a 1×1 convolution of pictures of one pixel.
-        let geometry = conv.map_or([1, 1, 1, 1, 1, 0, 0], |conv| {
-            [x.dims[1], x.dims[2], out.dims[1], out.dims[2], conv.stride, conv.lead, conv.upsample.into()]
+        let geometry = conv.map_or([1, 1, 1, 1, 1, 0, 0, 0, 0], |conv| {
+            let [down, across] = conv.wraps.map(usize::from);
+            [x.dims[1], x.dims[2], out.dims[1], out.dims[2], conv.stride, conv.lead, conv.upsample.into(), down, across]
         });
-        let params =
-            finishing(out, self.vector(bias)?, finish).wide(&[x.address, matrix.data.address, scales, self.scratch]);
-        let params = params.narrow(&[&[rows, x.width(), taps, splits, encoding, scale_step][..], &geometry].concat());
-        let name = if matrix.packed.is_some() && !exact {
-            format!("product_packed_{side}")
-        } else {
-            format!("product_{side}")
-        };
-        let mut launches = vec![params.clone().launch(
-            PRODUCT,
-            &name,
-            self.precision,
-            [tiles(side)[0], tiles(side)[1], splits],
-            2 * side as u32,
-        )];
-        launches.extend((splits > 1).then(|| params.spread(PRODUCT, "reduce", self.precision, out.eights(), 1)));
-        Ok(launches)
+        let (scales, scale_step) = scales(matrix);
+        let params = self.finishing(out, finish).wide(&[
+            self.arena.address(x),
+            start(Some(&matrix.data)),
+            scales,
+            self.arena.scratch(),
+        ]);
+        let params = params
+            .narrow(&[&[rows, x.width(), taps, splits, matrix.encoding.number(), scale_step][..], &geometry].concat())
+            .wide(&[0]);
+        let name = format!("product_{}{side}", if is_packed(matrix.encoding) && !exact { "packed_" } else { "" });
+        let product =
+            params.clone().launch(PRODUCT, &name, precision, [tiles(side)[0], tiles(side)[1], splits], 2 * side as u32);
+        let reduce = (splits > 1).then(|| params.spread(PRODUCT, "reduce", precision, eights(out), 1));
+        Ok(std::iter::once(self.divisible(product, 2 * blocks(side) * side * side * taps * x.width()))
+            .chain(reduce)
+            .collect())
     }
 
     fn attention(&self, [q, k, v]: [Place; 3], bias: Option<Place>, heads: Heads, out: Place) -> Launch {
@@ -220,42 +189,32 @@ impl Launches<'_> {
             heads.causal.into(),
             float(heads.scale(size)),
         ];
-        let params =
-            Params::default().wide(&[out.address, q.address, k.address, v.address, address_of(bias)]).narrow(&sizes);
+        let params = self.pointers([Some(out), Some(q), Some(k), Some(v), bias]).narrow(&sizes).wide(&[0]);
         let room = HEAD_ROOMS.into_iter().find(|&room| room >= size).unwrap_or(128);
-        let (name, queries, slices) = match self.precision {
+        let (name, queries, slices) = match self.arena.precision {
             Precision::F32 => ("attention".into(), 4, 1),
             _ => (format!("attention_{room}"), 64, size.div_ceil(room)),
         };
-        params.launch(ATTENTION, &name, self.precision, [sizes[0].div_ceil(queries), batch * heads.count, slices], 128)
+        let grid = [sizes[0].div_ceil(queries), batch * heads.count, slices];
+        self.divisible(
+            params.launch(ATTENTION, &name, self.arena.precision, grid, 128),
+            2 * (1 + slices) * q.len() * sizes[1],
+        )
     }
 
-    fn group_norm(&mut self, x: Place, layer: &GroupNorm, then: Option<Activation>, out: Place) -> Result<Vec<Launch>> {
+    fn group_norm(&self, x: Place, layer: &GroupNorm, then: Option<Activation>, out: Place) -> Vec<Launch> {
         let (batch, channels) = (x.dims[0], x.width());
         let (pixels, eights, table) = (x.rows() / batch, channels.div_ceil(8), 2 * batch * channels);
         // Enough parts to fill the card, each of at least eight pixels.
-        let parts = (512 * self.stream.context.processors / eights)
-            .min(pixels / 8)
-            .min((SCRATCH / table).saturating_sub(1))
-            .max(1);
-        let pointers = [
-            out.address,
-            x.address,
-            self.vector(Some(&layer.weight))?,
-            self.vector(Some(&layer.bias))?,
-            self.scratch + 4 * table as u64,
-            self.scratch,
-        ];
-        let params = Params::default().wide(&pointers).narrow(&[
-            pixels,
-            channels,
-            layer.groups,
-            parts,
-            activation(then),
-            float(layer.eps),
-        ]);
+        let parts =
+            (512 * self.card.processors / eights).min(pixels / 8).min((SCRATCH / table).saturating_sub(1)).max(1);
+        let scratch = self.arena.scratch();
+        let pointers =
+            self.pointers([out, x].map(Some)).wide(&self.vectors()).wide(&[scratch + 4 * table as u64, scratch]);
+        let params =
+            pointers.narrow(&[pixels, channels, layer.groups, parts, Activation::number(then), float(layer.eps)]);
         let passes =
             [("group_moments", parts * eights), ("group_affine", 256 * layer.groups), ("group_apply", pixels * eights)];
-        Ok(passes.map(|(name, threads)| params.clone().spread(NORM, name, self.precision, threads, batch)).into())
+        passes.map(|(name, threads)| params.clone().spread(NORM, name, self.arena.precision, threads, batch)).into()
     }
 }

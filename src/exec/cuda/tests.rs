@@ -5,14 +5,12 @@ mod model;
 
 use std::process::Command;
 
-use crate::error::Result;
-
 /// The driver's library is chosen when a process starts, so the table runs in one of its own.
 #[test]
 fn the_table_passes() {
     let mut tests = Command::new(std::env::current_exe().unwrap());
     tests.arg("exec::tests::").env(crate::exec::tests::ON_CUDA, "1");
-    if !super::cards().is_ok_and(|cards| cards.first().is_some_and(Result::is_ok)) {
+    if !super::cards().is_ok_and(|mut cards| cards.next().is_some_and(|card| card.is_ok())) {
         model::use_model(&mut tests, "");
     }
     let output = tests.output().unwrap();

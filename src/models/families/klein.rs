@@ -3,20 +3,25 @@
 use crate::error::Result;
 use crate::models::codec::Space;
 use crate::models::flux::Flux;
+use crate::models::model::text_encoder;
 use crate::models::qwen3::Qwen3;
-use crate::models::{Codec, Condition, Defaults, Model, Task, TextEncoder};
+use crate::models::{Codec, Condition, Defaults, Model, Task};
 use crate::sampling::{NoiseModel, Prediction, Sampler, Scheduler};
 use crate::weights::{Checkpoint, Part};
 
 pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Model> {
-    let (weights, language) = (&checkpoint.parts[&Part::Denoiser], &checkpoint.parts[&Part::Llm]);
+    let weights = &checkpoint.parts[&Part::Denoiser];
     let flux = Flux::load(weights)?;
     let [inputs, outputs, context, _] = flux.widths();
     if flux.takes_guidance() || inputs != outputs || inputs % 4 != 0 {
         return Err(weights.error("this is FLUX.2 dev or its like, which rushlight does not run"));
     }
-    let qwen = Qwen3::load(language)?;
-    language.expect("output's width", qwen.width(), context)?;
+    let text = text_encoder(checkpoint, || {
+        let language = &checkpoint.parts[&Part::Llm];
+        let qwen = Qwen3::load(language)?;
+        language.expect("output's width", qwen.width(), context)?;
+        Ok(Box::new(move |device, prompt| Ok(Condition { context: qwen.encode(device, prompt)?, pooled: None })))
+    })?;
     let codec = Codec::load(checkpoint, Space::Patched { channels: inputs / 4 })?;
     let (scale, channels) = codec.geometry()?;
     // The base model's file differs from the distilled one's only in its name.
@@ -34,7 +39,5 @@ pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Mode
         noise: NoiseModel::new(Prediction::FluxFlow),
         ..Defaults::new(if distilled { family } else { "FLUX.2 Klein base" }, scale, channels)
     };
-    let text: TextEncoder =
-        Box::new(move |device, prompt| Ok(Condition { context: qwen.encode(device, prompt)?, pooled: None }));
     Ok(Model { defaults, probe: None, text, denoiser: Box::new(flux), codec })
 }

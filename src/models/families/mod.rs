@@ -25,7 +25,7 @@ use crate::weights::{Checkpoint, Component, Part};
 struct Family {
     name: &'static str,
     /// Whether a denoiser's weights are this family's, given that they are none of the earlier rows'.
-    recognises: fn(&Component) -> bool,
+    recognises: fn(&Checkpoint, &Component) -> bool,
     /// Beside the denoiser and an autoencoder: the networks that it needs, and those that it can use.
     needs: &'static [Part],
     accepts: &'static [Part],
@@ -37,29 +37,47 @@ const CONTROL: &[Part] = &[Part::ControlNet];
 const FAMILIES: &[Family] = &[
     Family {
         name: "FLUX.2 Klein",
-        recognises: Flux::is_second_generation,
+        recognises: |_, denoiser| Flux::is_second_generation(denoiser),
         needs: &[Llm],
         accepts: &[],
         load: klein::load,
     },
-    Family { name: "FLUX.1", recognises: is_flux, needs: &[Clip, Part::T5], accepts: &[], load: flux1::load },
+    Family {
+        name: "FLUX.1",
+        recognises: |_, denoiser| is_flux(denoiser),
+        needs: &[Clip, Part::T5],
+        accepts: &[],
+        load: flux1::load,
+    },
     Family {
         name: "Stable Diffusion 3",
-        recognises: is_mmdit,
+        recognises: |_, denoiser| is_mmdit(denoiser),
         needs: &[],
         accepts: &[Clip, ClipG, Part::T5],
         load: sd3::load,
     },
-    Family { name: "SDXL", recognises: sdxl::recognises, needs: &[Clip, ClipG], accepts: CONTROL, load: sdxl::load },
+    Family {
+        name: "SDXL",
+        recognises: |_, denoiser| sdxl::recognises(denoiser),
+        needs: &[Clip, ClipG],
+        accepts: CONTROL,
+        load: sdxl::load,
+    },
     Family { name: "Marigold", recognises: marigold::recognises, needs: &[Clip], accepts: &[], load: marigold::load },
     Family {
         name: "Stable Diffusion 2",
-        recognises: sd2::recognises,
+        recognises: |_, denoiser| sd2::recognises(denoiser),
         needs: &[Clip],
         accepts: CONTROL,
         load: sd2::load,
     },
-    Family { name: "Stable Diffusion 1", recognises: is_unet, needs: &[Clip], accepts: CONTROL, load: sd1::load },
+    Family {
+        name: "Stable Diffusion 1",
+        recognises: |_, denoiser| is_unet(denoiser),
+        needs: &[Clip],
+        accepts: CONTROL,
+        load: sd1::load,
+    },
 ];
 
 fn is_flux(denoiser: &Component) -> bool {
@@ -74,8 +92,7 @@ fn is_unet(denoiser: &Component) -> bool {
     denoiser.has("down_blocks.0.resnets.0")
 }
 
-/// Builds the model that a checkpoint holds. This checks every name and shape, and reads next to no weights.
-pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Model> {
+fn recognise(checkpoint: &Checkpoint) -> Result<&'static Family> {
     let refuse = |description| Error::Incomplete { file: checkpoint.label.clone(), description };
     let Some(denoiser) = checkpoint.parts.get(&Part::Denoiser) else {
         let options = checkpoint.parts.keys().map(|part| part.option()).collect::<Vec<_>>().join(" or ");
@@ -84,13 +101,26 @@ pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Model> {
             checkpoint.contents()
         )));
     };
-    let family = FAMILIES.iter().find(|family| (family.recognises)(denoiser));
-    let family = family.ok_or_else(|| denoiser.error("its denoiser is of no family that rushlight runs"))?;
+    let family = FAMILIES.iter().find(|family| (family.recognises)(checkpoint, denoiser));
+    family.ok_or_else(|| denoiser.error("its denoiser is of no family that rushlight runs"))
+}
+
+/// The name of the family that a checkpoint's denoiser is of.
+pub(crate) fn family(checkpoint: &Checkpoint) -> Result<&'static str> {
+    Ok(recognise(checkpoint)?.name)
+}
+
+/// Builds the model that a checkpoint holds. This checks every name and shape, and reads next to no weights.
+pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Model> {
+    let (family, refuse) =
+        (recognise(checkpoint)?, |description| Error::Incomplete { file: checkpoint.label.clone(), description });
     let has = |part: &Part| {
         checkpoint.parts.contains_key(part) || (*part == Part::Vae && checkpoint.parts.contains_key(&Part::Taesd))
     };
     // A family that can do without any one text encoder still needs one.
-    let texts = if checkpoint.parts.keys().any(|part| part.encodes_text()) || !family.needs.is_empty() {
+    let texts = if checkpoint.baked.is_some() {
+        &[]
+    } else if checkpoint.parts.keys().any(|part| part.encodes_text()) || !family.needs.is_empty() {
         family.needs
     } else {
         family.accepts

@@ -3,6 +3,7 @@
 use super::unet_based::Base;
 use crate::error::Result;
 use crate::models::clip_encoder::{ClipEncoder, Usage};
+use crate::models::model::text_encoder;
 use crate::models::{Condition, Model};
 use crate::weights::{Checkpoint, Part};
 
@@ -18,8 +19,11 @@ pub(super) fn clip(checkpoint: &Checkpoint, base: &Base, usage: Usage) -> Result
 
 pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Model> {
     let base = Base::for_pictures(family, checkpoint, LATENT_SCALE)?;
-    let clip = clip(checkpoint, &base, Usage::SD1)?;
-    Ok(base.with_text(Box::new(move |device, prompt| {
-        Ok(Condition { context: clip.encode(device, prompt, prompt.clip_skip)?.context(), pooled: None })
-    })))
+    let text = text_encoder(checkpoint, || {
+        let clip = clip(checkpoint, &base, Usage::SD1)?;
+        Ok(Box::new(move |device, prompt| {
+            Ok(Condition { context: clip.encode(device, prompt, prompt.clip_skip)?.context(), pooled: None })
+        }))
+    })?;
+    Ok(base.with_text(text))
 }

@@ -5,6 +5,7 @@ use super::unet_based::{Base, CHANNELS};
 use crate::error::Result;
 use crate::models::clip_encoder::Usage;
 use crate::models::config::Config;
+use crate::models::model::text_encoder;
 use crate::models::{Condition, Defaults, Guides, Model, UNetConfig};
 use crate::ops::Array;
 use crate::plan::Device;
@@ -21,21 +22,26 @@ pub(super) fn recognises(denoiser: &Component) -> bool {
 
 pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Model> {
     let mut base = Base::for_pictures(family, checkpoint, LATENT_SCALE)?;
-    let clip = sd1::clip(checkpoint, &base, Usage { pads_with_zero: true, ..Usage::SD1 })?;
     base.defaults.clip_skip = Some(2);
-    let turbo = checkpoint.parts[&Part::Clip].prefix.starts_with("conditioner.") || checkpoint.is_named("sdturbo");
+    let is_turbos = |clip: &Component| clip.prefix.starts_with("conditioner.");
+    let turbo = checkpoint.parts.get(&Part::Clip).is_some_and(is_turbos)
+        || checkpoint.is_named("sdturbo")
+        || checkpoint.baked.as_ref().is_some_and(|baked| baked.contents.model == "SD-Turbo");
     if turbo {
         base.turbo("SD-Turbo");
     }
     let unstated = !turbo && checkpoint.scheduler.is_null() && base.defaults.noise.prediction == Prediction::Eps;
-    let absent = usize::from(clip.layers == TEXT_LAYERS - 1);
-    let model = base.with_text(Box::new(move |device, prompt| {
-        Ok(Condition {
-            context: clip.encode(device, prompt, (prompt.clip_skip - absent).max(1))?.context(),
-            pooled: None,
-        })
-    }));
-    Ok(Model { probe: unstated.then_some(probe), ..model })
+    let text = text_encoder(checkpoint, || {
+        let clip = sd1::clip(checkpoint, &base, Usage { pads_with_zero: true, ..Usage::SD1 })?;
+        let absent = usize::from(clip.layers == TEXT_LAYERS - 1);
+        Ok(Box::new(move |device, prompt| {
+            Ok(Condition {
+                context: clip.encode(device, prompt, (prompt.clip_skip - absent).max(1))?.context(),
+                pooled: None,
+            })
+        }))
+    })?;
+    Ok(Model { probe: unstated.then_some(probe), ..base.with_text(text) })
 }
 
 /// A single file does not say whether it is the 512 model, which predicts noise, or the 768 one, which

@@ -5,8 +5,9 @@ use crate::error::Result;
 use crate::models::clip_encoder::{ClipEncoder, Usage};
 use crate::models::codec::Space;
 use crate::models::mmdit::Mmdit;
+use crate::models::model::text_encoder;
 use crate::models::t5::T5;
-use crate::models::{Codec, Condition, Defaults, Model, TextEncoder};
+use crate::models::{Codec, Condition, Defaults, Model};
 use crate::ops::Array;
 use crate::plan::Device;
 use crate::sampling::{NoiseModel, Prediction, Sampler};
@@ -52,7 +53,7 @@ pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Mode
         noise: NoiseModel::new(Prediction::Flow).shifted_by(checkpoint.scheduler["shift"].as_f64().unwrap_or(3.0)),
         ..Defaults::new(family, codec.geometry()?.0, channels)
     };
-    let text: TextEncoder = Box::new(move |device, prompt| encoders.encode(device, prompt));
+    let text = text_encoder(checkpoint, || Ok(Box::new(move |device, prompt| encoders.encode(device, prompt))))?;
     Ok(Model { defaults, probe: None, text, denoiser: Box::new(mmdit), codec })
 }
 

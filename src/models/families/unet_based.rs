@@ -8,7 +8,7 @@ use crate::models::control_net::ControlNet;
 use crate::models::unet::Inputs;
 use crate::models::{Codec, Condition, Defaults, Denoiser, Guides, Model, Predictor, TextEncoder, UNet, UNetConfig};
 use crate::ops::{Array, Ops};
-use crate::plan::{Device, Tracer};
+use crate::plan::{Device, Module, Tracer};
 use crate::sampling::{NoiseModel, Prediction, Sampler, Scheduler, TRAINED_STEPS, alphas_cumprod};
 use crate::weights::{Checkpoint, Part};
 
@@ -140,7 +140,7 @@ impl SteeredUNet {
 impl Predictor for SteeredUNet {
     fn start<'a>(&'a self, device: &'a dyn Device, conditions: &[&Condition], guides: &Guides) -> Result<Denoiser<'a>> {
         let (tracer, batch, Condition { context, pooled }) =
-            (Tracer::default(), conditions.len(), Condition::batch(conditions));
+            (Tracer::new(Module::Denoiser).wrapping(guides.wraps), conditions.len(), Condition::batch(conditions));
         let (descent, constant) = (&self.unet.descent, |array: &Array| tracer.constant(array.repeated(batch)));
         let mut inputs = Inputs {
             latent: tracer.input(&[batch, guides.size[0], guides.size[1], self.unet.out_channels()]),
@@ -155,12 +155,14 @@ impl Predictor for SteeredUNet {
             guides.inpaint.iter().try_fold(inputs.latent, |latent, masked| latent.concat(&constant(masked), 3))?;
         let prediction =
             self.unet.predict(&inputs, |skips| match self.control.as_ref().zip(guides.control.as_ref()) {
-                Some((control, (picture, strength))) => control.steer(
-                    &plain,
-                    &constant(picture),
-                    |width| tracer.constant(Array::filled(&[1, width], *strength)),
-                    &skips,
-                ),
+                Some((control, (picture, strength))) => tracer.within(Module::ControlNet, || {
+                    control.steer(
+                        &plain,
+                        &constant(picture),
+                        |width| tracer.constant(Array::filled(&[1, width], *strength)),
+                        &skips,
+                    )
+                }),
                 None => Ok(skips),
             })?;
         let mut session = device.start(tracer.finish(&[&prediction]))?;
