@@ -57,7 +57,12 @@ impl<'a> Pipeline<'a> {
         let (width, height) = request.size(model.size, model.multiple)?;
         let cells = [height, width].map(|side| side as usize / model.scale);
         let tiles = || Tiling::default().size(side, side).overlap(0.25).grid(cells, 1.0).wrapping(request.wraps);
-        Ok(((width, height), if request.tiled { tiles() } else { Grid::whole(cells) }))
+        // Wrapped padding shifts these models' colours, so they are shown some of the far side instead.
+        let extra = (model.multiple as usize / model.scale) << usize::from(width.min(height) >= 512);
+        Ok((
+            (width, height),
+            if request.tiled { tiles() } else { Grid::whole(cells) }.overhanging(request.wraps, extra),
+        ))
     }
 
     /// All that the request would run.
@@ -67,12 +72,7 @@ impl<'a> Pipeline<'a> {
             size: grid.tile_size(self.defaults.scale),
             pixels: Pixels::Host(Box::new(|| Array::zeros(&[0]))),
         }];
-        let guides = Guides {
-            size: grid.tile_size(1),
-            references: self.blank_latents(&sources),
-            wraps: grid.uncut(request.wraps),
-            ..Guides::default()
-        };
+        let guides = Guides { size: grid.tile_size(1), references: self.blank_latents(&sources), ..Guides::default() };
         let result_bytes =
             48 * width as usize * height as usize + 32 * input.width() as usize * input.height() as usize;
         self.workload(Outline {
@@ -99,7 +99,7 @@ impl<'a> Pipeline<'a> {
             resized(&request.image.to_rgb32f(), (width, height)).into_raw(),
         );
         // One field of noise for all the tiles, so that they agree where they overlap.
-        let (cells, size, wraps) = (grid.size(), grid.tile_size(1), grid.uncut(request.wraps));
+        let (cells, size, wraps) = (grid.size(), grid.tile_size(1), [false; 2]);
         let noise = Array::from_planes(
             &narrowed(&Noise::new(request.rng, seed).draw(targets * model.channels * cells[0] * cells[1]), 1.0),
             cells,
@@ -114,7 +114,7 @@ impl<'a> Pipeline<'a> {
                 let mut denoiser = this.model.denoiser.start(
                     this.device,
                     &[&conditions[0]],
-                    &Guides { size, references, wraps, ..Guides::default() },
+                    &Guides { size, references, ..Guides::default() },
                 )?;
                 ddim.run(
                     widened(&grid.cut(&noise, tile).to_planes()[0]),

@@ -90,6 +90,7 @@ impl Hires {
             sigmas: request.sigmas.clone().filter(|_| self.steps.is_none()),
             hires: None,
             redraws: true,
+            wraps_late: false,
             ..request.clone()
         };
         Ok(pass.size(width, height).strength(self.strength).seed(first.seed.wrapping_add(index)).batch(1))

@@ -66,17 +66,23 @@ impl Pipeline<'_> {
         let conditions = self.encode_text(&settings.prompts(self.inversions)?)?;
         let (encoded, tiled) =
             self.encode(&inputs.sources(self.defaults), wraps, |moments| denoise::sample_posterior(moments, settings))?;
-        let (start, guides) = self.guides(&inputs, settings, encoded)?;
+        let (start, mut guides) = self.guides(&inputs, settings, encoded)?;
         let taesd = self.model.codec.taesd.as_ref().filter(|_| request.previews);
         let mut preview = taesd.map(|taesd| Autoencoder::decoder(self, taesd, size, wraps));
         let latents = self.stage(Stage::Sampling, settings.steps_run() * settings.batch as usize, |this| {
             // Prompts of one length go through the denoiser as a batch, which reads its weights once.
             let conditions: Vec<&Condition> = conditions.iter().map(|condition| &**condition).collect();
-            let batches = conditions.chunk_by(|a, b| a.context.dims == b.context.dims);
-            let mut denoisers = batches
-                .map(|batch| this.model.denoiser.start(this.device, batch, &guides))
-                .collect::<Result<Vec<_>>>()?;
+            let plain_steps = if request.wraps_late { settings.steps_run() / 4 } else { 0 };
+            let (wraps_from, mut denoisers) = (settings.noise.timestep(settings.sigmas_run()[plain_steps]), Vec::new());
             let network = &mut |latent: &[f32], timestep| {
+                let wanted = wraps.map(|wraps| wraps && (plain_steps == 0 || timestep <= wraps_from));
+                if denoisers.is_empty() || wanted != guides.wraps {
+                    let batches = conditions.chunk_by(|a, b| a.context.dims == b.context.dims);
+                    guides.wraps = wanted;
+                    denoisers = batches
+                        .map(|batch| this.model.denoiser.start(this.device, batch, &guides))
+                        .collect::<Result<_>>()?;
+                }
                 let (latent, mut predictions) = (Array::from_planes(latent, size), Vec::new());
                 for denoiser in &mut denoisers {
                     predictions.extend(denoiser(&latent, timestep)?.finite("denoiser")?.to_planes());

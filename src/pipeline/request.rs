@@ -56,6 +56,8 @@ pub struct Request {
     pub(super) hires: Option<Hires>,
     /// Sampling starts from the picture, even on a model that would take it as a reference.
     pub(super) redraws: bool,
+    /// The first quarter of the steps do not wrap. A denoiser may need its edges to lay a pattern out by.
+    pub(super) wraps_late: bool,
     /// Textures of the host's, to start from and to draw on.
     pub(super) surface: Option<Surface>,
     pub(super) target: Option<Surface>,

@@ -160,7 +160,8 @@ fn wrapping_tiles_give_back_what_they_were_cut_from() -> Result<()> {
             .size(rng.u32(4..40), rng.u32(4..40))
             .overlap(rng.f32())
             .grid(size, 1.0)
-            .wrapping([true; 2]);
+            .wrapping([true; 2])
+            .overhanging([true; 2], rng.usize(1..9));
         let blended = grid.blend(|tile| Ok(grid.cut(&whole, tile)))?;
         assert!(blended.data.iter().zip(&whole.data).all(|(a, b)| (a - b).abs() < 1e-5), "{grid:?}");
     }

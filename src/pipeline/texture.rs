@@ -81,7 +81,7 @@ fn shifted(picture: &RgbImage, across: bool) -> RgbImage {
 impl Pipeline<'_> {
     pub fn texture_picture(&mut self, request: &TextureRequest) -> Result<(DynamicImage, Settings)> {
         request.validate()?;
-        let (model, plain) = (self.defaults, request.picture.clone());
+        let (model, plain) = (self.defaults, Request { wraps_late: true, ..request.picture.clone() });
         let (drawn, settings) = match (&plain.image, request.size) {
             (Some(photograph), _) => self.mend(request, photograph)?,
             (None, Some(side)) if side > model.size => {

@@ -96,10 +96,12 @@ impl Axis {
         if self.wraps {
             // Each tile's bump, as a share of all the bumps at that place.
             let (len, size) = (self.len * scale, self.size * scale);
+            let ramp = if size > len { size - len } else { size / 2 } as f32;
             let bump = |j: usize| {
-                if j < size { (std::f32::consts::PI * (j as f32 + 0.5) / size as f32).sin().powi(2) } else { 0.0 }
+                (std::f32::consts::FRAC_PI_2 * ((j.min(size - 1 - j) as f32 + 0.5) / ramp).min(1.0)).sin().powi(2)
             };
-            let all = |at: usize| self.starts.iter().map(|start| bump((at + len - start * scale) % len)).sum::<f32>();
+            let over = |at: usize, start: usize| ((at + len - start * scale) % len..size).step_by(len).map(bump);
+            let all = |at: usize| self.starts.iter().flat_map(|&start| over(at, start)).sum::<f32>();
             return (0..size).map(|j| bump(j) / all(self.starts[tile] * scale + j)).collect();
         }
         let (first, last) = (tile == 0, tile + 1 == self.starts.len());
@@ -143,9 +145,18 @@ impl Grid {
         self
     }
 
+    /// Where one tile has to wrap by itself, makes it `extra` cells longer than the picture, so that it overlaps its own start.
+    pub fn overhanging(mut self, wraps: [bool; 2], extra: usize) -> Self {
+        let uncut = self.uncut(wraps);
+        for (axis, _) in self.0.iter_mut().zip(uncut).filter(|pair| pair.1) {
+            (axis.size, axis.wraps) = (axis.len + extra, true);
+        }
+        self
+    }
+
     /// Those of `wraps` along which there is one tile, which has to wrap by itself.
     pub fn uncut(&self, wraps: [bool; 2]) -> [bool; 2] {
-        [0, 1].map(|axis| wraps[axis] && self.0[axis].starts.len() == 1)
+        [0, 1].map(|axis| wraps[axis] && !self.0[axis].wraps)
     }
 
     /// The whole height and width, in cells.
@@ -174,7 +185,7 @@ impl Grid {
 
     /// Blends what `process` gives for each tile.
     pub fn blend(&self, mut process: impl FnMut(usize) -> Result<Array>) -> Result<Array> {
-        if self.count() == 1 {
+        if self.tile_size(1) == self.size() {
             return process(0);
         }
         let mut blended = Array::new(&[0], Vec::new());

@@ -158,16 +158,20 @@ impl Component {
         Ok(changed)
     }
 
-    /// A number that tells a text encoder from another, from the first bytes of each tensor of its first layer.
+    /// A number that tells a text encoder from another: from the first row of each matrix of its first layer, as f16.
     pub(super) fn fingerprint(&self) -> u32 {
         let sum = |(_, weight): (&String, &Weight)| {
-            let mut crc = flate2::Crc::new();
-            weight.stored().iter().for_each(|stored| crc.update(&stored.data[..stored.data.len().min(4096)]));
+            let (mut crc, row) = (flate2::Crc::new(), weight.rows(0..1).and_then(|row| row.to_vec()));
+            crc.update(&Encoding::F16.encode(&row.unwrap_or_default()).unwrap_or_default());
             crc.sum()
         };
         let is_first =
             |name: &str| ["layers.0.", "block.0.", "blocks.0.", "blk.0."].iter().any(|layer| name.contains(layer));
-        self.tensors.iter().filter(|tensor| is_first(tensor.0)).map(sum).fold(0, u32::wrapping_add)
+        self.tensors
+            .iter()
+            .filter(|tensor| is_first(tensor.0) && tensor.1.dims().len() == 2)
+            .map(sum)
+            .fold(0, u32::wrapping_add)
     }
 
     /// Gives its mapped weights' memory back to the system until they are next used.

@@ -42,7 +42,7 @@ int allocate(void** out, size_t bytes) {
     mprotect(start + pages(bytes), 4096, PROT_NONE);
     *out = memset(start + pages(bytes) - bytes, 0xFF, bytes);
     allocations[(char*)*out] = bytes, current.back()->allocated += bytes;
-    current.back()->peak = max(current.back()->peak, current.back()->allocated);
+    current.back()->peak = std::max(current.back()->peak, current.back()->allocated);
     return SUCCESS;
 }
 

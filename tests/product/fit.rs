@@ -46,7 +46,7 @@ fn each_tier_is_taken_in_its_turn_and_its_arguments_reproduce_it() {
         (2, "", "cuda0=12,cuda1=12", "cuda1"),
         (3, "", "cuda0=13.8", "--vae-tiling"),
         (4, "", "cuda0=12", "diffusion=disk,te=disk,vae=disk"),
-        (5, "-W 2560 -H 2560", "cuda0=11", "vae=disk --vae-tiling"),
+        (5, "-W 3584 -H 3584", "cuda0=12", "vae=disk --vae-tiling"),
         (6, "", "cuda0=6,cuda1=6", "diffusion=cuda0&cuda1"),
         (7, "", "cuda0=3", "diffusion=cpu,te=disk,vae=cuda0 --stream-layers"),
         (7, "", "vulkan0=3", "--stream-layers"),

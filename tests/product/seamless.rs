@@ -30,19 +30,19 @@ fn each_axis_wraps_by_itself_whole_or_in_tiles() -> Result<()> {
 /// A network that wraps has no edge, so moving its input moves its output and changes nothing else.
 #[test]
 fn a_circular_network_commutes_with_rolling() -> Result<()> {
-    let sandbox = Sandbox::with(&[]);
+    let sandbox = Sandbox::with(&["sd1", "taesd"]);
     let picture = sandbox.picture("input.png").resize_exact(128, 128, rushlight::image::imageops::Triangle);
-    // Almost no noise, since that does not move with the picture.
+    // Almost no noise, since that does not move with the picture. A TAESD draws none.
     let request =
         |picture, wraps| Request::new("moss").image(picture).sigmas([1e-4, 0.0]).strength(1.0).circular(wraps, wraps);
-    let engine = Engine::builder(ModelSource::demo()).build()?;
+    let engine = Engine::builder(sandbox.path("sd1")).taesd(sandbox.path("taesd")).build()?;
     let [wrapped, plain] = [true, false].map(|wraps| {
         psnr(
             &rolled(&draw(&engine, request(picture.clone(), wraps)), 64),
             &draw(&engine, request(rolled(&picture, 64), wraps)),
         )
     });
-    assert!(wrapped > plain + 6.0, "{wrapped} dB against {plain}");
+    assert!(wrapped > 55.0 && plain < 45.0, "{wrapped} dB against {plain}");
     Ok(())
 }
 

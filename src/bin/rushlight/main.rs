@@ -104,7 +104,13 @@ fn describe(error: &anyhow::Error) -> String {
     }
 }
 
+#[allow(unsafe_code, reason = "setting a variable of the environment")]
 fn main() -> Result<ExitCode> {
+    // Without a desktop, Mesa's layer for ordering adapters prints errors of its own.
+    if cfg!(target_os = "linux") && std::env::var_os("XDG_RUNTIME_DIR").is_none() {
+        // SAFETY: no other thread has been started.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    }
     let cli = sd_cli::parse(std::env::args_os().collect());
     let console = Console::start(cli.verbose)?;
     let failure = run(cli.command, &console).err();

@@ -67,8 +67,14 @@ impl Launches<'_> {
             Op::GroupNorm { x, layer, activation } => self.group_norm(x, &layer, activation, out),
             Op::Norm { x, layer, modulation } => {
                 let ((scale, shift), runs) = (modulation.map(|by| (by.scale, by.shift)).unzip(), x.len() / layer.width);
-                let sizes =
-                    [runs, layer.width, layer.centred.into(), out.run_of(scale), out.run_of(shift), float(layer.eps)];
+                let sizes = [
+                    runs,
+                    layer.width,
+                    layer.centred.into(),
+                    out.run_of(scale).max(1),
+                    out.run_of(shift).max(1),
+                    float(layer.eps),
+                ];
                 let params = self.pointers([Some(out), Some(x), scale, shift]).wide(&self.vectors());
                 vec![params.narrow(&sizes).spread(NORM, "norm", precision, 32 * runs, 1)]
             }
