@@ -12,8 +12,8 @@ use crate::progress::Monitor;
 use crate::sampling::Prediction;
 use crate::weights::{self, Checkpoint, Component, Part, Preparing};
 
-/// The RAM of the program, its threads and its tables.
-const PROGRAM: u64 = 24 << 20;
+/// The RAM of the program, its threads, its tables, and the pages that are mapped along with a weight's.
+const PROGRAM: u64 = 80 << 20;
 
 pub(super) struct Loaded {
     pub checkpoint: Checkpoint,

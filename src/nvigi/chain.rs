@@ -83,7 +83,7 @@ pub unsafe fn array<'a, T>(name: &str, items: *const T, count: usize) -> Outcome
         0 => Ok(&[]),
         _ if items.is_null() => Err(invalid(format!("{name} has a count but no items"))),
         // SAFETY: there are that many.
-        ..=LONGEST_ARRAY => Ok(unsafe { std::slice::from_raw_parts(items, count) }),
+        1..=LONGEST_ARRAY => Ok(unsafe { std::slice::from_raw_parts(items, count) }),
         _ => Err(invalid(format!("{name} has {count} items, and the limit is {LONGEST_ARRAY}"))),
     }
 }

@@ -64,9 +64,9 @@ unsafe extern "system" fn get_queue(_: vk::Device, _: u32, _: u32, queue: *mut v
 fn on_queue(queue: vk::Queue, call: impl FnOnce(&ash::DeviceFnV1_0) -> vk::Result) -> vk::Result {
     static TURN: Mutex<()> = Mutex::new(());
     let Some((device, _, guard)) = lent(|lent| lent.queue == queue) else { return vk::Result::ERROR_DEVICE_LOST };
-    // SAFETY: the callback is the host's.
     let hold = |held: bool| {
-        guard.lock_queue.into_iter().for_each(|hold| unsafe { hold(held.into(), guard.lock_queue_user_data) })
+        // SAFETY: the callback is the host's.
+        guard.lock_queue.into_iter().for_each(|hold| unsafe { hold(held.into(), guard.lock_queue_user_data) });
     };
     hold(true);
     let result = (lock(&TURN), call(device.fp_v1_0())).1;

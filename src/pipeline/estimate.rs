@@ -26,6 +26,9 @@ pub(crate) struct Maps {
     pub seed: u64,
 }
 
+/// The model's pictures in [0, 1] at the input's size, the processing size, the steps and the seed.
+type Estimate = (Vec<Rgb32FImage>, (u32, u32), u32, u64);
+
 fn empty_prompt() -> [Prompt; 1] {
     [Prompt { text: String::new(), literal: true, clip_skip: 1, negative: false, inversions: Vec::new() }]
 }
@@ -85,8 +88,7 @@ impl<'a> Pipeline<'a> {
         })
     }
 
-    /// The model's pictures in [0, 1] at the input's size, the processing size, the steps and the seed.
-    fn estimate(&mut self, request: &MaterialRequest, task: Task) -> Result<(Vec<Rgb32FImage>, (u32, u32), u32, u64)> {
+    fn estimate(&mut self, request: &MaterialRequest, task: Task) -> Result<Estimate> {
         let (model, (ddim, targets), ((width, height), grid)) =
             (self.defaults, self.estimator(task)?, self.layout(request)?);
         let (steps, seed) = (request.steps.unwrap_or(model.steps), request.seed.unwrap_or_else(random_seed));

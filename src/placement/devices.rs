@@ -12,6 +12,8 @@ use crate::exec::{Card, Hardware, Manner, Sizing, cpu};
 /// A kind's cards in the order of their numbers, or why each or all cannot be used.
 type Cards = Result<Box<dyn Iterator<Item = Result<Box<dyn Hardware>>>>>;
 
+pub(super) type Named = (Name, Box<dyn Hardware>);
+
 /// A way of reaching devices. One card may be of several kinds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumIter)]
 #[strum(serialize_all = "lowercase")]
@@ -178,7 +180,7 @@ pub(super) fn absent((kind, ordinal): Name, why: Error) -> Error {
 
 /// The cards that are used when none is named: one API's discrete ones, or else an integrated one. A software adapter
 /// is used only by name, and so is CUDA, whose kernels have not been run on a card.
-pub(super) fn best_cards() -> Vec<(Name, Box<dyn Hardware>)> {
+pub(super) fn best_cards() -> Vec<Named> {
     let mut integrated = None;
     for kind in [DeviceKind::Vulkan, DeviceKind::D3d12, DeviceKind::Metal] {
         let mut discrete = Vec::new();

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::devices::{DeviceInfo, DeviceKind, absent, best_cards};
+use super::devices::{DeviceInfo, DeviceKind, Named, absent, best_cards};
 use super::spec::{CPU, Figures, Name, Wishes};
 use crate::error::{Error, Result};
 use crate::exec::cpu::{self, Cpu};
@@ -31,8 +31,8 @@ pub(crate) struct Options {
 
 impl Options {
     /// The cards that the host lends.
-    fn lent(&self) -> Result<Vec<(Name, Box<dyn Hardware>)>> {
-        let lent: [Option<Result<(Name, Box<dyn Hardware>)>>; _] = [
+    fn lent(&self) -> Result<Vec<Named>> {
+        let lent: [Option<Result<Named>>; _] = [
             #[cfg(feature = "wgpu")]
             self.wgpu_host.as_ref().map(|host| {
                 let (ordinal, adapter) = crate::exec::wgpu::Adapter::of(host)?;

@@ -43,7 +43,7 @@ fn checks(header: &str, prefix: &str) -> String {
             ));
             // Only the library makes descriptors.
             let default =
-                field.get("default").filter(|_| !new.is_empty() && !(is_c && name == "InferenceDataDescriptor"));
+                field.get("default").filter(|_| !(new.is_empty() || is_c && name == "InferenceDataDescriptor"));
             match default {
                 Some(Value::Null) => check(format!("!{new}.{member}")),
                 Some(value) => {

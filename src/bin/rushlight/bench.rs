@@ -113,6 +113,7 @@ pub fn run(args: &Args, console: &Console) -> Result<()> {
             "card_peak_bytes": last.report.card_peaks.iter().map(|(name, bytes)| (name.clone(), (*bytes).into())).collect::<Map<_, _>>(),
         });
         if let Some(&milliseconds) = slice_p99 {
+            report["slice_ms_median"] = median(slices.iter().copied()).into();
             (report["slice_ms_p99"], report["slices"]) = (milliseconds.into(), (slices.len() / runs.len()).into());
         }
         if args.profile {

@@ -37,10 +37,11 @@ impl<'a> Workers<'a> {
         let (next, monitor, flops) = (AtomicUsize::new(0), self.monitor, std::mem::take(&mut self.task_flops));
         let (threads, mut expected) = (self.threads().min(count), Duration::from_secs_f64(flops / self.speed));
         while next.load(Ordering::Relaxed) < count {
-            let deadline = monitor.admit(expected)?.and_then(|left| Instant::now().checked_add(left));
+            // Tasks vary, so one is begun only if half as much again would fit.
+            let deadline = monitor.admit(expected.mul_f32(1.5))?.and_then(|left| Instant::now().checked_add(left));
             let work = |buffer: &mut Buffer| {
                 let (scratch, mut last) = (buffer.get(scratch_len)?, Duration::ZERO);
-                while last.is_zero() || deadline.is_none_or(|deadline| Instant::now() + last < deadline) {
+                while last.is_zero() || deadline.is_none_or(|deadline| Instant::now() + last.mul_f32(1.5) < deadline) {
                     monitor.check()?;
                     let (started, index) = (Instant::now(), next.fetch_add(1, Ordering::Relaxed));
                     if index >= count {
@@ -65,7 +66,7 @@ impl<'a> Workers<'a> {
 
     /// The most arithmetic that a task may have, so that one that is begun too late overruns its slice by little.
     pub fn grain(&self) -> f64 {
-        self.monitor.slice().map_or(f64::INFINITY, |slice| slice.as_secs_f64() / 5.0 * self.speed)
+        self.monitor.slice().map_or(f64::INFINITY, |slice| slice.as_secs_f64() / 6.0 * self.speed)
     }
 
     /// Cuts `out` into a grid, and runs `task(rows, columns, that part of out, scratch)` on each cell.

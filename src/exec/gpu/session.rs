@@ -46,7 +46,8 @@ struct Program<'a, G: Gpu> {
     /// Two that banks take in turn, and one for a prepared weight. Empty unless the weights are streamed.
     slots: Vec<Span<G::Buffer>>,
     /// The scales and LoRAs of streamed weights.
-    streamed: (Vec<Matrix<G::Buffer>>, Vec<Preparation<G::Buffer>>),
+    matrices: Vec<Matrix<G::Buffer>>,
+    preparations: Vec<Preparation<G::Buffer>>,
     loader: Loader<'a, G>,
 }
 
@@ -62,7 +63,15 @@ impl<'a, G: Gpu> Program<'a, G> {
                 .collect::<Result<_>>()?;
         }
         let arena = gpu.arena(plan, loader.precision)?;
-        let mut program = Self { graph: None, step: Vec::new(), arena, slots, streamed: Default::default(), loader };
+        let mut program = Self {
+            graph: None,
+            step: Vec::new(),
+            arena,
+            slots,
+            matrices: Vec::new(),
+            preparations: Vec::new(),
+            loader,
+        };
         let mut setup = program.compile(plan, &plan.setup)?;
         program.step = program.compile(plan, &plan.step)?;
         plan.constants.iter().try_for_each(|(value, array)| gpu.write(&program.arena, plan, *value, array))?;
@@ -112,10 +121,10 @@ impl<'a, G: Gpu> Program<'a, G> {
                             )?;
                             bank.batch.extend(index, gpu.prepare(&job, self.loader.precision)?);
                             bank.batch.extend(index, launches(Some(&job.to))?);
-                            self.streamed.1.push(job);
+                            self.preparations.push(job);
                         } else {
                             bank.batch.extend(index, launches(Some(&stored))?);
-                            self.streamed.0.push(stored);
+                            self.matrices.push(stored);
                         }
                     }
                 }
