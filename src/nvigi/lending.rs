@@ -1,11 +1,9 @@
 //! What a host lends an instance: its device, its queues and its memory callbacks.
 
-use super::Outcome;
 use super::abi::Base;
 use super::plugins::Plugin;
-use crate::EngineBuilder;
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-use {super::chain, crate::DeviceKind};
+use super::{Outcome, chain};
+use crate::{DeviceKind, EngineBuilder};
 
 /// Something to undo once an instance's engine is gone.
 pub struct Kept(Option<Box<dyn FnOnce() + Send + Sync>>);
@@ -110,7 +108,6 @@ unsafe fn cuda(chain: *const Base, kept: &mut Vec<Kept>) -> Outcome<crate::CudaH
 }
 
 /// Gives the builder whatever the chain has for this plugin's API. It ignores the other APIs' structs.
-#[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(unused_variables, unused_mut, unused_unsafe))]
 pub unsafe fn borrow(plugin: &Plugin, chain: *const Base, builder: EngineBuilder) -> Outcome<(EngineBuilder, Loan)> {
     let mut loan = Loan { has_device: true, ..Loan::default() };
     // SAFETY: the chain is the host's.

@@ -2,6 +2,10 @@
 //!
 //! `include/rushlight.h` states what a host promises about each pointer. Every `unsafe fn` here relies on that,
 //! and on nothing else unless it says so.
+#![cfg_attr(
+    not(all(feature = "cuda", feature = "wgpu", not(target_vendor = "apple"))),
+    allow(unused, reason = "the structs of an API that is left out are never read")
+)]
 
 mod abi;
 mod cards;

@@ -186,6 +186,6 @@ fn a_list_is_shared_out_resumed_and_not_stopped_by_a_line() {
         sandbox.picture("pictures/lava-5a71b90e.png") == sandbox.picture("output.png")
             && names(&sandbox, "pictures").len() == 2
     );
-    sandbox.refuses("texture --list two.txt --shard 0/2", &["--shard"]);
+    sandbox.refuses("texture --list two.txt --shard 3/2", &["--shard"]);
     sandbox.refuses("texture -p lava -o output.png", &["output.png"]);
 }

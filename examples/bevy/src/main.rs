@@ -60,8 +60,9 @@ fn scene(mut commands: Commands, mut meshes: ResMut<Assets<Mesh>>, mut materials
         let mesh = mesh.with_generated_tangents().expect("Bevy's shapes have normals and UVs");
         (Mesh3d(meshes.add(mesh)), MeshMaterial3d(materials.add(material)), Transform::from_translation(at))
     };
+    let ball = Sphere::new(1.0).mesh().uv(48, 24).rotated_by(Quat::from_rotation_x(-std::f32::consts::FRAC_PI_2));
     commands.spawn(shape(Plane3d::default().mesh().size(16.0, 16.0).build(), Vec2::splat(6.0), Vec3::ZERO));
-    commands.spawn((shape(Sphere::new(1.0).mesh().uv(48, 24), Vec2::new(2.0, 1.0), Vec3::new(-1.3, 1.0, 0.0)), Turning));
+    commands.spawn((shape(ball, Vec2::new(2.0, 1.0), Vec3::new(-1.3, 1.0, 0.0)), Turning));
     commands.spawn((shape(Cuboid::from_length(1.5).into(), Vec2::ONE, Vec3::new(1.4, 0.75, 0.0)), Turning));
     let lamp = PointLight { intensity: 4e6, range: 40.0, shadow_maps_enabled: true, ..default() };
     commands.spawn((lamp, Transform::from_xyz(-2.5, 5.0, 4.0)));
@@ -93,19 +94,27 @@ fn image(map: RgbImage, format: TextureFormat) -> Image {
     Image { sampler: ImageSampler::Descriptor(sampler), ..image }
 }
 
-fn dress(mut studio: ResMut<Studio>, mut images: ResMut<Assets<Image>>, mut materials: ResMut<Assets<StandardMaterial>>) {
+fn dress(
+    mut studio: ResMut<Studio>,
+    mut images: ResMut<Assets<Image>>,
+    mut materials: ResMut<Assets<StandardMaterial>>,
+) {
     studio.frames += 1;
     let Some(job) = &mut studio.job else { return };
     studio.status = match job.poll() {
-        None => return studio.status = format!("{} {}/{}", job.progress().stage, job.progress().done, job.progress().total),
+        None => {
+            return studio.status = format!("{} {}/{}", job.progress().stage, job.progress().done, job.progress().total);
+        }
         Some(Err(why)) => why.to_string(),
         Some(Ok(made)) => {
             let orm = images.add(image(made.orm(), TextureFormat::Rgba8Unorm));
             let albedo = images.add(image(made.albedo, TextureFormat::Rgba8UnormSrgb));
             let normal = images.add(image(made.normal, TextureFormat::Rgba8Unorm));
             for (_, material) in materials.iter_mut() {
-                (material.base_color_texture, material.normal_map_texture) = (Some(albedo.clone()), Some(normal.clone()));
-                (material.metallic_roughness_texture, material.occlusion_texture) = (Some(orm.clone()), Some(orm.clone()));
+                (material.base_color_texture, material.normal_map_texture) =
+                    (Some(albedo.clone()), Some(normal.clone()));
+                (material.metallic_roughness_texture, material.occlusion_texture) =
+                    (Some(orm.clone()), Some(orm.clone()));
                 (material.metallic, material.perceptual_roughness) = (1.0, 1.0);
             }
             format!("made while {} frames were drawn", studio.frames)

@@ -16,14 +16,14 @@ pub struct ListArgs {
     /// A file of prompts, one on each line. -o is then their folder, and what is already there is skipped
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "prompt_file", "batch_count"])]
     pub list: Option<PathBuf>,
-    /// Do only share i of n, counting from 1
+    /// Do only share i of n, counting from 1 or from 0
     #[arg(long, value_name = "i/n", requires = "list", value_parser = shard)]
     shard: Option<(usize, usize)>,
 }
 
 fn shard(text: &str) -> Result<(usize, usize), &'static str> {
     let numbers = text.split_once('/').and_then(|(share, count)| share.parse().ok().zip(count.parse().ok()));
-    numbers.filter(|&(share, count)| (1..=count).contains(&share)).ok_or("give i/n with i from 1 to n, such as 1/4")
+    numbers.filter(|&(share, count)| count > 0 && share <= count).ok_or("give i/n with i at most n, such as 1/4")
 }
 
 /// The lines that are not blank, each with its number.
@@ -76,7 +76,7 @@ impl ListArgs {
         for (index, (number, prompt)) in lines(list)?.into_iter().enumerate() {
             let repeat = *seen.entry(prompt.clone()).and_modify(|repeat| *repeat += 1).or_insert(0);
             let path = folder.join(name(&prompt, repeat)).with_extension(extension);
-            match (index % shares + 1 == share, path.exists()) {
+            match ((index + 1) % shares == share % shares, path.exists()) {
                 (true, true) => drop(writeln!(stdout(), "skipped {}", path.display())),
                 (true, false) => waiting.push((number, prompt, repeat, path)),
                 _ => {}
