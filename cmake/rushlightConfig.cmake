@@ -1,5 +1,6 @@
-# find_package(rushlight CONFIG REQUIRED) gives the target rushlight::rushlight. Point rushlight_DIR at this folder.
-# The library is looked for in ../lib and ../target/release, unless RUSHLIGHT_LIBRARY_DIR names its folder.
+# find_package(rushlight CONFIG REQUIRED) defines the target rushlight::rushlight. Point
+# rushlight_DIR at this folder. The library is looked for in ../lib and ../target/release, unless
+# RUSHLIGHT_LIBRARY_DIR names its folder.
 get_filename_component(_rushlight_root "${CMAKE_CURRENT_LIST_DIR}/.." ABSOLUTE)
 find_file(RUSHLIGHT_LIBRARY NAMES librushlight.so librushlight.dylib rushlight.dll
   PATHS "${RUSHLIGHT_LIBRARY_DIR}" "${_rushlight_root}/lib" "${_rushlight_root}/target/release"
@@ -7,7 +8,8 @@ find_file(RUSHLIGHT_LIBRARY NAMES librushlight.so librushlight.dylib rushlight.d
 
 if(NOT RUSHLIGHT_LIBRARY)
   set(rushlight_FOUND FALSE)
-  set(rushlight_NOT_FOUND_MESSAGE "The library is not built: run `cargo build --release` in ${_rushlight_root}.")
+  set(rushlight_NOT_FOUND_MESSAGE
+    "The library is not built: run `cargo build --release` in ${_rushlight_root}.")
 elseif(NOT TARGET rushlight::rushlight)
   add_library(rushlight::rushlight SHARED IMPORTED)
   set_target_properties(rushlight::rushlight PROPERTIES

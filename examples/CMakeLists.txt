@@ -1,4 +1,5 @@
-# cmake -S examples -B target/examples -Drushlight_DIR="$PWD/cmake" && cmake --build target/examples
+# cmake -S examples -B target/examples -Drushlight_DIR="$PWD/cmake"
+# cmake --build target/examples
 cmake_minimum_required(VERSION 3.16)
 project(rushlight_examples C CXX)
 find_package(rushlight CONFIG REQUIRED)

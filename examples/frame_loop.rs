@@ -1,208 +1,347 @@
-//! A wgpu renderer that keeps drawing while its texture is generated on the same device. It reports its frame times
-//! with nothing running, with no frame budget, and with one.
+//! A wgpu renderer that keeps rendering while its texture is generated on the same device. It
+//! reports its frame times with nothing running, with no frame budget, and with one.
 //!
 //! `cargo run --release --example frame_loop -- [--headless] [--small] [MODEL]`
 
+use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rushlight::{Engine, FrameBudget, ModelSource, Request, WgpuHost, wgpu};
 
-const FRAME: Duration = Duration::from_micros(16_667);
-const BUDGET: Duration = Duration::from_millis(4);
-const VIEW: u32 = 512;
+const FRAME_TIME: Duration = Duration::from_micros(16_667);
+const FRAME_BUDGET: Duration = Duration::from_millis(4);
+const WINDOW_SIZE: u32 = 512;
+const HEADLESS_SIZE: u32 = 64;
+const FORMAT: wgpu::TextureFormat = wgpu::TextureFormat::Bgra8Unorm;
 
-/// A turning, tiled floor. The frame's number comes as the instance's.
+/// A rotating, tiled floor. The instance index carries the frame number.
 const SHADER: &str = "
-@group(0) @binding(0) var picture: texture_2d<f32>;
-struct Corner { @builtin(position) at: vec4f, @location(0) place: vec2f }
+@group(0) @binding(0) var image: texture_2d<f32>;
 
-@vertex fn corner(@builtin(vertex_index) i: u32, @builtin(instance_index) frame: u32) -> Corner {
-    let at = vec2f(f32(i / 2u), f32(i % 2u)) * 4.0 - 1.0;
-    let turn = vec2f(cos(f32(frame) / 200.0), sin(f32(frame) / 200.0));
-    return Corner(vec4f(at, 0.0, 1.0), mat2x2f(turn, vec2f(-turn.y, turn.x)) * at);
+struct Vertex {
+    @builtin(position) position: vec4f,
+    @location(0) uv: vec2f,
 }
 
-@fragment fn shade(in: Corner) -> @location(0) vec4f {
-    return textureLoad(picture, vec2u(fract(in.place) * vec2f(textureDimensions(picture) - 1u)), 0);
+@vertex
+fn vertex_main(@builtin(vertex_index) index: u32, @builtin(instance_index) frame: u32) -> Vertex {
+    let position = vec2f(f32(index / 2u), f32(index % 2u)) * 4.0 - 1.0;
+    let angle = f32(frame) / 200.0;
+    let rotation = mat2x2f(cos(angle), sin(angle), -sin(angle), cos(angle));
+    return Vertex(vec4f(position, 0.0, 1.0), rotation * position);
+}
+
+@fragment
+fn fragment_main(input: Vertex) -> @location(0) vec4f {
+    let texel = fract(input.uv) * vec2f(textureDimensions(image) - 1u);
+    return textureLoad(image, vec2u(texel), 0);
 }";
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let mut renderer = Renderer::new(options.image_size(), options.headless)
+        .context("cannot start the renderer")?;
+
+    let model = match &options.model {
+        Some(path) => ModelSource::from(path),
+        None => ModelSource::demo(),
+    };
+    let host = WgpuHost::new(renderer.device.clone(), renderer.queue.clone());
+    let engine = Engine::builder(model).wgpu_host(host).build()?;
+
+    // A first request compiles the kernels. A game would make it behind its loading screen.
+    let warm_up = options.request("sand").steps(1);
+    engine.spawn_into(warm_up, &renderer.image).wait()?;
+
+    let mut idle_frames = 0;
+    renderer.run("idle", || {
+        idle_frames += 1;
+        Ok(idle_frames > 60)
+    })?;
+
+    let mut job = engine.spawn_into(options.request("red brick wall"), &renderer.image);
+    renderer.run("no budget", || Ok(job.poll().transpose()?.is_some()))?;
+
+    let engine = engine.paced(FrameBudget::ticked());
+    let mut job = engine.spawn_into(options.request("mossy cobblestone"), &renderer.image);
+    renderer.run("4 ms a frame", || {
+        job.tick(FRAME_BUDGET);
+        Ok(job.poll().transpose()?.is_some())
+    })
+}
+
+#[derive(Default)]
+struct Options {
+    headless: bool,
+    small: bool,
+    model: Option<String>,
+}
+
+impl Options {
+    fn parse() -> Self {
+        let mut options = Self::default();
+        for arg in std::env::args().skip(1) {
+            if arg == "--headless" {
+                options.headless = true;
+            } else if arg == "--small" {
+                options.small = true;
+            } else if !arg.starts_with("--") && options.model.is_none() {
+                options.model = Some(arg);
+            }
+        }
+        options
+    }
+
+    fn image_size(&self) -> u32 {
+        if self.small {
+            64
+        } else if self.model.is_some() {
+            512
+        } else {
+            256
+        }
+    }
+
+    fn request(&self, prompt: &str) -> Request {
+        let steps = if self.small { 2 } else { 20 };
+        Request::new(prompt).circular(true, true).steps(steps)
+    }
+}
 
 struct Renderer {
     device: wgpu::Device,
     queue: wgpu::Queue,
     pipeline: wgpu::RenderPipeline,
-    bindings: wgpu::BindGroup,
-    /// What the engine draws on, and what frames are drawn on.
-    picture: wgpu::Texture,
-    view: wgpu::Texture,
-    window: Option<(minifb::Window, wgpu::Buffer)>,
-    frames: u32,
+    bind_group: wgpu::BindGroup,
+    /// The texture that the engine generates into.
+    image: wgpu::Texture,
+    /// The texture that frames are rendered to.
+    target: wgpu::Texture,
+    window: Option<Window>,
+    frame: u32,
 }
 
 impl Renderer {
-    fn new(side: u32, headless: bool) -> Result<Self> {
-        let wanted = wgpu::RequestAdapterOptions {
-            power_preference: wgpu::PowerPreference::HighPerformance,
-            ..Default::default()
-        };
-        let adapter = pollster::block_on(wgpu::Instance::default().request_adapter(&wanted))?;
-        // Neither these features nor these limits are needed, but they make the engine faster.
-        let required_features = adapter.features() & (wgpu::Features::SHADER_F16 | wgpu::Features::SUBGROUP);
-        let wanted =
-            wgpu::DeviceDescriptor { required_features, required_limits: adapter.limits(), ..Default::default() };
-        let (device, queue) = pollster::block_on(adapter.request_device(&wanted))?;
+    fn new(image_size: u32, headless: bool) -> Result<Self> {
+        let (device, queue) = open_device()?;
+        let image_usage = wgpu::TextureUsages::COPY_DST | wgpu::TextureUsages::TEXTURE_BINDING;
+        let image = create_texture(&device, image_size, image_usage);
+        let target_size = if headless { HEADLESS_SIZE } else { WINDOW_SIZE };
+        let target_usage = wgpu::TextureUsages::RENDER_ATTACHMENT | wgpu::TextureUsages::COPY_SRC;
+        let target = create_texture(&device, target_size, target_usage);
 
-        let format = wgpu::TextureFormat::Bgra8Unorm;
-        let texture = |side, usage| {
-            let (size, dimension) =
-                (wgpu::Extent3d { width: side, height: side, depth_or_array_layers: 1 }, wgpu::TextureDimension::D2);
-            device.create_texture(&wgpu::TextureDescriptor {
-                label: None,
-                size,
-                mip_level_count: 1,
-                sample_count: 1,
-                dimension,
-                format,
-                usage,
-                view_formats: &[],
-                texture_binding_view_dimension: None,
-            })
-        };
-        let picture = texture(side, wgpu::TextureUsages::COPY_DST | wgpu::TextureUsages::TEXTURE_BINDING);
-        let view = texture(
-            if headless { 64 } else { VIEW },
-            wgpu::TextureUsages::RENDER_ATTACHMENT | wgpu::TextureUsages::COPY_SRC,
-        );
-        let module = &device.create_shader_module(wgpu::ShaderModuleDescriptor {
-            label: None,
-            source: wgpu::ShaderSource::Wgsl(SHADER.into()),
-        });
-        let pipeline = device.create_render_pipeline(&wgpu::RenderPipelineDescriptor {
-            label: None,
-            layout: None,
-            vertex: wgpu::VertexState {
-                module,
-                entry_point: None,
-                compilation_options: Default::default(),
-                buffers: &[],
-            },
-            fragment: Some(wgpu::FragmentState {
-                module,
-                entry_point: None,
-                compilation_options: Default::default(),
-                targets: &[Some(format.into())],
-            }),
-            primitive: Default::default(),
-            depth_stencil: None,
-            multisample: Default::default(),
-            multiview_mask: None,
-            cache: None,
-        });
-        let resource = wgpu::BindingResource::TextureView(&picture.create_view(&Default::default()));
-        let entries = &[wgpu::BindGroupEntry { binding: 0, resource }];
-        let bindings = device.create_bind_group(&wgpu::BindGroupDescriptor {
+        let pipeline = create_pipeline(&device);
+        let image_view = image.create_view(&Default::default());
+        let bind_group = device.create_bind_group(&wgpu::BindGroupDescriptor {
             label: None,
             layout: &pipeline.get_bind_group_layout(0),
-            entries,
+            entries: &[wgpu::BindGroupEntry {
+                binding: 0,
+                resource: wgpu::BindingResource::TextureView(&image_view),
+            }],
         });
-
-        let (size, usage) = (u64::from(4 * VIEW * VIEW), wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST);
-        let window = (!headless)
-            .then(|| minifb::Window::new("rushlight", VIEW as usize, VIEW as usize, Default::default()))
-            .transpose()?;
-        let window = window.map(|window| {
-            (
-                window,
-                device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false }),
-            )
-        });
-        Ok(Self { device, queue, pipeline, bindings, picture, view, window, frames: 0 })
+        let window = if headless {
+            None
+        } else {
+            Some(Window::open(&device)?)
+        };
+        Ok(Self {
+            device,
+            queue,
+            pipeline,
+            bind_group,
+            image,
+            target,
+            window,
+            frame: 0,
+        })
     }
 
-    /// Draws a frame, and waits until the card has finished it.
-    fn draw(&mut self) -> Result<()> {
-        let (mut encoder, view) =
-            (self.device.create_command_encoder(&Default::default()), &self.view.create_view(&Default::default()));
-        let target =
-            wgpu::RenderPassColorAttachment { view, depth_slice: None, resolve_target: None, ops: Default::default() };
-        let mut pass = encoder.begin_render_pass(&wgpu::RenderPassDescriptor {
-            color_attachments: &[Some(target)],
-            ..Default::default()
-        });
-        pass.set_pipeline(&self.pipeline);
-        pass.set_bind_group(0, &self.bindings, &[]);
-        pass.draw(0..3, self.frames..self.frames + 1);
-        drop(pass);
-        self.frames += 1;
-        // The frame reaches the window through the CPU, which keeps a windowing library's event loop out of this example.
-        let (sender, mapped) = std::sync::mpsc::channel();
-        if let Some((_, buffer)) = &self.window {
-            let layout = wgpu::TexelCopyBufferLayout { offset: 0, bytes_per_row: Some(4 * VIEW), rows_per_image: None };
-            encoder.copy_texture_to_buffer(
-                self.view.as_image_copy(),
-                wgpu::TexelCopyBufferInfo { buffer, layout },
-                self.view.size(),
-            );
-            encoder.map_buffer_on_submit(buffer, wgpu::MapMode::Read, .., move |result| drop(sender.send(result)));
+    /// Renders at 60 frames a second until `after_frame` returns true, and prints the frame times.
+    fn run(&mut self, name: &str, mut after_frame: impl FnMut() -> Result<bool>) -> Result<()> {
+        let run_started = Instant::now();
+        let mut times = Vec::new();
+        loop {
+            let frame_started = Instant::now();
+            self.render()?;
+            let done = after_frame()?;
+            times.push(frame_started.elapsed());
+            if done {
+                break;
+            }
+            std::thread::sleep(FRAME_TIME.saturating_sub(frame_started.elapsed()));
         }
-        self.device
-            .poll(wgpu::PollType::Wait { submission_index: self.queue.submit([encoder.finish()]), timeout: None })?;
-        if let Some((window, buffer)) = &mut self.window {
+        times.sort();
+        let median = percentile(&times, 50);
+        let p99 = percentile(&times, 99);
+        println!(
+            "{name}: {} frames in {:.1?}; a frame takes {median:.1?} at the median and {p99:.1?} \
+             at the 99th percentile",
+            times.len(),
+            run_started.elapsed()
+        );
+        Ok(())
+    }
+
+    /// Renders a frame, and waits until the GPU has finished it.
+    fn render(&mut self) -> Result<()> {
+        let mut encoder = self.device.create_command_encoder(&Default::default());
+        self.encode_render_pass(&mut encoder);
+        self.frame += 1;
+        let mapped = self
+            .window
+            .as_ref()
+            .map(|window| window.encode_readback(&mut encoder, &self.target));
+        self.device.poll(wgpu::PollType::Wait {
+            submission_index: self.queue.submit([encoder.finish()]),
+            timeout: None,
+        })?;
+        if let Some(window) = &mut self.window
+            && let Some(mapped) = mapped
+        {
             mapped.recv()??;
-            let pixels: Vec<u32> =
-                buffer.get_mapped_range(..)?.as_chunks().0.iter().map(|&pixel| u32::from_le_bytes(pixel)).collect();
-            buffer.unmap();
-            window.update_with_buffer(&pixels, VIEW as usize, VIEW as usize)?;
-            anyhow::ensure!(window.is_open(), "the window was closed");
+            window.present()?;
         }
         Ok(())
     }
 
-    /// Draws at 60 frames a second until `after_frame` says that it is done, and reports how long the frames took.
-    fn run(&mut self, name: &str, mut after_frame: impl FnMut() -> Result<bool>) -> Result<()> {
-        let (begun, mut times) = (Instant::now(), Vec::new());
-        loop {
-            let started = Instant::now();
-            self.draw()?;
-            let done = after_frame()?;
-            times.push(started.elapsed());
-            if done {
-                break;
-            }
-            std::thread::sleep(FRAME.saturating_sub(started.elapsed()));
-        }
-        times.sort();
-        let [median, slow] = [50, 99].map(|percent| times[(times.len() - 1) * percent / 100]);
-        println!(
-            "{name}: {} frames in {:.1?}; a frame takes {median:.1?} at the median and {slow:.1?} at the 99th percentile",
-            times.len(),
-            begun.elapsed()
-        );
+    fn encode_render_pass(&self, encoder: &mut wgpu::CommandEncoder) {
+        let view = self.target.create_view(&Default::default());
+        let attachment = wgpu::RenderPassColorAttachment {
+            view: &view,
+            depth_slice: None,
+            resolve_target: None,
+            ops: Default::default(),
+        };
+        let mut pass = encoder.begin_render_pass(&wgpu::RenderPassDescriptor {
+            color_attachments: &[Some(attachment)],
+            ..Default::default()
+        });
+        pass.set_pipeline(&self.pipeline);
+        pass.set_bind_group(0, &self.bind_group, &[]);
+        pass.draw(0..3, self.frame..self.frame + 1);
+    }
+}
+
+/// Frames reach the window through the CPU, which keeps a windowing library's event loop out of
+/// this example.
+struct Window {
+    window: minifb::Window,
+    readback: wgpu::Buffer,
+}
+
+impl Window {
+    fn open(device: &wgpu::Device) -> Result<Self> {
+        let size = WINDOW_SIZE as usize;
+        let window = minifb::Window::new("rushlight", size, size, Default::default())?;
+        let readback = device.create_buffer(&wgpu::BufferDescriptor {
+            label: None,
+            size: u64::from(4 * WINDOW_SIZE * WINDOW_SIZE),
+            usage: wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST,
+            mapped_at_creation: false,
+        });
+        Ok(Self { window, readback })
+    }
+
+    /// Copies `frame` to the readback buffer. The receiver is told when that buffer is mapped.
+    fn encode_readback(
+        &self,
+        encoder: &mut wgpu::CommandEncoder,
+        frame: &wgpu::Texture,
+    ) -> Receiver<Result<(), wgpu::BufferAsyncError>> {
+        let destination = wgpu::TexelCopyBufferInfo {
+            buffer: &self.readback,
+            layout: wgpu::TexelCopyBufferLayout {
+                offset: 0,
+                bytes_per_row: Some(4 * WINDOW_SIZE),
+                rows_per_image: None,
+            },
+        };
+        encoder.copy_texture_to_buffer(frame.as_image_copy(), destination, frame.size());
+        let (sender, receiver) = channel();
+        encoder.map_buffer_on_submit(&self.readback, wgpu::MapMode::Read, .., move |result| {
+            let _ = sender.send(result);
+        });
+        receiver
+    }
+
+    /// Shows the mapped readback buffer.
+    fn present(&mut self) -> Result<()> {
+        let bytes = self.readback.get_mapped_range(..)?;
+        let (pixels, _) = bytes.as_chunks();
+        let pixels: Vec<u32> = pixels.iter().copied().map(u32::from_le_bytes).collect();
+        drop(bytes);
+        self.readback.unmap();
+        let size = WINDOW_SIZE as usize;
+        self.window.update_with_buffer(&pixels, size, size)?;
+        ensure!(self.window.is_open(), "the window was closed");
         Ok(())
     }
 }
 
-fn main() -> Result<()> {
-    let (flags, model): (Vec<String>, Vec<String>) = std::env::args().skip(1).partition(|word| word.starts_with("--"));
-    let [headless, small] = ["--headless", "--small"].map(|flag| flags.iter().any(|given| given == flag));
-    let side = if small { 64 } else { 256 << model.len().min(1) };
-    let mut renderer = Renderer::new(side, headless).context("cannot start the renderer")?;
+fn open_device() -> Result<(wgpu::Device, wgpu::Queue)> {
+    let options = wgpu::RequestAdapterOptions {
+        power_preference: wgpu::PowerPreference::HighPerformance,
+        ..Default::default()
+    };
+    let adapter = pollster::block_on(wgpu::Instance::default().request_adapter(&options))?;
+    // Neither these features nor these limits are needed, but they make the engine faster.
+    let useful_features = wgpu::Features::SHADER_F16 | wgpu::Features::SUBGROUP;
+    let descriptor = wgpu::DeviceDescriptor {
+        required_features: adapter.features() & useful_features,
+        required_limits: adapter.limits(),
+        ..Default::default()
+    };
+    Ok(pollster::block_on(adapter.request_device(&descriptor))?)
+}
 
-    let host = WgpuHost::new(renderer.device.clone(), renderer.queue.clone());
-    let engine = Engine::builder(model.first().map_or_else(ModelSource::demo, Into::into)).wgpu_host(host).build()?;
-    let request = |prompt| Request::new(prompt).circular(true, true).steps(if small { 2 } else { 20 });
-    // A first request compiles the kernels. A game would make it behind its loading screen.
-    engine.spawn_into(request("sand").steps(1), &renderer.picture).wait()?;
-
-    let mut frames = 0..60;
-    renderer.run("idle", || Ok(frames.next().is_none()))?;
-
-    let mut job = engine.spawn_into(request("red brick wall"), &renderer.picture);
-    renderer.run("no budget", || Ok(job.poll().transpose()?.is_some()))?;
-
-    let mut job = engine.paced(FrameBudget::ticked()).spawn_into(request("mossy cobblestone"), &renderer.picture);
-    renderer.run("4 ms a frame", || {
-        job.tick(BUDGET);
-        Ok(job.poll().transpose()?.is_some())
+fn create_texture(device: &wgpu::Device, size: u32, usage: wgpu::TextureUsages) -> wgpu::Texture {
+    device.create_texture(&wgpu::TextureDescriptor {
+        label: None,
+        size: wgpu::Extent3d {
+            width: size,
+            height: size,
+            depth_or_array_layers: 1,
+        },
+        mip_level_count: 1,
+        sample_count: 1,
+        dimension: wgpu::TextureDimension::D2,
+        format: FORMAT,
+        usage,
+        view_formats: &[],
+        texture_binding_view_dimension: None,
     })
+}
+
+fn create_pipeline(device: &wgpu::Device) -> wgpu::RenderPipeline {
+    let module = device.create_shader_module(wgpu::ShaderModuleDescriptor {
+        label: None,
+        source: wgpu::ShaderSource::Wgsl(SHADER.into()),
+    });
+    device.create_render_pipeline(&wgpu::RenderPipelineDescriptor {
+        label: None,
+        layout: None,
+        vertex: wgpu::VertexState {
+            module: &module,
+            entry_point: None,
+            compilation_options: Default::default(),
+            buffers: &[],
+        },
+        fragment: Some(wgpu::FragmentState {
+            module: &module,
+            entry_point: None,
+            compilation_options: Default::default(),
+            targets: &[Some(FORMAT.into())],
+        }),
+        primitive: Default::default(),
+        depth_stencil: None,
+        multisample: Default::default(),
+        multiview_mask: None,
+        cache: None,
+    })
+}
+
+fn percentile(sorted: &[Duration], percent: usize) -> Duration {
+    sorted[(sorted.len() - 1) * percent / 100]
 }

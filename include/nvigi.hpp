@@ -1,8 +1,8 @@
 // NVIGI's C++ names for rushlight's C ABI. Include sd.hpp, which adds the wrapper. It needs C++17.
 //
-// Each struct has the layout of its namesake in rushlight.h, which says what the fields mean, and each function
-// pointer's thread safety. Here they start with their defaults. The helpers touch only their arguments, so they are
-// thread safe unless they say otherwise.
+// Each struct has the layout of its namesake in rushlight.h, which says what the fields mean, and
+// each function pointer's thread safety. Here they start with their defaults. The helpers touch
+// only their arguments, so they are thread safe unless they say otherwise.
 #pragma once
 
 #include <cstring>
@@ -10,7 +10,8 @@
 #include "rushlight.h"
 
 // NVIGI_FAILED(call), or NVIGI_FAILED(name, call), which keeps the result for the `if`'s body.
-#define NVIGI_FAILED(...) NVIGI_EXPAND(NVIGI_THIRD(__VA_ARGS__, NVIGI_FAILED_2, NVIGI_FAILED_1, )(__VA_ARGS__))
+#define NVIGI_FAILED(...) \
+    NVIGI_EXPAND(NVIGI_THIRD(__VA_ARGS__, NVIGI_FAILED_2, NVIGI_FAILED_1, )(__VA_ARGS__))
 #define NVIGI_FAILED_1(call) ((call) != nvigi::kResultOk)
 #define NVIGI_FAILED_2(name, call) nvigi::Result name = (call); name != nvigi::kResultOk
 #define NVIGI_THIRD(first, second, third, ...) third
@@ -32,27 +33,55 @@ constexpr uint64_t kSDKVersion = NVIGI_SDK_VERSION;
 constexpr int kMaxNumChainedStructs = 16;
 
 #define NVIGI_RESULT(name) constexpr Result kResult##name = NvigiResult##name;
-NVIGI_RESULT(Ok) NVIGI_RESULT(DriverOutOfDate) NVIGI_RESULT(OSOutOfDate) NVIGI_RESULT(NoPluginsFound)
-NVIGI_RESULT(InvalidParameter) NVIGI_RESULT(NoSupportedHardwareFound) NVIGI_RESULT(MissingInterface)
-NVIGI_RESULT(MissingDynamicLibraryDependency) NVIGI_RESULT(InvalidState) NVIGI_RESULT(Exception)
-NVIGI_RESULT(JSONException) NVIGI_RESULT(RPCError) NVIGI_RESULT(InsufficientResources) NVIGI_RESULT(NotReady)
-NVIGI_RESULT(PluginOutOfDate) NVIGI_RESULT(DuplicatedPluginId) NVIGI_RESULT(NoImplementation)
-NVIGI_RESULT(ItemNotFound) NVIGI_RESULT(TimedOut) NVIGI_RESULT(PermissionDenied) NVIGI_RESULT(AlreadyExists)
-NVIGI_RESULT(IOError) NVIGI_RESULT(NoSpace) NVIGI_RESULT(ReadOnly) NVIGI_RESULT(Busy) NVIGI_RESULT(OutOfRange)
-NVIGI_RESULT(WouldBlock) NVIGI_RESULT(Interrupted) NVIGI_RESULT(Canceled) NVIGI_RESULT(ConnectionRefused)
-NVIGI_RESULT(NetworkUnreachable) NVIGI_RESULT(EndOfFile)
+NVIGI_RESULT(Ok)
+NVIGI_RESULT(DriverOutOfDate)
+NVIGI_RESULT(OSOutOfDate)
+NVIGI_RESULT(NoPluginsFound)
+NVIGI_RESULT(InvalidParameter)
+NVIGI_RESULT(NoSupportedHardwareFound)
+NVIGI_RESULT(MissingInterface)
+NVIGI_RESULT(MissingDynamicLibraryDependency)
+NVIGI_RESULT(InvalidState)
+NVIGI_RESULT(Exception)
+NVIGI_RESULT(JSONException)
+NVIGI_RESULT(RPCError)
+NVIGI_RESULT(InsufficientResources)
+NVIGI_RESULT(NotReady)
+NVIGI_RESULT(PluginOutOfDate)
+NVIGI_RESULT(DuplicatedPluginId)
+NVIGI_RESULT(NoImplementation)
+NVIGI_RESULT(ItemNotFound)
+NVIGI_RESULT(TimedOut)
+NVIGI_RESULT(PermissionDenied)
+NVIGI_RESULT(AlreadyExists)
+NVIGI_RESULT(IOError)
+NVIGI_RESULT(NoSpace)
+NVIGI_RESULT(ReadOnly)
+NVIGI_RESULT(Busy)
+NVIGI_RESULT(OutOfRange)
+NVIGI_RESULT(WouldBlock)
+NVIGI_RESULT(Interrupted)
+NVIGI_RESULT(Canceled)
+NVIGI_RESULT(ConnectionRefused)
+NVIGI_RESULT(NetworkUnreachable)
+NVIGI_RESULT(EndOfFile)
 
-constexpr InferenceExecutionState kInferenceExecutionStateInvalid = NvigiInferenceExecutionStateInvalid,
-                                  kInferenceExecutionStateDone = NvigiInferenceExecutionStateDone,
-                                  kInferenceExecutionStateCancel = NvigiInferenceExecutionStateCancel,
-                                  kInferenceExecutionStateDataPending = NvigiInferenceExecutionStateDataPending,
-                                  kInferenceExecutionStateDataPartial = NvigiInferenceExecutionStateDataPartial;
+constexpr InferenceExecutionState kInferenceExecutionStateInvalid =
+    NvigiInferenceExecutionStateInvalid;
+constexpr InferenceExecutionState kInferenceExecutionStateDone = NvigiInferenceExecutionStateDone;
+constexpr InferenceExecutionState kInferenceExecutionStateCancel =
+    NvigiInferenceExecutionStateCancel;
+constexpr InferenceExecutionState kInferenceExecutionStateDataPending =
+    NvigiInferenceExecutionStateDataPending;
+constexpr InferenceExecutionState kInferenceExecutionStateDataPartial =
+    NvigiInferenceExecutionStateDataPartial;
 
-constexpr ModelFlags kModelFlagRequiresDownload = NvigiModelFlagRequiresDownload,
-                     kSDModelFlagSupportsTextToImage = NvigiSDModelFlagSupportsTextToImage,
-                     kSDModelFlagSupportsImageToImage = NvigiSDModelFlagSupportsImageToImage,
-                     kSDModelFlagSupportsMaterialMaps = NvigiSDModelFlagSupportsMaterialMaps,
-                     kSDModelFlagUsesReferenceImageEditing = NvigiSDModelFlagUsesReferenceImageEditing;
+constexpr ModelFlags kModelFlagRequiresDownload = NvigiModelFlagRequiresDownload;
+constexpr ModelFlags kSDModelFlagSupportsTextToImage = NvigiSDModelFlagSupportsTextToImage;
+constexpr ModelFlags kSDModelFlagSupportsImageToImage = NvigiSDModelFlagSupportsImageToImage;
+constexpr ModelFlags kSDModelFlagSupportsMaterialMaps = NvigiSDModelFlagSupportsMaterialMaps;
+constexpr ModelFlags kSDModelFlagUsesReferenceImageEditing =
+    NvigiSDModelFlagUsesReferenceImageEditing;
 
 constexpr const char* kSDDataSlotPrompt = NVIGI_SD_SLOT_PROMPT;
 constexpr const char* kSDDataSlotNegativePrompt = NVIGI_SD_SLOT_NEGATIVE_PROMPT;
@@ -61,55 +90,153 @@ constexpr const char* kSDDataSlotOutputImage = NVIGI_SD_SLOT_OUTPUT_IMAGE;
 constexpr const char* kSDDataSlotOutputRoughnessImage = NVIGI_SD_SLOT_OUTPUT_ROUGHNESS_IMAGE;
 constexpr const char* kSDDataSlotOutputMetallicImage = NVIGI_SD_SLOT_OUTPUT_METALLIC_IMAGE;
 
-namespace plugin::sd::ggml::cpu { constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_CPU; }
-namespace plugin::sd::ggml::cuda { constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_CUDA; }
-namespace plugin::sd::ggml::vulkan { constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_VULKAN; }
-namespace plugin::sd::ggml::d3d12 { constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_D3D12; }
-namespace plugin::hwi::common { constexpr PluginID kId = NVIGI_PLUGIN_HWI_COMMON; }
+namespace plugin::sd::ggml::cpu {
+constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_CPU;
+}
+namespace plugin::sd::ggml::cuda {
+constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_CUDA;
+}
+namespace plugin::sd::ggml::vulkan {
+constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_VULKAN;
+}
+namespace plugin::sd::ggml::d3d12 {
+constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_D3D12;
+}
+namespace plugin::hwi::common {
+constexpr PluginID kId = NVIGI_PLUGIN_HWI_COMMON;
+}
 
-enum class LogLevel : uint32_t { eOff, eDefault, eVerbose };
-enum class LogType : uint32_t { eInfo, eWarn, eError };
-enum class VendorId : uint32_t { eAny, eNone, eMS = 0x1414, eNVDA = 0x10DE, eAMD = 0x1002, eIntel = 0x8086 };
+enum class LogLevel : uint32_t {
+    eOff,
+    eDefault,
+    eVerbose
+};
+enum class LogType : uint32_t {
+    eInfo,
+    eWarn,
+    eError
+};
+enum class VendorId : uint32_t {
+    eAny,
+    eNone,
+    eMS = 0x1414,
+    eNVDA = 0x10DE,
+    eAMD = 0x1002,
+    eIntel = 0x8086
+};
 enum class PreferenceFlags : uint64_t {
-    eAllowOTA = 1, eDisablePrivilegeDowngrade = 2, eDisableCPUTimerResolutionChange = 4
+    eAllowOTA = 1,
+    eDisablePrivilegeDowngrade = 2,
+    eDisableCPUTimerResolutionChange = 4
 };
 enum class SystemFlags : uint64_t {
-    eHWSchedulingEnabled = 1, eSSE = 2, eSSE2 = 4, eSSE3 = 8, eSSSE3 = 16, eSSE4a = 32, eSSE41 = 64, eSSE42 = 128,
-    eAVX = 256, eAVX2 = 512, eMMX = 1024
+    eHWSchedulingEnabled = 1,
+    eSSE = 2,
+    eSSE2 = 4,
+    eSSE3 = 8,
+    eSSSE3 = 16,
+    eSSE4a = 32,
+    eSSE41 = 64,
+    eSSE42 = 128,
+    eAVX = 256,
+    eAVX2 = 512,
+    eMMX = 1024
 };
-enum class InferenceBackendLocations : uint32_t { eCPU = 1, eGPU, eCloud = 4 };
-enum class InferenceDataAllocator : uint32_t { eCPU = 1, eCuda, eDirectX, eVulkan };
-enum class CudaImplementation : uint32_t { eTRT, eGGML, eNative };
+enum class InferenceBackendLocations : uint32_t {
+    eCPU = 1,
+    eGPU,
+    eCloud = 4
+};
+enum class InferenceDataAllocator : uint32_t {
+    eCPU = 1,
+    eCuda,
+    eDirectX,
+    eVulkan
+};
+enum class CudaImplementation : uint32_t {
+    eTRT,
+    eGGML,
+    eNative
+};
 enum class D3D12ParametersFlags : uint64_t {
-    eDisableReBAR = 1, eComputeQueueSharedWithFrame = 2, eEnableComputeAutoTuning = 4
+    eDisableReBAR = 1,
+    eComputeQueueSharedWithFrame = 2,
+    eEnableComputeAutoTuning = 4
 };
 enum class SDSampleMethod : int32_t {
-    eDefault = -1, eEuler, eEulerA, eHeun, eDPM2, eDPMPP2S_A, eDPMPP2M, eDPMPP2Mv2, eIPNDM, eIPNDM_V, eLCM,
-    eDDIM_Trailing, eTCD, eRESMultistep, eRES2S, eERSDE, eEulerCFGPP, eEulerACFGPP, eEulerGE
+    eDefault = -1,
+    eEuler,
+    eEulerA,
+    eHeun,
+    eDPM2,
+    eDPMPP2S_A,
+    eDPMPP2M,
+    eDPMPP2Mv2,
+    eIPNDM,
+    eIPNDM_V,
+    eLCM,
+    eDDIM_Trailing,
+    eTCD,
+    eRESMultistep,
+    eRES2S,
+    eERSDE,
+    eEulerCFGPP,
+    eEulerACFGPP,
+    eEulerGE
 };
 enum class SDScheduler : int32_t {
-    eDefault = -1, eDiscrete, eKarras, eExponential, eAYS, eGITS, eSGMUniform, eSimple, eSmoothstep, eKLOptimal,
-    eLCM, eBongTangent, eLTX2, eLogitNormal, eFlux2, eFlux, eBeta
+    eDefault = -1,
+    eDiscrete,
+    eKarras,
+    eExponential,
+    eAYS,
+    eGITS,
+    eSGMUniform,
+    eSimple,
+    eSmoothstep,
+    eKLOptimal,
+    eLCM,
+    eBongTangent,
+    eLTX2,
+    eLogitNormal,
+    eFlux2,
+    eFlux,
+    eBeta
 };
 
-#define NVIGI_FLAGS(Flags)                                                                     \
-    constexpr Flags operator|(Flags a, Flags b) { return Flags(uint64_t(a) | uint64_t(b)); } \
-    constexpr Flags& operator|=(Flags& a, Flags b) { return a = a | b; }                     \
-    constexpr bool operator&(Flags a, Flags b) { return (uint64_t(a) & uint64_t(b)) != 0; }
+#define NVIGI_FLAGS(Flags)                           \
+    constexpr Flags operator|(Flags a, Flags b) {    \
+        return Flags(uint64_t(a) | uint64_t(b));     \
+    }                                                \
+    constexpr Flags& operator|=(Flags& a, Flags b) { \
+        a = a | b;                                   \
+        return a;                                    \
+    }                                                \
+    constexpr bool operator&(Flags a, Flags b) {     \
+        return (uint64_t(a) & uint64_t(b)) != 0;     \
+    }
 NVIGI_FLAGS(PreferenceFlags)
 NVIGI_FLAGS(SystemFlags)
 NVIGI_FLAGS(InferenceBackendLocations)
 NVIGI_FLAGS(D3D12ParametersFlags)
 
-inline bool sameUID(const UID& a, const UID& b) { return std::memcmp(&a, &b, sizeof a) == 0; }
+inline bool sameUID(const UID& a, const UID& b) {
+    return std::memcmp(&a, &b, sizeof a) == 0;
+}
 
-// Puts `added`, with whatever follows it, right after `head`. It fails if the two chains share a struct.
+// Puts `added`, with whatever follows it, right after `head`. It fails if the two chains share a
+// struct.
 inline Result chainStructs(BaseStructure* head, BaseStructure* added) {
-    if (!added) return kResultInvalidParameter;
+    if (!added) {
+        return kResultInvalidParameter;
+    }
     BaseStructure* last = nullptr;
     for (auto* node = added; node; node = node->next) {
-        for (auto* other = head; other; other = other->next)
-            if (other == node) return kResultInvalidParameter;
+        for (auto* other = head; other; other = other->next) {
+            if (other == node) {
+                return kResultInvalidParameter;
+            }
+        }
         last = node;
     }
     last->next = head->next;
@@ -117,37 +244,62 @@ inline Result chainStructs(BaseStructure* head, BaseStructure* added) {
     return kResultOk;
 }
 
-#define NVIGI_TYPED(name)                                                      \
-    BaseStructure base = NVIGI_BASE(name);                                     \
-    static constexpr UID s_type = NVIGI_TYPE_##name;                           \
-    static constexpr uint32_t s_version = NVIGI_VERSION_##name;                \
-    operator BaseStructure*() { return &base; }                                \
-    operator const BaseStructure*() const { return &base; }                    \
-    const UID& getType() const { return base.type; }                           \
-    uint32_t getVersion() const { return base.version; }                       \
-    Result chain(BaseStructure* added) { return chainStructs(&base, added); } \
-    template <class T> Result chain(T* added) { return chain(added ? &added->base : nullptr); }
+// The members that every typed struct has.
+#define NVIGI_TYPED(name)                                       \
+    BaseStructure base = NVIGI_BASE(name);                      \
+    static constexpr UID s_type = NVIGI_TYPE_##name;            \
+    static constexpr uint32_t s_version = NVIGI_VERSION_##name; \
+    operator BaseStructure*() {                                 \
+        return &base;                                           \
+    }                                                           \
+    operator const BaseStructure*() const {                     \
+        return &base;                                           \
+    }                                                           \
+    const UID& getType() const {                                \
+        return base.type;                                       \
+    }                                                           \
+    uint32_t getVersion() const {                               \
+        return base.version;                                    \
+    }                                                           \
+    Result chain(BaseStructure* added) {                        \
+        return chainStructs(&base, added);                      \
+    }                                                           \
+    template <class T>                                          \
+    Result chain(T* added) {                                    \
+        return chain(added ? &added->base : nullptr);           \
+    }
 
 // The struct as a T, or null if it is something else.
-template <class T> const T* castTo(const BaseStructure* base) {
+template <class T>
+const T* castTo(const BaseStructure* base) {
     return base && sameUID(base->type, T::s_type) ? reinterpret_cast<const T*>(base) : nullptr;
 }
-template <class T> T* castTo(BaseStructure* base) {
+template <class T>
+T* castTo(BaseStructure* base) {
     return const_cast<T*>(castTo<T>(static_cast<const BaseStructure*>(base)));
 }
 
 // The first T in a chain, or null.
-template <class T> const T* findStruct(const BaseStructure* chain) {
-    for (int seen = 0; chain && seen < kMaxNumChainedStructs; seen++, chain = chain->next)
-        if (auto* found = castTo<T>(chain)) return found;
+template <class T>
+const T* findStruct(const BaseStructure* chain) {
+    for (int i = 0; chain && i < kMaxNumChainedStructs; i++) {
+        if (auto* found = castTo<T>(chain)) {
+            return found;
+        }
+        chain = chain->next;
+    }
     return nullptr;
 }
-template <class T> T* findStruct(BaseStructure* chain) {
+template <class T>
+T* findStruct(BaseStructure* chain) {
     return const_cast<T*>(findStruct<T>(static_cast<const BaseStructure*>(chain)));
 }
 
 // Whether it lacks fields that this header has.
-template <class T> bool isOlderStruct(const T* found) { return found->getVersion() < T::s_version; }
+template <class T>
+bool isOlderStruct(const T* found) {
+    return found->getVersion() < T::s_version;
+}
 
 struct Preferences {
     NVIGI_TYPED(Preferences)
@@ -174,7 +326,10 @@ struct PluginSpec {
     NVIGI_TYPED(PluginSpec)
     PluginID id{};
     const char* pluginName{};
-    Version pluginVersion{}, pluginAPI{}, requiredOSVersion{}, requiredAdapterDriverVersion{};
+    Version pluginVersion{};
+    Version pluginAPI{};
+    Version requiredOSVersion{};
+    Version requiredAdapterDriverVersion{};
     VendorId requiredAdapterVendor{};
     uint32_t requiredAdapterArchitecture{};
     Result status{};
@@ -211,7 +366,9 @@ struct InferenceDataText {
 struct InferenceDataImage {
     NVIGI_TYPED(InferenceDataImage)
     BaseStructure* bytes{};
-    int32_t h{}, w{}, c{};
+    int32_t h{};
+    int32_t w{};
+    int32_t c{};
 };
 
 struct InferenceDataSlot {
@@ -225,11 +382,20 @@ struct InferenceDataSlot {
 struct InferenceDataSlotArray {
     NVIGI_TYPED(InferenceDataSlotArray)
     InferenceDataSlotArray() = default;
-    InferenceDataSlotArray(size_t length, const InferenceDataSlot* slots) : count(length), items(slots) {}
+    InferenceDataSlotArray(size_t length, const InferenceDataSlot* slots)
+        : count(length), items(slots) {}
     // Whether there is a slot with this key that holds a T.
-    template <class T> bool findAndValidateSlot(const char* key, const T** found) const {
-        for (size_t i = 0; i < count; i++)
-            if (items[i].key && std::strcmp(items[i].key, key) == 0 && (*found = castTo<T>(items[i].data))) return true;
+    template <class T>
+    bool findAndValidateSlot(const char* key, const T** found) const {
+        for (size_t i = 0; i < count; i++) {
+            if (!items[i].key || std::strcmp(items[i].key, key) != 0) {
+                continue;
+            }
+            *found = castTo<T>(items[i].data);
+            if (*found) {
+                return true;
+            }
+        }
         return false;
     }
     size_t count{};
@@ -254,22 +420,35 @@ struct CommonCreationParameters {
     NVIGI_TYPED(CommonCreationParameters)
     int32_t numThreads = 1;
     size_t vramBudgetMB = SIZE_MAX;
-    const char *modelGUID{}, *utf8PathToModels{}, *utf8PathToAdditionalModels{}, *modelCardJSON{};
+    const char* modelGUID{};
+    const char* utf8PathToModels{};
+    const char* utf8PathToAdditionalModels{};
+    const char* modelCardJSON{};
 };
 
 struct SDVaeTilingParameters {
-    bool enabled{}, temporalTiling{};
-    int32_t tileSizeX = 16, tileSizeY = 16;
-    float targetOverlap = 0.5f, relativeSizeX{}, relativeSizeY{};
+    bool enabled{};
+    bool temporalTiling{};
+    int32_t tileSizeX = 16;
+    int32_t tileSizeY = 16;
+    float targetOverlap = 0.5f;
+    float relativeSizeX{};
+    float relativeSizeY{};
     const char* extraTilingArgs{};
 };
 
 struct SDCreationParameters {
     NVIGI_TYPED(SDCreationParameters)
-    int32_t width = 512, height = 512, nThreads = 1;
+    int32_t width = 512;
+    int32_t height = 512;
+    int32_t nThreads = 1;
     bool flashAttention = true;
-    const char *maxVRAM{}, *backend{}, *paramsBackend{};
-    bool streamLayers{}, eagerLoad{}, enableMmap = true;
+    const char* maxVRAM{};
+    const char* backend{};
+    const char* paramsBackend{};
+    bool streamLayers{};
+    bool eagerLoad{};
+    bool enableMmap = true;
     SDVaeTilingParameters vaeTiling;
 };
 
@@ -297,26 +476,33 @@ struct VulkanParameters {
     VkPhysicalDevice_T* physicalDevice{};
     VkDevice_T* device{};
     VkInstance_T* instance{};
-    VkQueue_T *queue{}, *queueCompute{}, *queueTransfer{};
+    VkQueue_T* queue{};
+    VkQueue_T* queueCompute{};
+    VkQueue_T* queueTransfer{};
     NVIGI_AS_IN_C(VulkanParameters, allocateMemoryCallback);
     NVIGI_AS_IN_C(VulkanParameters, freeMemoryCallback);
-    void *allocateMemoryCallbackUserContext{}, *freeMemoryCallbackUserContext{};
+    void* allocateMemoryCallbackUserContext{};
+    void* freeMemoryCallbackUserContext{};
 };
 
 struct D3D12Parameters {
     NVIGI_TYPED(D3D12Parameters)
     ID3D12Device* device{};
-    ID3D12CommandQueue *queue{}, *queueCompute{}, *queueCopy{};
+    ID3D12CommandQueue* queue{};
+    ID3D12CommandQueue* queueCompute{};
+    ID3D12CommandQueue* queueCopy{};
     NVIGI_AS_IN_C(D3D12Parameters, createCommittedResourceCallback);
     NVIGI_AS_IN_C(D3D12Parameters, destroyResourceCallback);
-    void *createCommitResourceUserContext{}, *destroyResourceUserContext{};
+    void* createCommitResourceUserContext{};
+    void* destroyResourceUserContext{};
     D3D12ParametersFlags flags{};
 };
 
 struct CommonCapabilitiesAndRequirements {
     NVIGI_TYPED(CommonCapabilitiesAndRequirements)
     size_t numSupportedModels{};
-    const char **supportedModelGUIDs{}, **supportedModelNames{};
+    const char** supportedModelGUIDs{};
+    const char** supportedModelNames{};
     const size_t* modelMemoryBudgetMB{};
     InferenceBackendLocations supportedBackends{};
     const ModelFlags* modelFlags{};
@@ -336,20 +522,24 @@ struct SDRuntimeParameters {
 
 struct RushlightRuntimeParameters {
     NVIGI_TYPED(RushlightRuntimeParameters)
-    bool literalPrompts{}, previews{};
+    bool literalPrompts{};
+    bool previews{};
     NVIGI_AS_IN_C(RushlightRuntimeParameters, progressCallback);
     void* progressUserData{};
     const RushlightLora* loras{};
     size_t numLoras{};
-    const InferenceDataImage *mask{}, *controlImage{};
+    const InferenceDataImage* mask{};
+    const InferenceDataImage* controlImage{};
     float controlStrength = 0.9f;
-    bool circularX{}, circularY{};
+    bool circularX{};
+    bool circularY{};
 };
 
 struct RushlightFrameParameters {
     NVIGI_TYPED(RushlightFrameParameters)
     bool ticked{};
-    uint32_t sliceMicroseconds{}, frameMicroseconds{};
+    uint32_t sliceMicroseconds{};
+    uint32_t frameMicroseconds{};
 };
 
 struct RushlightQueueParameters {
@@ -362,12 +552,17 @@ struct RushlightQueueParameters {
 struct RushlightTextureParameters {
     NVIGI_TYPED(RushlightTextureParameters)
     const char* utf8OutputFolder{};
-    uint32_t size{}, preset{}, format{};
-    bool circularX = true, circularY = true;
+    uint32_t size{};
+    uint32_t preset{};
+    uint32_t format{};
+    bool circularX = true;
+    bool circularY = true;
 };
 
 struct SchedulingMode {
-    static constexpr uint32_t kPrioritizeCompute{0}, kBalance{1}, kPrioritizeGraphics{2};
+    static constexpr uint32_t kPrioritizeCompute = 0;
+    static constexpr uint32_t kBalance = 1;
+    static constexpr uint32_t kPrioritizeGraphics = 2;
 };
 
 struct IHWICommon {
@@ -382,8 +577,8 @@ struct InferenceExecutionContext {
     NVIGI_TYPED(InferenceExecutionContext)
     InferenceInstance* instance{};
     InferenceDataSlotArray* inputs{};
-    InferenceExecutionState (*callback)(const InferenceExecutionContext* context, InferenceExecutionState state,
-                                        void* userData){};
+    InferenceExecutionState (*callback)(const InferenceExecutionContext* context,
+                                        InferenceExecutionState state, void* userData){};
     BaseStructure* runtimeParameters{};
     void* callbackUserData{};
     InferenceDataSlotArray* outputs{};
@@ -404,29 +599,42 @@ struct InferenceInterface {
     NVIGI_TYPED(InferenceInterface)
     Result (*createInstance)(const BaseStructure* parameters, InferenceInstance** instance){};
     Result (*destroyInstance)(const InferenceInstance* instance){};
-    Result (*getCapsAndRequirements)(BaseStructure** capabilities, const BaseStructure* parameters){};
+    Result (*getCapsAndRequirements)(BaseStructure** capabilities,
+                                     const BaseStructure* parameters){};
 };
 using IStableDiffusion = InferenceInterface;
 
 struct IPolledInferenceInterface {
     NVIGI_TYPED(IPolledInferenceInterface)
-    Result (*getResults)(InferenceExecutionContext* context, bool wait, InferenceExecutionState* state){};
+    Result (*getResults)(InferenceExecutionContext* context, bool wait,
+                         InferenceExecutionState* state){};
     Result (*releaseResults)(InferenceExecutionContext* context, InferenceExecutionState state){};
 };
 
 // Not thread safe.
 template <class T>
-Result getCapsAndRequirements(InferenceInterface* plugin, const BaseStructure* parameters, T** capabilities) {
-    if (!plugin || !capabilities) return kResultInvalidParameter;
+Result getCapsAndRequirements(InferenceInterface* plugin, const BaseStructure* parameters,
+                              T** capabilities) {
+    if (!plugin || !capabilities) {
+        return kResultInvalidParameter;
+    }
     BaseStructure* chain{};
     Result result = plugin->getCapsAndRequirements(&chain, parameters);
     *capabilities = findStruct<T>(chain);
     return result;
 }
 
-inline const PluginSpec* findPlugin(const PluginAndSystemInformation* information, PluginID plugin) {
-    for (size_t i = 0; information && i < information->numDetectedPlugins; i++)
-        if (sameUID(information->detectedPlugins[i]->id.id, plugin.id)) return information->detectedPlugins[i];
+inline const PluginSpec* findPlugin(const PluginAndSystemInformation* information,
+                                    PluginID plugin) {
+    if (!information) {
+        return nullptr;
+    }
+    for (size_t i = 0; i < information->numDetectedPlugins; i++) {
+        const PluginSpec* spec = information->detectedPlugins[i];
+        if (sameUID(spec->id.id, plugin.id)) {
+            return spec;
+        }
+    }
     return nullptr;
 }
 
@@ -436,11 +644,15 @@ inline Result getPluginStatus(const PluginAndSystemInformation* information, Plu
     return found ? found->status : kResultItemNotFound;
 }
 
-#define NVIGI_REQUIRED(Type, what)                                                                                  \
-    inline Result getPluginRequired##what(const PluginAndSystemInformation* information, PluginID plugin, Type& to) { \
-        auto* found = findPlugin(information, plugin);                                                              \
-        if (found) to = found->required##what;                                                                      \
-        return found ? kResultOk : kResultItemNotFound;                                                             \
+#define NVIGI_REQUIRED(Type, name)                                                       \
+    inline Result getPluginRequired##name(const PluginAndSystemInformation* information, \
+                                          PluginID plugin, Type& out) {                  \
+        auto* found = findPlugin(information, plugin);                                   \
+        if (!found) {                                                                    \
+            return kResultItemNotFound;                                                  \
+        }                                                                                \
+        out = found->required##name;                                                     \
+        return kResultOk;                                                                \
     }
 NVIGI_REQUIRED(Version, OSVersion)             // getPluginRequiredOSVersion
 NVIGI_REQUIRED(Version, AdapterDriverVersion)  // getPluginRequiredAdapterDriverVersion
@@ -448,11 +660,18 @@ NVIGI_REQUIRED(VendorId, AdapterVendor)        // getPluginRequiredAdapterVendor
 NVIGI_REQUIRED(uint32_t, AdapterArchitecture)  // getPluginRequiredAdapterArchitecture
 
 // `type` is an interface's s_type.
-inline Result isPluginExportingInterface(const PluginAndSystemInformation* information, PluginID plugin, const UID& type) {
+inline Result isPluginExportingInterface(const PluginAndSystemInformation* information,
+                                         PluginID plugin, const UID& type) {
     auto* found = findPlugin(information, plugin);
-    for (size_t i = 0; found && i < found->numSupportedInterfaces; i++)
-        if (sameUID(found->supportedInterfaces[i], type)) return kResultOk;
-    return found ? kResultMissingInterface : kResultItemNotFound;
+    if (!found) {
+        return kResultItemNotFound;
+    }
+    for (size_t i = 0; i < found->numSupportedInterfaces; i++) {
+        if (sameUID(found->supportedInterfaces[i], type)) {
+            return kResultOk;
+        }
+    }
+    return kResultMissingInterface;
 }
 
 }  // namespace nvigi
@@ -460,15 +679,26 @@ inline Result isPluginExportingInterface(const PluginAndSystemInformation* infor
 // The core guide calls it with no namespace.
 using nvigi::findStruct;
 
-inline bool operator==(const NvigiUID& a, const NvigiUID& b) { return nvigi::sameUID(a, b); }
-inline bool operator!=(const NvigiUID& a, const NvigiUID& b) { return !(a == b); }
-inline bool operator==(const NvigiPluginID& a, const NvigiPluginID& b) { return a.id == b.id; }
-inline bool operator!=(const NvigiPluginID& a, const NvigiPluginID& b) { return !(a == b); }
+inline bool operator==(const NvigiUID& a, const NvigiUID& b) {
+    return nvigi::sameUID(a, b);
+}
+inline bool operator!=(const NvigiUID& a, const NvigiUID& b) {
+    return !(a == b);
+}
+inline bool operator==(const NvigiPluginID& a, const NvigiPluginID& b) {
+    return a.id == b.id;
+}
+inline bool operator!=(const NvigiPluginID& a, const NvigiPluginID& b) {
+    return !(a == b);
+}
 
-// The core's exports, for a host that looks them up at run time. None of what follows is thread safe.
-using PFun_nvigiInit = nvigi::Result(const nvigi::Preferences&, nvigi::PluginAndSystemInformation**, uint64_t);
+// The core's exports, for a host that looks them up at run time. None of what follows is thread
+// safe.
+using PFun_nvigiInit = nvigi::Result(const nvigi::Preferences&, nvigi::PluginAndSystemInformation**,
+                                     uint64_t);
 using PFun_nvigiShutdown = nvigi::Result();
-using PFun_nvigiLoadInterface = nvigi::Result(nvigi::PluginID, const nvigi::UID&, uint32_t, void**, const char*);
+using PFun_nvigiLoadInterface = nvigi::Result(nvigi::PluginID, const nvigi::UID&, uint32_t, void**,
+                                              const char*);
 using PFun_nvigiUnloadInterface = nvigi::Result(nvigi::PluginID, void*);
 
 inline nvigi::Result nvigiInit(const nvigi::Preferences& preferences,
@@ -478,18 +708,22 @@ inline nvigi::Result nvigiInit(const nvigi::Preferences& preferences,
                      reinterpret_cast<NvigiPluginAndSystemInformation**>(information), sdkVersion);
 }
 
-inline nvigi::Result nvigiLoadInterface(nvigi::PluginID plugin, const nvigi::UID& type, uint32_t version, void** loaded,
+inline nvigi::Result nvigiLoadInterface(nvigi::PluginID plugin, const nvigi::UID& type,
+                                        uint32_t version, void** loaded,
                                         const char* utf8PathToPlugin) {
     return nvigiLoadInterface(plugin, &type, version, loaded, utf8PathToPlugin);
 }
 
 template <class T>
-nvigi::Result nvigiGetInterfaceDynamic(nvigi::PluginID plugin, T** loaded, PFun_nvigiLoadInterface* load,
+nvigi::Result nvigiGetInterfaceDynamic(nvigi::PluginID plugin, T** loaded,
+                                       PFun_nvigiLoadInterface* load,
                                        const char* utf8PathToPlugin = nullptr) {
-    return load(plugin, T::s_type, T::s_version, reinterpret_cast<void**>(loaded), utf8PathToPlugin);
+    return load(plugin, T::s_type, T::s_version, reinterpret_cast<void**>(loaded),
+                utf8PathToPlugin);
 }
 
 template <class T>
-nvigi::Result nvigiGetInterface(nvigi::PluginID plugin, T** loaded, PFun_nvigiLoadInterface* load = nvigiLoadInterface) {
+nvigi::Result nvigiGetInterface(nvigi::PluginID plugin, T** loaded,
+                                PFun_nvigiLoadInterface* load = nvigiLoadInterface) {
     return nvigiGetInterfaceDynamic(plugin, loaded, load);
 }

@@ -1,12 +1,15 @@
-/* rushlight's C ABI: NVIGI's core calls and its Stable Diffusion plugin. docs/c-abi.md is the guide.
+/* rushlight's C ABI: NVIGI's core calls and its Stable Diffusion plugin. docs/c-abi.md is the
+ * guide.
  *
- * It needs C99 or C++11, and a 64-bit target. C++ hosts written from NVIDIA's guide include sd.hpp instead.
+ * It needs C99 or C++11, and a 64-bit target. C++ hosts written from NVIDIA's guide include sd.hpp
+ * instead.
  *
- * A struct that starts with `base` is typed and versioned: start it with its NVIGI_NEW_ macro (in C++,
- * NVIGI_BASE), and link several through `base.next`, in any order. Only the first 16 of a chain are read.
- * Text is zero-terminated UTF-8. Every failed call logs why.
+ * A struct that starts with `base` is typed and versioned: start it with its NVIGI_NEW_ macro (in
+ * C++, NVIGI_BASE), and link several through `base.next`, in any order. Only the first 16 of a
+ * chain are read. Text is zero-terminated UTF-8. Every failed call logs why.
  *
- * The values named NvigiSD or NVIGI_SD, and the plugins' ids, are rushlight's own, as NVIDIA has not published its.
+ * The values named NvigiSD or NVIGI_SD, and the plugins' ids, are rushlight's own, as NVIDIA has
+ * not published its.
  */
 #ifndef RUSHLIGHT_H
 #define RUSHLIGHT_H
@@ -29,7 +32,8 @@ extern "C" {
 
 typedef struct NVIGI_ALIGNED NvigiUID {
     uint32_t data1;
-    uint16_t data2, data3;
+    uint16_t data2;
+    uint16_t data3;
     uint8_t data4[8];
 } NvigiUID;
 
@@ -39,7 +43,9 @@ typedef struct NvigiPluginID {
 } NvigiPluginID;
 
 typedef struct NVIGI_ALIGNED NvigiVersion {
-    uint32_t major, minor, build;
+    uint32_t major;
+    uint32_t minor;
+    uint32_t build;
 } NvigiVersion;
 
 typedef struct NvigiBaseStructure {
@@ -49,46 +55,80 @@ typedef struct NvigiBaseStructure {
 } NvigiBaseStructure;
 
 /* An initializer for the UID whose text is {a-b-c-d}, with the last dash left out. */
-#define NVIGI_UID(a, b, c, d)                                                                                   \
-    {a, b, c, {d >> 56, d >> 48 & 255, d >> 40 & 255, d >> 32 & 255, d >> 24 & 255, d >> 16 & 255, d >> 8 & 255, \
-               d & 255}}
+#define NVIGI_UID(a, b, c, d)                               \
+    {a, b, c,                                               \
+     {d >> 56, d >> 48 & 255, d >> 40 & 255, d >> 32 & 255, \
+      d >> 24 & 255, d >> 16 & 255, d >> 8 & 255, d & 255}}
 
 /* Initializers for an NvigiPluginID. */
-#define NVIGI_PLUGIN_SD_GGML_CPU {NVIGI_UID(0x25791679, 0x588A, 0x4B81, 0xAB9C167B408C28EEull), 0xC811B4}
-#define NVIGI_PLUGIN_SD_GGML_CUDA {NVIGI_UID(0xCCCB584E, 0xC6E3, 0x443D, 0xB2DD4FFD220746C9ull), 0xE40A20}
-#define NVIGI_PLUGIN_SD_GGML_VULKAN {NVIGI_UID(0x09A11C3B, 0x918B, 0x4E7A, 0x9EB554E6366BC06Full), 0x0800E7}
-#define NVIGI_PLUGIN_SD_GGML_D3D12 {NVIGI_UID(0x78F2B9CE, 0xF3F9, 0x4B8A, 0xA5626E4A58B08A0Aull), 0x2427DC}
-#define NVIGI_PLUGIN_HWI_COMMON {NVIGI_UID(0x3126C2D9, 0xFC19, 0x4B27, 0xB8DF85BE10450A39ull), 0x19148C}
+#define NVIGI_PLUGIN_SD_GGML_CPU \
+    {NVIGI_UID(0x25791679, 0x588A, 0x4B81, 0xAB9C167B408C28EEull), 0xC811B4}
+#define NVIGI_PLUGIN_SD_GGML_CUDA \
+    {NVIGI_UID(0xCCCB584E, 0xC6E3, 0x443D, 0xB2DD4FFD220746C9ull), 0xE40A20}
+#define NVIGI_PLUGIN_SD_GGML_VULKAN \
+    {NVIGI_UID(0x09A11C3B, 0x918B, 0x4E7A, 0x9EB554E6366BC06Full), 0x0800E7}
+#define NVIGI_PLUGIN_SD_GGML_D3D12 \
+    {NVIGI_UID(0x78F2B9CE, 0xF3F9, 0x4B8A, 0xA5626E4A58B08A0Aull), 0x2427DC}
+#define NVIGI_PLUGIN_HWI_COMMON \
+    {NVIGI_UID(0x3126C2D9, 0xFC19, 0x4B27, 0xB8DF85BE10450A39ull), 0x19148C}
 
 /* Initializers for each struct's NvigiUID, and the version that this header describes. */
-#define NVIGI_TYPE_Preferences NVIGI_UID(0x1CA10965, 0xBF8E, 0x432B, 0x8DA16716D879FB14ull)
-#define NVIGI_TYPE_AdapterSpec NVIGI_UID(0x14F70C3F, 0x9D6A, 0x41E8, 0xABB29D15F7F83E5Cull)
-#define NVIGI_TYPE_PluginSpec NVIGI_UID(0xF997FBB5, 0x9862, 0x482E, 0x929CADF8974E3645ull)
-#define NVIGI_TYPE_PluginAndSystemInformation NVIGI_UID(0xEAFD9312, 0x13FA, 0x4DBD, 0x9C051B43FD797F74ull)
-#define NVIGI_TYPE_CpuData NVIGI_UID(0xA8197FE3, 0xFC9B, 0x4730, 0xBC85CB9F755C111Cull)
-#define NVIGI_TYPE_InferenceDataText NVIGI_UID(0x15F34B49, 0x63D3, 0x4AE2, 0xAF753DD37772DCB9ull)
-#define NVIGI_TYPE_InferenceDataImage NVIGI_UID(0x05F87A5D, 0x6F13, 0x4DDF, 0xB0113B14CD35ECC9ull)
-#define NVIGI_TYPE_InferenceDataSlot NVIGI_UID(0xA3560575, 0xF9F7, 0x4FBF, 0xA38222D6448C9D52ull)
-#define NVIGI_TYPE_InferenceDataSlotArray NVIGI_UID(0x10FD9ADB, 0x794E, 0x4873, 0xACCDAD8BD2AC00BFull)
-#define NVIGI_TYPE_InferenceDataDescriptor NVIGI_UID(0xA3C2792B, 0x8EA3, 0x4079, 0xB6D8EC2591332C2Eull)
-#define NVIGI_TYPE_InferenceDataDescriptorArray NVIGI_UID(0x30116404, 0x792F, 0x4099, 0xB248FD82B7AC67AEull)
-#define NVIGI_TYPE_CommonCreationParameters NVIGI_UID(0xCC8CAD78, 0x95F0, 0x41B0, 0xAD9C5D6995988B23ull)
-#define NVIGI_TYPE_SDCreationParameters NVIGI_UID(0x00CAAB86, 0xE4BE, 0x48A5, 0x8146427E2D9E8B64ull)
-#define NVIGI_TYPE_CudaParameters NVIGI_UID(0xFAB2BD3F, 0x8A3E, 0x41AB, 0x88DED6CB2B65C554ull)
-#define NVIGI_TYPE_VulkanParameters NVIGI_UID(0xAAA3C04F, 0x96A5, 0x4878, 0x910E3F3FAB4409E6ull)
-#define NVIGI_TYPE_D3D12Parameters NVIGI_UID(0x957FF4D8, 0xBF82, 0x4FE4, 0xB1334C44764F2F77ull)
-#define NVIGI_TYPE_CommonCapabilitiesAndRequirements NVIGI_UID(0x1213844E, 0xE53B, 0x4C46, 0xA303741789060B3Cull)
-#define NVIGI_TYPE_SDRuntimeParameters NVIGI_UID(0x9521794B, 0xB878, 0x4E3D, 0x89F2887D2A123230ull)
-#define NVIGI_TYPE_RushlightRuntimeParameters NVIGI_UID(0x6E1B0C52, 0x7D3A, 0x4F19, 0xA8C452D90B7E31F6ull)
-#define NVIGI_TYPE_RushlightFrameParameters NVIGI_UID(0x3C7F52A1, 0x94BE, 0x4D06, 0x8E2BA15D7C40F983ull)
-#define NVIGI_TYPE_RushlightQueueParameters NVIGI_UID(0xB84D19E7, 0x2A63, 0x4C58, 0x9F0D6E37C1A5B204ull)
-#define NVIGI_TYPE_RushlightTextureParameters NVIGI_UID(0x59E2A8C3, 0xD017, 0x4B7A, 0xB34608F9E21C7D5Eull)
-#define NVIGI_TYPE_RushlightFit NVIGI_UID(0xD1067B4F, 0x8C25, 0x49E3, 0xA7D13B90F46E2C88ull)
-#define NVIGI_TYPE_IHWICommon NVIGI_UID(0x425CE80B, 0x397A, 0x4FA3, 0xB5BCC6D17EEB5A26ull)
-#define NVIGI_TYPE_InferenceExecutionContext NVIGI_UID(0x75B12C0B, 0x5D88, 0x48B0, 0x8E52D2E8B4684EDAull)
-#define NVIGI_TYPE_InferenceInstance NVIGI_UID(0xAD9DC29C, 0x0A89, 0x4A4E, 0xB900A7183B48336Eull)
-#define NVIGI_TYPE_InferenceInterface NVIGI_UID(0xF0038A35, 0xEEC2, 0x4230, 0x811D58C9498671BCull)
-#define NVIGI_TYPE_IPolledInferenceInterface NVIGI_UID(0x203A2E67, 0x9EA2, 0x47FC, 0xB9327A3965E608D4ull)
+#define NVIGI_TYPE_Preferences \
+    NVIGI_UID(0x1CA10965, 0xBF8E, 0x432B, 0x8DA16716D879FB14ull)
+#define NVIGI_TYPE_AdapterSpec \
+    NVIGI_UID(0x14F70C3F, 0x9D6A, 0x41E8, 0xABB29D15F7F83E5Cull)
+#define NVIGI_TYPE_PluginSpec \
+    NVIGI_UID(0xF997FBB5, 0x9862, 0x482E, 0x929CADF8974E3645ull)
+#define NVIGI_TYPE_PluginAndSystemInformation \
+    NVIGI_UID(0xEAFD9312, 0x13FA, 0x4DBD, 0x9C051B43FD797F74ull)
+#define NVIGI_TYPE_CpuData \
+    NVIGI_UID(0xA8197FE3, 0xFC9B, 0x4730, 0xBC85CB9F755C111Cull)
+#define NVIGI_TYPE_InferenceDataText \
+    NVIGI_UID(0x15F34B49, 0x63D3, 0x4AE2, 0xAF753DD37772DCB9ull)
+#define NVIGI_TYPE_InferenceDataImage \
+    NVIGI_UID(0x05F87A5D, 0x6F13, 0x4DDF, 0xB0113B14CD35ECC9ull)
+#define NVIGI_TYPE_InferenceDataSlot \
+    NVIGI_UID(0xA3560575, 0xF9F7, 0x4FBF, 0xA38222D6448C9D52ull)
+#define NVIGI_TYPE_InferenceDataSlotArray \
+    NVIGI_UID(0x10FD9ADB, 0x794E, 0x4873, 0xACCDAD8BD2AC00BFull)
+#define NVIGI_TYPE_InferenceDataDescriptor \
+    NVIGI_UID(0xA3C2792B, 0x8EA3, 0x4079, 0xB6D8EC2591332C2Eull)
+#define NVIGI_TYPE_InferenceDataDescriptorArray \
+    NVIGI_UID(0x30116404, 0x792F, 0x4099, 0xB248FD82B7AC67AEull)
+#define NVIGI_TYPE_CommonCreationParameters \
+    NVIGI_UID(0xCC8CAD78, 0x95F0, 0x41B0, 0xAD9C5D6995988B23ull)
+#define NVIGI_TYPE_SDCreationParameters \
+    NVIGI_UID(0x00CAAB86, 0xE4BE, 0x48A5, 0x8146427E2D9E8B64ull)
+#define NVIGI_TYPE_CudaParameters \
+    NVIGI_UID(0xFAB2BD3F, 0x8A3E, 0x41AB, 0x88DED6CB2B65C554ull)
+#define NVIGI_TYPE_VulkanParameters \
+    NVIGI_UID(0xAAA3C04F, 0x96A5, 0x4878, 0x910E3F3FAB4409E6ull)
+#define NVIGI_TYPE_D3D12Parameters \
+    NVIGI_UID(0x957FF4D8, 0xBF82, 0x4FE4, 0xB1334C44764F2F77ull)
+#define NVIGI_TYPE_CommonCapabilitiesAndRequirements \
+    NVIGI_UID(0x1213844E, 0xE53B, 0x4C46, 0xA303741789060B3Cull)
+#define NVIGI_TYPE_SDRuntimeParameters \
+    NVIGI_UID(0x9521794B, 0xB878, 0x4E3D, 0x89F2887D2A123230ull)
+#define NVIGI_TYPE_RushlightRuntimeParameters \
+    NVIGI_UID(0x6E1B0C52, 0x7D3A, 0x4F19, 0xA8C452D90B7E31F6ull)
+#define NVIGI_TYPE_RushlightFrameParameters \
+    NVIGI_UID(0x3C7F52A1, 0x94BE, 0x4D06, 0x8E2BA15D7C40F983ull)
+#define NVIGI_TYPE_RushlightQueueParameters \
+    NVIGI_UID(0xB84D19E7, 0x2A63, 0x4C58, 0x9F0D6E37C1A5B204ull)
+#define NVIGI_TYPE_RushlightTextureParameters \
+    NVIGI_UID(0x59E2A8C3, 0xD017, 0x4B7A, 0xB34608F9E21C7D5Eull)
+#define NVIGI_TYPE_RushlightFit \
+    NVIGI_UID(0xD1067B4F, 0x8C25, 0x49E3, 0xA7D13B90F46E2C88ull)
+#define NVIGI_TYPE_IHWICommon \
+    NVIGI_UID(0x425CE80B, 0x397A, 0x4FA3, 0xB5BCC6D17EEB5A26ull)
+#define NVIGI_TYPE_InferenceExecutionContext \
+    NVIGI_UID(0x75B12C0B, 0x5D88, 0x48B0, 0x8E52D2E8B4684EDAull)
+#define NVIGI_TYPE_InferenceInstance \
+    NVIGI_UID(0xAD9DC29C, 0x0A89, 0x4A4E, 0xB900A7183B48336Eull)
+#define NVIGI_TYPE_InferenceInterface \
+    NVIGI_UID(0xF0038A35, 0xEEC2, 0x4230, 0x811D58C9498671BCull)
+#define NVIGI_TYPE_IPolledInferenceInterface \
+    NVIGI_UID(0x203A2E67, 0x9EA2, 0x47FC, 0xB9327A3965E608D4ull)
 enum {
     NVIGI_VERSION_Preferences = 1,
     NVIGI_VERSION_AdapterSpec = 1,
@@ -122,7 +162,8 @@ enum {
 
 /* An initializer for a struct's `base`, such as NVIGI_BASE(CpuData). */
 #define NVIGI_BASE(name) {NULL, NVIGI_TYPE_##name, NVIGI_VERSION_##name}
-/* A C initializer for a struct whose defaults are all zero. The others have macros of their own, below. */
+/* A C initializer for a struct whose defaults are all zero. The others have macros of their own,
+ * below. */
 #define NVIGI_NEW(name) {.base = NVIGI_BASE(name)}
 
 #define NVIGI_SDK_VERSION 0x000100060001AB15ull
@@ -167,8 +208,16 @@ enum {
 
 /* ---- The core ---- */
 
-enum { NvigiLogLevel_eOff, NvigiLogLevel_eDefault, NvigiLogLevel_eVerbose };
-enum { NvigiLogType_eInfo, NvigiLogType_eWarn, NvigiLogType_eError };
+enum {
+    NvigiLogLevel_eOff,
+    NvigiLogLevel_eDefault,
+    NvigiLogLevel_eVerbose
+};
+enum {
+    NvigiLogType_eInfo,
+    NvigiLogType_eWarn,
+    NvigiLogType_eError
+};
 enum {
     NvigiVendorId_eAny,
     NvigiVendorId_eNone,
@@ -180,17 +229,23 @@ enum {
 
 typedef struct NvigiPreferences {
     NvigiBaseStructure base;
-    bool showConsole;                /* Also writes the log to standard error. */
-    uint32_t logLevel;               /* NvigiLogLevel */
-    const char** utf8PathsToPlugins; /* The plugins are built in, so these two are not read. */
+    bool showConsole;  /* Also writes the log to standard error. */
+    uint32_t logLevel; /* NvigiLogLevel */
+    /* The plugins are built in, so these two are not read. */
+    const char** utf8PathsToPlugins;
     uint32_t numPathsToPlugins;
-    const char* utf8PathToLogsAndData; /* Null, or a folder for nvigi_log_<date>_<time>.txt. */
-    /* Gets one line with its newline, and an NvigiLogType, from any thread. It must not call the core. */
+    /* Null, or a folder for nvigi_log_<date>_<time>.txt. */
+    const char* utf8PathToLogsAndData;
+    /* Gets one line with its newline, and an NvigiLogType, from any thread. It must not call the
+     * core. */
     void (*logMessageCallback)(uint32_t type, const char* message);
-    uint64_t flags; /* These two are for what only NVIDIA's core does, and are not read. */
+    /* These two are for what only NVIDIA's core does, and are not read. */
+    uint64_t flags;
     const char* utf8PathToDependencies;
 } NvigiPreferences;
-#define NVIGI_NEW_Preferences {.base = NVIGI_BASE(Preferences), .logLevel = NvigiLogLevel_eDefault}
+#define NVIGI_NEW_Preferences         \
+    {.base = NVIGI_BASE(Preferences), \
+     .logLevel = NvigiLogLevel_eDefault}
 
 typedef struct NvigiLUID {
     unsigned long LowPart;
@@ -211,8 +266,12 @@ typedef struct NvigiPluginSpec {
     NvigiBaseStructure base;
     NvigiPluginID id;
     const char* pluginName;
-    NvigiVersion pluginVersion, pluginAPI, requiredOSVersion, requiredAdapterDriverVersion;
-    uint32_t requiredAdapterVendor, requiredAdapterArchitecture;
+    NvigiVersion pluginVersion;
+    NvigiVersion pluginAPI;
+    NvigiVersion requiredOSVersion;
+    NvigiVersion requiredAdapterDriverVersion;
+    uint32_t requiredAdapterVendor;
+    uint32_t requiredAdapterArchitecture;
     NvigiResult status; /* Ok, or why this machine cannot run it. */
     const NvigiUID* supportedInterfaces;
     size_t numSupportedInterfaces;
@@ -228,15 +287,19 @@ typedef struct NvigiPluginAndSystemInformation {
     uint64_t flags; /* The CPU's instruction sets, as sd.hpp's SystemFlags. */
 } NvigiPluginAndSystemInformation;
 
-/* Starts the core. `information` may be null; what it is pointed at lives until shutdown. Not thread safe. */
-NvigiResult nvigiInit(const NvigiPreferences* preferences, NvigiPluginAndSystemInformation** information,
-                      uint64_t sdkVersion);
-/* Destroys what is left and joins every thread. InvalidState if an interface was still loaded. Not thread safe. */
+/* Starts the core. `information` may be null; what it is pointed at lives until shutdown. Not
+ * thread safe. */
+NvigiResult nvigiInit(const NvigiPreferences* preferences,
+                      NvigiPluginAndSystemInformation** information, uint64_t sdkVersion);
+/* Destroys what is left and joins every thread. InvalidState if an interface was still loaded. Not
+ * thread safe. */
 NvigiResult nvigiShutdown(void);
-/* Gives a plugin's interface, and counts it. The version and the path are not read. Not thread safe. */
-NvigiResult nvigiLoadInterface(NvigiPluginID plugin, const NvigiUID* type, uint32_t version, void** loaded,
-                               const char* utf8PathToPlugin);
-/* Takes one off the count. With a plugin's last, its remaining instances are destroyed. Not thread safe. */
+/* Returns a plugin's interface, and increments its reference count. The version and the path are
+ * not read. Not thread safe. */
+NvigiResult nvigiLoadInterface(NvigiPluginID plugin, const NvigiUID* type, uint32_t version,
+                               void** loaded, const char* utf8PathToPlugin);
+/* Decrements the reference count. With a plugin's last reference, its remaining instances are
+ * destroyed. Not thread safe. */
 NvigiResult nvigiUnloadInterface(NvigiPluginID plugin, void* loaded);
 
 /* ---- Data ---- */
@@ -249,14 +312,17 @@ typedef struct NvigiCpuData {
 
 typedef struct NvigiInferenceDataText {
     NvigiBaseStructure base;
-    NvigiBaseStructure* utf8Text; /* A CpuData. The text ends at a zero byte, or with the buffer. */
+    /* A CpuData. The text ends at a zero byte, or with the buffer. */
+    NvigiBaseStructure* utf8Text;
 } NvigiInferenceDataText;
 
 /* Tightly packed rows of 8-bit RGB or RGBA, from the top. A side may be up to 16,384. */
 typedef struct NvigiInferenceDataImage {
     NvigiBaseStructure base;
     NvigiBaseStructure* bytes; /* A CpuData. */
-    int32_t h, w, c;
+    int32_t h;
+    int32_t w;
+    int32_t c;
 } NvigiInferenceDataImage;
 
 #define NVIGI_SD_SLOT_PROMPT "text"
@@ -293,43 +359,62 @@ typedef struct NvigiInferenceDataDescriptorArray {
     const NvigiInferenceDataDescriptor* items;
 } NvigiInferenceDataDescriptorArray;
 
-/* ---- Creating an instance. Nothing here is kept once createInstance returns, except a device and callbacks. ---- */
+/* ---- Creating an instance ---- */
+
+/* Nothing here is kept once createInstance returns, except a device and callbacks. */
 
 typedef struct NvigiCommonCreationParameters {
     NvigiBaseStructure base;
-    int32_t numThreads;  /* The larger of this and nThreads applies; -1 is one for each core. */
-    size_t vramBudgetMB; /* For each GPU, unless maxVRAM is set. It also filters getCapsAndRequirements. */
+    /* The larger of this and nThreads applies; -1 is one for each core. */
+    int32_t numThreads;
+    /* For each GPU, unless maxVRAM is set. It also filters getCapsAndRequirements. */
+    size_t vramBudgetMB;
     const char* modelGUID;
     const char* utf8PathToModels;
     const char* utf8PathToAdditionalModels; /* Not read. */
-    const char* modelCardJSON;              /* A card as text, used if modelGUID is null. */
+    const char* modelCardJSON;              /* A model card as text, used if modelGUID is null. */
 } NvigiCommonCreationParameters;
-#define NVIGI_NEW_CommonCreationParameters \
-    {.base = NVIGI_BASE(CommonCreationParameters), .numThreads = 1, .vramBudgetMB = SIZE_MAX}
+#define NVIGI_NEW_CommonCreationParameters         \
+    {.base = NVIGI_BASE(CommonCreationParameters), \
+     .numThreads = 1,                              \
+     .vramBudgetMB = SIZE_MAX}
 
 typedef struct NvigiSDVaeTilingParameters {
     bool enabled;
-    bool temporalTiling;                /* For video: changes nothing. */
-    int32_t tileSizeX, tileSizeY;       /* In latent cells; under 4 stands for 32. */
-    float targetOverlap;                /* Clamped to [0, 0.5]. */
-    float relativeSizeX, relativeSizeY; /* If above 0: up to 1 a fraction of the side, then a number of tiles. */
-    const char* extraTilingArgs;        /* For video: changes nothing. */
+    bool temporalTiling; /* For video: changes nothing. */
+    /* Both in latent pixels; under 4 stands for 32. */
+    int32_t tileSizeX;
+    int32_t tileSizeY;
+    float targetOverlap; /* Clamped to [0, 0.5]. */
+    /* Each, if above 0: up to 1 a fraction of the side, and beyond that a number of tiles. */
+    float relativeSizeX;
+    float relativeSizeY;
+    const char* extraTilingArgs; /* For video: changes nothing. */
 } NvigiSDVaeTilingParameters;
 
 typedef struct NvigiSDCreationParameters {
     NvigiBaseStructure base;
-    int32_t width, height; /* Of pictures from text and of the warm-up; Marigold's processing size. */
+    /* The size of text-to-image results and of the warm-up; Marigold's processing size. */
+    int32_t width;
+    int32_t height;
     int32_t nThreads;
-    bool flashAttention; /* Changes nothing: attention always works that way. */
+    bool flashAttention; /* Changes nothing: flash attention is always on. */
     const char* maxVRAM; /* These six are as the command line's placement flags. */
     const char* backend;
     const char* paramsBackend;
-    bool streamLayers, eagerLoad, enableMmap;
+    bool streamLayers;
+    bool eagerLoad;
+    bool enableMmap;
     NvigiSDVaeTilingParameters vaeTiling;
 } NvigiSDCreationParameters;
-#define NVIGI_NEW_SDCreationParameters                                                                          \
-    {.base = NVIGI_BASE(SDCreationParameters), .width = 512, .height = 512, .nThreads = 1, .flashAttention = true, \
-     .enableMmap = true, .vaeTiling = {.tileSizeX = 16, .tileSizeY = 16, .targetOverlap = 0.5f}}
+#define NVIGI_NEW_SDCreationParameters         \
+    {.base = NVIGI_BASE(SDCreationParameters), \
+     .width = 512,                             \
+     .height = 512,                            \
+     .nThreads = 1,                            \
+     .flashAttention = true,                   \
+     .enableMmap = true,                       \
+     .vaeTiling = {.tileSizeX = 16, .tileSizeY = 16, .targetOverlap = 0.5f}}
 
 typedef struct NvigiCudaParameters {
     NvigiBaseStructure base;
@@ -341,7 +426,8 @@ typedef struct NvigiCudaParameters {
     void* cudaMallocReportUserContext;
     void (*cudaFreeReportCallback)(void* pointer, size_t size, void* userContext);
     void* cudaFreeReportUserContext;
-    int32_t (*cudaMallocCallback)(void** pointer, size_t size, int32_t device, bool managed, bool hip, void* userContext);
+    int32_t (*cudaMallocCallback)(void** pointer, size_t size, int32_t device, bool managed,
+                                  bool hip, void* userContext);
     void* cudaMallocUserContext;
     int32_t (*cudaFreeCallback)(void* pointer, void* userContext);
     void* cudaFreeUserContext;
@@ -354,23 +440,29 @@ typedef int32_t NvigiVkResult;
 #endif
 
 struct VkDeviceMemory_T;
-/* The instance must be for Vulkan 1.3, and the device must have the features of Vulkan 1.0 to 1.3 that it reports
- * enabled. Both must outlive the instance, and are never destroyed by it.
+/* The instance must be for Vulkan 1.3, and the device must have the features of Vulkan 1.0 to 1.3
+ * that it reports enabled. Both must outlive the inference instance, which never destroys them.
  *
- * rushlight never submits to a queue while the host may be using it. A queueCompute that differs from `queue` is
- * rushlight's alone for as long as the instance lives. Otherwise `queue` is used only under
- * RushlightQueueParameters::lockQueue, or without that only within createInstance, evaluate and destroyInstance, during
- * which the host must leave it alone; evaluateAsync is then refused. queueTransfer is not used. */
+ * rushlight never submits to a queue while the host may be using it. A queueCompute that differs
+ * from `queue` is rushlight's alone for as long as the instance lives. Otherwise `queue` is used
+ * only under RushlightQueueParameters::lockQueue, or without that only within createInstance,
+ * evaluate and destroyInstance, during which the host must leave it alone; evaluateAsync then
+ * fails. queueTransfer is not used.
+ */
 typedef struct NvigiVulkanParameters {
     NvigiBaseStructure base;
     struct VkPhysicalDevice_T* physicalDevice;
     struct VkDevice_T* device;
     struct VkInstance_T* instance;
-    struct VkQueue_T *queue, *queueCompute, *queueTransfer;
-    NvigiVkResult (*allocateMemoryCallback)(struct VkDevice_T* device, uint64_t size, uint32_t memoryTypeIndex,
+    struct VkQueue_T* queue;
+    struct VkQueue_T* queueCompute;
+    struct VkQueue_T* queueTransfer;
+    NvigiVkResult (*allocateMemoryCallback)(struct VkDevice_T* device, uint64_t size,
+                                            uint32_t memoryTypeIndex,
                                             struct VkDeviceMemory_T** memory);
     void (*freeMemoryCallback)(struct VkDevice_T* device, struct VkDeviceMemory_T* memory);
-    void *allocateMemoryCallbackUserContext, *freeMemoryCallbackUserContext;
+    void* allocateMemoryCallbackUserContext;
+    void* freeMemoryCallbackUserContext;
 } NvigiVulkanParameters;
 
 struct D3D12_CLEAR_VALUE;
@@ -380,20 +472,25 @@ struct D3D12_RESOURCE_DESC;
 typedef D3D12_HEAP_FLAGS NvigiHeapFlags;
 typedef D3D12_RESOURCE_STATES NvigiResourceStates;
 #else
-typedef int32_t NvigiHeapFlags, NvigiResourceStates;
+typedef int32_t NvigiHeapFlags;
+typedef int32_t NvigiResourceStates;
 #endif
 
 /* The D3D12 plugin makes a queue of its own on the device, and never submits to these. */
 typedef struct NvigiD3D12Parameters {
     NvigiBaseStructure base;
     struct ID3D12Device* device;
-    struct ID3D12CommandQueue *queue, *queueCompute, *queueCopy;
+    struct ID3D12CommandQueue* queue;
+    struct ID3D12CommandQueue* queueCompute;
+    struct ID3D12CommandQueue* queueCopy;
     struct ID3D12Resource* (*createCommittedResourceCallback)(
-        struct ID3D12Device* device, const struct D3D12_HEAP_PROPERTIES* heap, NvigiHeapFlags heapFlags,
-        const struct D3D12_RESOURCE_DESC* description, NvigiResourceStates initialState,
-        const struct D3D12_CLEAR_VALUE* clearValue, void* userContext);
+        struct ID3D12Device* device, const struct D3D12_HEAP_PROPERTIES* heap,
+        NvigiHeapFlags heapFlags, const struct D3D12_RESOURCE_DESC* description,
+        NvigiResourceStates initialState, const struct D3D12_CLEAR_VALUE* clearValue,
+        void* userContext);
     void (*destroyResourceCallback)(struct ID3D12Resource* resource, void* userContext);
-    void *createCommitResourceUserContext, *destroyResourceUserContext;
+    void* createCommitResourceUserContext;
+    void* destroyResourceUserContext;
     uint64_t flags; /* Not read. */
 } NvigiD3D12Parameters;
 
@@ -404,7 +501,10 @@ enum {
     NvigiSDModelFlagSupportsMaterialMaps = 4 << 24,
     NvigiSDModelFlagUsesReferenceImageEditing = 8 << 24
 };
-enum { NvigiInferenceBackendLocations_eCPU = 1, NvigiInferenceBackendLocations_eGPU };
+enum {
+    NvigiInferenceBackendLocations_eCPU = 1,
+    NvigiInferenceBackendLocations_eGPU
+};
 
 /* Parallel arrays, which the plugin owns until its next query or its unloading. */
 typedef struct NvigiCommonCapabilitiesAndRequirements {
@@ -420,42 +520,76 @@ typedef struct NvigiCommonCapabilitiesAndRequirements {
 /* ---- Evaluating ---- */
 
 enum {
-    NvigiSDSampleMethod_eDefault = -1, NvigiSDSampleMethod_eEuler, NvigiSDSampleMethod_eEulerA,
-    NvigiSDSampleMethod_eHeun, NvigiSDSampleMethod_eDPM2, NvigiSDSampleMethod_eDPMPP2S_A,
-    NvigiSDSampleMethod_eDPMPP2M, NvigiSDSampleMethod_eDPMPP2Mv2, NvigiSDSampleMethod_eIPNDM,
-    NvigiSDSampleMethod_eIPNDM_V, NvigiSDSampleMethod_eLCM, NvigiSDSampleMethod_eDDIM_Trailing,
-    NvigiSDSampleMethod_eTCD, NvigiSDSampleMethod_eRESMultistep, NvigiSDSampleMethod_eRES2S,
-    NvigiSDSampleMethod_eERSDE, NvigiSDSampleMethod_eEulerCFGPP, NvigiSDSampleMethod_eEulerACFGPP,
+    NvigiSDSampleMethod_eDefault = -1,
+    NvigiSDSampleMethod_eEuler,
+    NvigiSDSampleMethod_eEulerA,
+    NvigiSDSampleMethod_eHeun,
+    NvigiSDSampleMethod_eDPM2,
+    NvigiSDSampleMethod_eDPMPP2S_A,
+    NvigiSDSampleMethod_eDPMPP2M,
+    NvigiSDSampleMethod_eDPMPP2Mv2,
+    NvigiSDSampleMethod_eIPNDM,
+    NvigiSDSampleMethod_eIPNDM_V,
+    NvigiSDSampleMethod_eLCM,
+    NvigiSDSampleMethod_eDDIM_Trailing,
+    NvigiSDSampleMethod_eTCD,
+    NvigiSDSampleMethod_eRESMultistep,
+    NvigiSDSampleMethod_eRES2S,
+    NvigiSDSampleMethod_eERSDE,
+    NvigiSDSampleMethod_eEulerCFGPP,
+    NvigiSDSampleMethod_eEulerACFGPP,
     NvigiSDSampleMethod_eEulerGE
 };
 enum {
-    NvigiSDScheduler_eDefault = -1, NvigiSDScheduler_eDiscrete, NvigiSDScheduler_eKarras,
-    NvigiSDScheduler_eExponential, NvigiSDScheduler_eAYS, NvigiSDScheduler_eGITS, NvigiSDScheduler_eSGMUniform,
-    NvigiSDScheduler_eSimple, NvigiSDScheduler_eSmoothstep, NvigiSDScheduler_eKLOptimal, NvigiSDScheduler_eLCM,
-    NvigiSDScheduler_eBongTangent, NvigiSDScheduler_eLTX2, NvigiSDScheduler_eLogitNormal, NvigiSDScheduler_eFlux2,
-    NvigiSDScheduler_eFlux, NvigiSDScheduler_eBeta
+    NvigiSDScheduler_eDefault = -1,
+    NvigiSDScheduler_eDiscrete,
+    NvigiSDScheduler_eKarras,
+    NvigiSDScheduler_eExponential,
+    NvigiSDScheduler_eAYS,
+    NvigiSDScheduler_eGITS,
+    NvigiSDScheduler_eSGMUniform,
+    NvigiSDScheduler_eSimple,
+    NvigiSDScheduler_eSmoothstep,
+    NvigiSDScheduler_eKLOptimal,
+    NvigiSDScheduler_eLCM,
+    NvigiSDScheduler_eBongTangent,
+    NvigiSDScheduler_eLTX2,
+    NvigiSDScheduler_eLogitNormal,
+    NvigiSDScheduler_eFlux2,
+    NvigiSDScheduler_eFlux,
+    NvigiSDScheduler_eBeta
 };
 
 typedef struct NvigiSDRuntimeParameters {
     NvigiBaseStructure base;
-    float strength;   /* How much of an input picture to redraw, 0 to 1. Editing models have no use for it. */
-    int32_t steps;    /* 1 to 1,000. */
-    float cfgScale;   /* 0 to 100. At 1 the negative prompt is not run. */
-    int64_t seed;     /* -1 is the Unix time in seconds. */
-    int32_t clipSkip; /* 1 or less is the layer that the model was trained with; 2 is the last but one. */
-    int32_t sampleMethod, scheduler;
-    int32_t batchCount; /* 1 to 1,000. Picture i has the seed plus i. */
+    /* The denoising strength for an input image, 0 to 1. Editing models ignore it. */
+    float strength;
+    int32_t steps;  /* 1 to 1,000. */
+    float cfgScale; /* 0 to 100. At 1 the negative prompt is not run. */
+    int64_t seed;   /* -1 is the Unix time in seconds. */
+    /* 1 or less is the layer that the model was trained with; 2 is the last but one. */
+    int32_t clipSkip;
+    int32_t sampleMethod;
+    int32_t scheduler;
+    int32_t batchCount; /* 1 to 1,000. Image i has the seed plus i. */
 } NvigiSDRuntimeParameters;
-#define NVIGI_NEW_SDRuntimeParameters                                                                    \
-    {.base = NVIGI_BASE(SDRuntimeParameters), .strength = 0.6f, .steps = 4, .cfgScale = 1.0f, .seed = -1, \
-     .clipSkip = 1, .sampleMethod = -1, .scheduler = -1, .batchCount = 1}
+#define NVIGI_NEW_SDRuntimeParameters         \
+    {.base = NVIGI_BASE(SDRuntimeParameters), \
+     .strength = 0.6f,                        \
+     .steps = 4,                              \
+     .cfgScale = 1.0f,                        \
+     .seed = -1,                              \
+     .clipSkip = 1,                           \
+     .sampleMethod = -1,                      \
+     .scheduler = -1,                         \
+     .batchCount = 1}
 
 typedef uint32_t NvigiInferenceExecutionState;
 enum {
     NvigiInferenceExecutionStateInvalid,               /* The job failed. */
-    NvigiInferenceExecutionStateDone = 1 << 24,        /* The last picture. */
+    NvigiInferenceExecutionStateDone = 1 << 24,        /* The last image. */
     NvigiInferenceExecutionStateCancel = 2 << 24,      /* The job was cancelled. */
-    NvigiInferenceExecutionStateDataPending = 3 << 24, /* A picture, with more to come. */
+    NvigiInferenceExecutionStateDataPending = 3 << 24, /* An image, with more to come. */
     NvigiInferenceExecutionStateDataPartial = 4 << 24  /* Never sent. */
 };
 
@@ -468,76 +602,107 @@ enum {
 };
 
 typedef struct RushlightProgress {
-    uint32_t picture; /* Its place in the batch. */
+    uint32_t picture; /* Its index in the batch. */
     uint32_t stage;
-    uint64_t done, total;                   /* Prompts, steps or tiles, within the stage. */
-    const NvigiInferenceDataImage* preview; /* Null, or the picture so far, which lives for this call. */
+    /* Both count prompts, steps or tiles, within the stage. */
+    uint64_t done;
+    uint64_t total;
+    /* Null, or the image so far, which lives for this call. */
+    const NvigiInferenceDataImage* preview;
 } RushlightProgress;
 
 typedef struct RushlightLora {
-    const char* utf8Path; /* Absolute, or relative to the card's folder. */
+    const char* utf8Path; /* Absolute, or relative to the model card's folder. */
     float strength;
 } RushlightLora;
 
-/* What NVIDIA's guide lacks. Chain it to an execution context's runtimeParameters. */
+/* Options that NVIDIA's guide lacks. Chain it to an execution context's runtimeParameters. */
 typedef struct NvigiRushlightRuntimeParameters {
     NvigiBaseStructure base;
-    bool literalPrompts; /* The prompts have no syntax. Set it for anything that a player typed. */
-    bool previews;       /* Needs a card with a `taesd`, and a progressCallback. */
-    /* Called when there is news, on the thread that delivers. Returning false cancels the job. */
+    /* The prompts have no syntax. Set it for anything that a player typed. */
+    bool literalPrompts;
+    bool previews; /* Needs a model card with a `taesd`, and a progressCallback. */
+    /* Called when there is progress or a preview, on the thread that delivers. Returning false
+     * cancels the job. */
     bool (*progressCallback)(const RushlightProgress* progress, void* userData);
     void* progressUserData;
     const RushlightLora* loras; /* Up to 1,024. */
     size_t numLoras;
-    const NvigiInferenceDataImage* mask;         /* The input picture is redrawn only where this is white. */
-    const NvigiInferenceDataImage* controlImage; /* Needs a card with a `control_net`. */
+    /* The input image is inpainted only where this is white. */
+    const NvigiInferenceDataImage* mask;
+    /* Needs a model card with a `control_net`. */
+    const NvigiInferenceDataImage* controlImage;
     float controlStrength;
-    bool circularX, circularY; /* The picture, or a Marigold model's maps, tile that way. */
+    /* Circular padding: the image, or a Marigold model's maps, tile along that axis. */
+    bool circularX;
+    bool circularY;
 } NvigiRushlightRuntimeParameters;
-#define NVIGI_NEW_RushlightRuntimeParameters {.base = NVIGI_BASE(RushlightRuntimeParameters), .controlStrength = 0.9f}
+#define NVIGI_NEW_RushlightRuntimeParameters         \
+    {.base = NVIGI_BASE(RushlightRuntimeParameters), \
+     .controlStrength = 0.9f}
 
-/* A frame budget for one job, which never changes its picture. Chain it to runtimeParameters. */
+/* A frame budget for one job, which never changes its image. Chain it to runtimeParameters. */
 typedef struct NvigiRushlightFrameParameters {
     NvigiBaseStructure base;
-    /* The job works only when rushlightTick is called. It needs evaluateAsync, and the ticking thread must not wait for it. */
+    /* The job works only when rushlightTick is called. It needs evaluateAsync, and the ticking
+     * thread must not wait for it. */
     bool ticked;
     /* Otherwise it starts one slice in every frame by itself. A slice of 0 is no budget. */
-    uint32_t sliceMicroseconds, frameMicroseconds;
+    uint32_t sliceMicroseconds;
+    uint32_t frameMicroseconds;
 } NvigiRushlightFrameParameters;
 
 /* What VulkanParameters does not say about its queue. Chain it to the creation parameters. */
 typedef struct NvigiRushlightQueueParameters {
     NvigiBaseStructure base;
-    /* With -1, a queueCompute is taken to be of the first compute family without graphics, if there is one, and a
-     * queue of the first family with both. */
+    /* With -1, a queueCompute is taken to be of the first compute family without graphics, if there
+     * is one, and a queue of the first family with both. */
     int32_t queueFamily;
     /* Called with true before each use of the queue and with false after it, on any thread. */
     void (*lockQueue)(bool lock, void* userData);
     void* lockQueueUserData;
 } NvigiRushlightQueueParameters;
-#define NVIGI_NEW_RushlightQueueParameters {.base = NVIGI_BASE(RushlightQueueParameters), .queueFamily = -1}
+#define NVIGI_NEW_RushlightQueueParameters         \
+    {.base = NVIGI_BASE(RushlightQueueParameters), \
+     .queueFamily = -1}
 
-enum { RushlightPresetGltf, RushlightPresetUnreal, RushlightPresetUnity, RushlightPresetGodot };
-enum { RushlightFormatPng, RushlightFormatKtx2, RushlightFormatDds };
+enum {
+    RushlightPresetGltf,
+    RushlightPresetUnreal,
+    RushlightPresetUnity,
+    RushlightPresetGodot
+};
+enum {
+    RushlightFormatPng,
+    RushlightFormatKtx2,
+    RushlightFormatDds
+};
 
-/* Makes the job a whole game material, from the prompt or from the input picture. Chain it to runtimeParameters. It
- * needs a card with a `materials_model`, and delivers the albedo, the roughness and the metallic. */
+/* Makes the job a whole game material, from the prompt or from the input image. Chain it to
+ * runtimeParameters. It needs a model card with a `materials_model`, and delivers the albedo, the
+ * roughness and the metallic. */
 typedef struct NvigiRushlightTextureParameters {
     NvigiBaseStructure base;
-    const char* utf8OutputFolder; /* Null, or where all the maps, material.glb and preview.png are written. */
-    uint32_t size;                /* The side of a square result, or 0 for the instance's size. */
-    uint32_t preset, format;
-    bool circularX, circularY;
+    /* Null, or where all the maps, material.glb and preview.png are written. */
+    const char* utf8OutputFolder;
+    uint32_t size; /* The side of a square result, or 0 for the instance's size. */
+    uint32_t preset;
+    uint32_t format;
+    bool circularX;
+    bool circularY;
 } NvigiRushlightTextureParameters;
-#define NVIGI_NEW_RushlightTextureParameters \
-    {.base = NVIGI_BASE(RushlightTextureParameters), .circularX = true, .circularY = true}
+#define NVIGI_NEW_RushlightTextureParameters         \
+    {.base = NVIGI_BASE(RushlightTextureParameters), \
+     .circularX = true,                              \
+     .circularY = true}
 
-/* It must live, with all that it points to, until its last delivery is over or a cancel or destroy has returned. */
+/* It must live, with all that it points to, until its last delivery is over or a cancel or destroy
+ * has returned. */
 typedef struct NvigiInferenceExecutionContext {
     NvigiBaseStructure base;
     struct NvigiInferenceInstance* instance;
     NvigiInferenceDataSlotArray* inputs;
-    /* Gets each delivery. Return `state` to go on, or Cancel to stop. Null to poll. */
+    /* Gets each delivery. Return `state` to continue, or Cancel to stop. Null to poll. */
     NvigiInferenceExecutionState (*callback)(const struct NvigiInferenceExecutionContext* context,
                                              NvigiInferenceExecutionState state, void* userData);
     NvigiBaseStructure* runtimeParameters;
@@ -558,36 +723,48 @@ typedef struct NvigiInferenceInstance {
     const NvigiInferenceDataDescriptorArray* (*getOutputSignature)(void* data);
     /* Runs a job, calling back on this thread. Not thread safe on one instance. */
     NvigiResult (*evaluate)(NvigiInferenceExecutionContext* context);
-    /* Checks a job and starts it. NotReady while another runs or a picture is parked. Not thread safe on one instance. */
+    /* Checks a job and starts it. NotReady while another runs or a result is unreleased. Not thread
+     * safe on one instance. */
     NvigiResult (*evaluateAsync)(NvigiInferenceExecutionContext* context);
-    /* Stops the job and waits for that: Canceled, or NoImplementation if none runs. Not thread safe on one
-     * instance, but a callback may call it, and then it does not wait. */
+    /* Stops the job and waits for that: Canceled, or NoImplementation if none runs. Not thread safe
+     * on one instance, but a callback may call it, and then it does not wait. */
     NvigiResult (*cancelAsyncEvaluation)(NvigiInferenceExecutionContext* context);
 } NvigiInferenceInstance;
 
 typedef struct NvigiInferenceInterface {
     NvigiBaseStructure base;
     /* Loads a model and warms it up, which takes seconds. Thread safe. */
-    NvigiResult (*createInstance)(const NvigiBaseStructure* parameters, NvigiInferenceInstance** instance);
-    /* Cancels any job, and waits. Not thread safe on one instance, and not for a callback to call. */
+    NvigiResult (*createInstance)(const NvigiBaseStructure* parameters,
+                                  NvigiInferenceInstance** instance);
+    /* Cancels any job, and waits. Not thread safe on one instance, and not for a callback to call.
+     */
     NvigiResult (*destroyInstance)(const NvigiInferenceInstance* instance);
     /* Lists the repository's models, as a CommonCapabilitiesAndRequirements. Not thread safe. */
-    NvigiResult (*getCapsAndRequirements)(NvigiBaseStructure** capabilities, const NvigiBaseStructure* parameters);
+    NvigiResult (*getCapsAndRequirements)(NvigiBaseStructure** capabilities,
+                                          const NvigiBaseStructure* parameters);
 } NvigiInferenceInterface;
 
 typedef struct NvigiIPolledInferenceInterface {
     NvigiBaseStructure base;
-    /* Ok and the parked delivery's state, or NotReady. With `wait` it waits while a job runs. Thread safe. */
-    NvigiResult (*getResults)(NvigiInferenceExecutionContext* context, bool wait, NvigiInferenceExecutionState* state);
-    /* Ends the delivery. Pass its state to go on, or Cancel to stop. Thread safe. */
-    NvigiResult (*releaseResults)(NvigiInferenceExecutionContext* context, NvigiInferenceExecutionState state);
+    /* Ok and the pending delivery's state, or NotReady. With `wait` it waits while a job runs.
+     * Thread safe. */
+    NvigiResult (*getResults)(NvigiInferenceExecutionContext* context, bool wait,
+                              NvigiInferenceExecutionState* state);
+    /* Ends the delivery. Pass its state to continue, or Cancel to stop. Thread safe. */
+    NvigiResult (*releaseResults)(NvigiInferenceExecutionContext* context,
+                                  NvigiInferenceExecutionState state);
 } NvigiIPolledInferenceInterface;
 
-/* ---- Sharing a card ---- */
+/* ---- Sharing a GPU ---- */
 
-enum { NvigiPrioritizeCompute, NvigiBalance, NvigiPrioritizeGraphics };
+enum {
+    NvigiPrioritizeCompute,
+    NvigiBalance,
+    NvigiPrioritizeGraphics
+};
 
-/* From NVIGI_PLUGIN_HWI_COMMON. The mode is the whole process's, and holds from the next evaluation. Thread safe. */
+/* From NVIGI_PLUGIN_HWI_COMMON. The mode is the whole process's, and holds from the next
+ * evaluation. Thread safe. */
 typedef struct NvigiIHWICommon {
     NvigiBaseStructure base;
     NvigiResult (*SetGpuInferenceSchedulingMode)(uint32_t mode);
@@ -597,34 +774,45 @@ typedef struct NvigiIHWICommon {
 /* Allows the instance's job one slice of this length, and returns at once. Thread safe. */
 NvigiResult rushlightTick(const NvigiInferenceInstance* instance, uint32_t microseconds);
 
-/* Replaces the instance's maxVRAM, and returns at once. A running job keeps to it from its next step. Thread safe. */
+/* Replaces the instance's maxVRAM, and returns at once. A running job keeps to it from its next
+ * step. Thread safe. */
 NvigiResult rushlightSetMaxVRAM(const NvigiInferenceInstance* instance, const char* maxVRAM);
 
-enum { RushlightModeTextToPicture, RushlightModePictureToPicture, RushlightModeControlled };
+enum {
+    RushlightModeTextToPicture,
+    RushlightModePictureToPicture,
+    RushlightModeControlled
+};
 
 typedef struct RushlightDeviceFit {
     char name[16];
-    uint64_t peakBytes, budgetBytes;
+    uint64_t peakBytes;
+    uint64_t budgetBytes;
 } RushlightDeviceFit;
 
 typedef struct NvigiRushlightFit {
     NvigiBaseStructure base;
-    /* The question. `devices` is null for this machine, or another's free GiB, as in "cuda0=8,cpu=32". */
+    /* Inputs. `devices` is null for this machine, or another's free GiB, as in "cuda0=8,cpu=32". */
     uint32_t mode;
     float cfgScale;
     const char* devices;
-    /* The answer, in the terms of SDCreationParameters. A tile size of 0 is no tiling. */
-    bool fits, streamLayers;
+    /* Outputs, in the terms of SDCreationParameters. A tile size of 0 is no tiling. */
+    bool fits;
+    bool streamLayers;
     uint32_t vaeTileSize;
-    char backend[256], paramsBackend[256];
+    char backend[256];
+    char paramsBackend[256];
     uint32_t numDevices;
     RushlightDeviceFit devicesUsed[16];
 } NvigiRushlightFit;
-#define NVIGI_NEW_RushlightFit {.base = NVIGI_BASE(RushlightFit), .cfgScale = 1.0f}
+#define NVIGI_NEW_RushlightFit         \
+    {.base = NVIGI_BASE(RushlightFit), \
+     .cfgScale = 1.0f}
 
-/* Plans for the instance that these creation parameters would make, without loading it. If nothing fits it gives
- * InsufficientResources, and describes what comes closest. Thread safe. */
-NvigiResult rushlightFit(NvigiPluginID plugin, const NvigiBaseStructure* parameters, NvigiRushlightFit* fit);
+/* Plans for the instance that these creation parameters would make, without loading it. If nothing
+ * fits it returns InsufficientResources, and describes what comes closest. Thread safe. */
+NvigiResult rushlightFit(NvigiPluginID plugin, const NvigiBaseStructure* parameters,
+                         NvigiRushlightFit* fit);
 
 #ifdef __cplusplus
 }

@@ -7,7 +7,8 @@ use std::path::PathBuf;
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong. Each message names the file, tensor or setting at fault, and includes its cause.
+/// What went wrong. Each message names the file, tensor or setting at fault, and includes its
+/// cause.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -38,7 +39,8 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
-    /// A file is sound, but is not a whole model: it lacks parts, is itself only a part, or adjusts another model.
+    /// A file is valid, but is not a whole model: it lacks parts, is itself only a part, or adjusts
+    /// another model.
     #[error("{file}: {description}")]
     #[non_exhaustive]
     Incomplete {
@@ -66,7 +68,9 @@ pub enum Error {
         problem: String,
     },
     /// A model could not be fetched from the Hugging Face hub.
-    #[error("{name} is not a local file, and cannot be downloaded from the Hugging Face hub: {problem}")]
+    #[error(
+        "{name} is not a local file, and cannot be downloaded from the Hugging Face hub: {problem}"
+    )]
     #[non_exhaustive]
     Download {
         /// The `owner/name` or `owner/name/file` that was asked for.
@@ -74,14 +78,18 @@ pub enum Error {
         /// Why not.
         problem: String,
     },
-    /// A card or its driver is absent or has failed, or the card is too old.
+    /// A GPU or its driver is absent or has failed, or the GPU is too old.
     #[error("{0}")]
     Device(String),
-    /// A card's driver needs an update.
+    /// A GPU's driver needs an update.
     #[error("{0}")]
     OldDriver(String),
     /// The work needs more memory than the device has free.
-    #[error("out of memory: {} MiB more cannot be had; try a smaller picture or a quantized model", bytes.div_ceil(1 << 20))]
+    #[error(
+        "out of memory: {} MiB more cannot be allocated; \
+         try a smaller picture or a quantized model",
+        bytes.div_ceil(1 << 20)
+    )]
     #[non_exhaustive]
     OutOfMemory {
         /// The size of the allocation that cannot be made.
@@ -90,15 +98,18 @@ pub enum Error {
     /// No placement keeps a request within the memory budget, or the one that was given does not.
     #[error("{0}")]
     DoesNotFit(String),
-    /// The VAE has to begin its picture again. It never reaches a caller.
+    /// The VAE has to restart its image. It never reaches a caller.
     #[doc(hidden)]
-    #[error("interrupted")]
-    Interrupted,
+    #[error("the stage has to start again")]
+    Restart,
     /// A stage gave NaN or infinity, so its picture would have been blank.
-    #[error("the {stage} gave values that are not finite; check the guidance, the sigmas and the prompt's weights")]
+    #[error(
+        "the {stage} gave values that are not finite; \
+         check the guidance, the sigmas and the prompt's weights"
+    )]
     #[non_exhaustive]
     NotFinite {
-        /// The network or step that did.
+        /// The network or step that produced them.
         stage: &'static str,
     },
     /// Tensors that an operation cannot combine, as when a model's parts do not belong together.
@@ -117,22 +128,37 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn model(file: impl Display, problem: impl Display) -> Self {
-        Self::Model { file: file.to_string(), problem: problem.to_string() }
+        Self::Model {
+            file: file.to_string(),
+            problem: problem.to_string(),
+        }
     }
 
     pub(crate) fn setting(name: &'static str, problem: impl Display) -> Self {
-        Self::Setting { name, problem: problem.to_string() }
+        Self::Setting {
+            name,
+            problem: problem.to_string(),
+        }
     }
 
     pub(crate) fn no_surface() -> Self {
-        Self::setting("texture", "a texture needs the VAE to run on the host's wgpu device alone")
+        Self::setting(
+            "texture",
+            "a texture needs the VAE to run on the host's wgpu device alone",
+        )
     }
 
     pub(crate) fn write<P: Display>(path: impl Into<PathBuf>) -> impl FnOnce(P) -> Self {
-        |problem| Self::Write { path: path.into(), problem: problem.to_string() }
+        |problem| Self::Write {
+            path: path.into(),
+            problem: problem.to_string(),
+        }
     }
 
     pub(crate) fn read(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
-        |cause| Self::Read { path: path.into(), cause }
+        |cause| Self::Read {
+            path: path.into(),
+            cause,
+        }
     }
 }

@@ -7,7 +7,8 @@
 //! # #[cfg(feature = "demo")] {
 //! use rushlight::{Engine, ModelSource, Request};
 //!
-//! let engine = Engine::builder(ModelSource::demo()).build()?; // or a path, or "owner/name" on the hub
+//! // A path, or "owner/name" on the hub, names any other model.
+//! let engine = Engine::builder(ModelSource::demo()).build()?;
 //! let request = Request::new("mossy cobblestone").steps(4).seed(7);
 //! let output = engine.generate(&request)?; // blocks
 //! assert_eq!(output.image().width(), 256);
@@ -43,17 +44,19 @@ mod pipeline;
 mod placement;
 mod plan;
 mod progress;
-mod sampling;
+pub mod sampling;
 mod text;
 mod weights;
 
-pub use engine::{Engine, EngineBuilder, Job, MaterialMaps, ModelInfo, Output, PartInfo, Report, WeightType};
+pub use engine::{
+    Engine, EngineBuilder, Job, MaterialMaps, ModelInfo, Output, PartInfo, Report, WeightType,
+};
 pub use error::{Error, Result};
-pub use exec::OpTime;
 #[cfg(feature = "cuda")]
 pub use exec::cuda::CudaHost;
 #[cfg(feature = "wgpu")]
 pub use exec::wgpu::WgpuHost;
+pub use exec::{Created, OpTime};
 pub use material::{MapFormat, Material, Preset};
 pub use models::Task;
 pub use pace::{FrameBudget, Scheduling};

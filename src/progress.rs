@@ -1,4 +1,4 @@
-//! What a job and its owner tell each other: progress one way, cancellation the other.
+//! The state that a job shares with its owner: progress, previews, pacing and cancellation.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use image::RgbImage;
 
 use crate::error::{Error, Result};
-use crate::pace::{FrameBudget, Slices, Turn};
+use crate::pace::{ActiveSlice, FrameBudget, Grant, SliceLog};
 
 /// What a job is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display)]
@@ -26,13 +26,13 @@ pub enum Stage {
     /// Running the text encoder. Counts prompts.
     #[strum(to_string = "encoding text")]
     EncodingText,
-    /// Turning an input picture into a latent. Counts tiles.
+    /// Encoding an input image into a latent. Counts tiles.
     #[strum(to_string = "encoding picture")]
     EncodingImage,
     /// Denoising. Counts steps, over the whole batch.
     #[strum(to_string = "sampling")]
     Sampling,
-    /// Turning latents into pictures. Counts tiles, over the whole batch.
+    /// Decoding latents into images. Counts tiles, over the whole batch.
     #[strum(to_string = "decoding")]
     Decoding,
     /// Writing a converted model. Counts the bytes read.
@@ -60,58 +60,69 @@ pub(crate) struct Monitor {
     preview: Mutex<Option<RgbImage>>,
     pub budget: FrameBudget,
     /// Whether a thread is blocked until the job ends.
-    awaited: AtomicBool,
-    slices: Mutex<Slices>,
+    has_waiter: AtomicBool,
+    slices: Mutex<SliceLog>,
 }
 
 impl Monitor {
     pub fn paced(budget: FrameBudget) -> Self {
-        Self { budget, ..Self::default() }
+        Self {
+            budget,
+            ..Self::default()
+        }
     }
 
-    pub fn await_end(&self) {
-        self.awaited.store(true, Ordering::Relaxed);
+    /// Records that a thread is blocked until the job ends.
+    pub fn register_waiter(&self) {
+        self.has_waiter.store(true, Ordering::Relaxed);
     }
 
-    /// Called before work that takes about `cost`. If that does not fit in what is left of the slice, it waits for
-    /// the next. Gives what is then left, or `None` without a frame budget. Fails once the job is cancelled.
+    /// Call this before work that takes about `cost`. If that does not fit in the rest of the
+    /// slice, it waits for the next one. Returns the time remaining in the slice, or `None` without
+    /// a frame budget. Fails once the job is cancelled.
     pub fn admit(&self, cost: Duration) -> Result<Option<Duration>> {
         self.check()?;
         let mut slices = lock(&self.slices);
-        let left = slices.current.and_then(|(started, length)| length.checked_sub(started.elapsed()));
-        if left.is_some_and(|left| cost <= left) {
-            return Ok(left);
+        if let Some(remaining) = slices.active.and_then(ActiveSlice::remaining)
+            && cost <= remaining
+        {
+            return Ok(Some(remaining));
         }
-        let last = slices.end();
+        let previous_start = slices.end_active();
         loop {
-            match self.budget.next(last, self.awaited.load(Ordering::Relaxed)) {
-                Turn::Free => return Ok(None),
-                Turn::Slice(length) => return Ok(Some(slices.current.insert((Instant::now(), length)).1)),
-                Turn::Wait => self.check()?,
+            let has_waiter = self.has_waiter.load(Ordering::Relaxed);
+            match self.budget.request_slice(previous_start, has_waiter) {
+                Grant::Unlimited => return Ok(None),
+                Grant::Slice(allowance) => {
+                    let start = Instant::now();
+                    slices.active = Some(ActiveSlice { start, allowance });
+                    return Ok(Some(allowance));
+                }
+                Grant::Pending => self.check()?,
             }
         }
     }
 
-    /// The allowance of the slice that is running.
+    /// The allowance of the active slice.
     pub fn slice(&self) -> Option<Duration> {
-        lock(&self.slices).current.map(|current| current.1)
+        lock(&self.slices).active.map(|slice| slice.allowance)
     }
 
-    /// Does something that takes none of the device's time, and is not counted in the slice.
+    /// Runs work that takes none of the device's time, without charging it to the slice.
     pub fn uncounted<T>(&self, work: impl FnOnce() -> T) -> T {
-        let (started, result) = (Instant::now(), work());
-        lock(&self.slices)
-            .current
-            .iter_mut()
-            .for_each(|current| current.0 = (current.0 + started.elapsed()).min(Instant::now()));
+        let started = Instant::now();
+        let result = work();
+        if let Some(slice) = &mut lock(&self.slices).active {
+            slice.start = (slice.start + started.elapsed()).min(Instant::now());
+        }
         result
     }
 
-    /// Ends the last slice, and gives the length of each.
+    /// Ends the active slice, and returns the duration of every slice.
     pub fn take_slices(&self) -> Vec<Duration> {
         let mut slices = lock(&self.slices);
-        slices.end();
-        std::mem::take(&mut slices.ended)
+        slices.end_active();
+        std::mem::take(&mut slices.durations)
     }
 
     pub fn cancel(&self) {
@@ -120,18 +131,26 @@ impl Monitor {
 
     /// Fails once the job is cancelled.
     pub fn check(&self) -> Result<()> {
-        if self.cancelled.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+        if self.cancelled.load(Ordering::Relaxed) {
+            Err(Error::Cancelled)
+        } else {
+            Ok(())
+        }
     }
 
     pub fn begin(&self, stage: Stage, total: usize) {
-        *lock(&self.progress) = Progress { stage, done: 0, total: total as u64 };
+        *lock(&self.progress) = Progress {
+            stage,
+            done: 0,
+            total: total as u64,
+        };
     }
 
     pub fn advance(&self, units: usize) {
         lock(&self.progress).done += units as u64;
     }
 
-    pub fn show(&self, preview: RgbImage) {
+    pub fn set_preview(&self, preview: RgbImage) {
         *lock(&self.preview) = Some(preview);
     }
 

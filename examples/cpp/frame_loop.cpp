@@ -1,4 +1,4 @@
-// Makes a picture in the background while a frame loop goes on, and writes it as a PPM file.
+// Generates an image in the background while a frame loop runs, and writes it as a PPM file.
 //
 //   frame_loop REPOSITORY GUID PROMPT OUTPUT.ppm
 #include <chrono>
@@ -10,41 +10,59 @@
 
 using namespace nvigi::sd;
 
-int fail(const std::string& why) {
-    std::cerr << why << '\n';
+int fail(const std::string& message) {
+    std::cerr << message << '\n';
     return 1;
 }
 
-int play(char** words) {
+int save_ppm(const Image& image, const char* path) {
+    std::ofstream file(path, std::ios::binary);
+    file << "P6\n" << image.width << ' ' << image.height << "\n255\n";
+    file.write(reinterpret_cast<const char*>(image.data.data()), image.data.size());
+    if (!file.flush()) {
+        return fail("cannot write the image");
+    }
+    return 0;
+}
+
+int run(const char* repository, const char* guid, const char* prompt, const char* output_path) {
     ModelConfig model;
-    model.model_path = words[1];
-    model.guid = words[2];
+    model.model_path = repository;
+    model.guid = guid;
     model.set_resolution(256, 256).set_threads(2);
     // This loads and warms up, so a game does it behind a loading screen.
-    auto instance = Instance::create(model, {}, {}, nvigiLoadInterface, nvigiUnloadInterface, Backend::eCPU);
-    if (!instance) return fail(instance.error().what());
+    auto instance =
+        Instance::create(model, {}, {}, nvigiLoadInterface, nvigiUnloadInterface, Backend::eCPU);
+    if (!instance) {
+        return fail(instance.error().what());
+    }
 
-    auto job = instance.value()->generate_async(words[3], RuntimeConfig().set_steps(8).set_seed(42).set_literal_prompts(true));
-    if (!job) return fail(job.error().what());
+    RuntimeConfig runtime;
+    runtime.set_steps(8).set_seed(42).set_literal_prompts(true);
+    auto job = instance.value()->generate_async(prompt, runtime);
+    if (!job) {
+        return fail(job.error().what());
+    }
     for (int frame = 0; !job->is_failed(); frame++) {
-        if (auto picture = job->try_get_result()) {
-            std::cout << "the picture came in frame " << frame << '\n';
-            std::ofstream file(words[4], std::ios::binary);
-            file << "P6\n" << picture->width << ' ' << picture->height << "\n255\n";
-            file.write(reinterpret_cast<const char*>(picture->data.data()), picture->data.size());
-            return file.flush() ? 0 : fail("cannot write the picture");
+        if (auto image = job->try_get_result()) {
+            std::cout << "the image arrived in frame " << frame << '\n';
+            return save_ppm(*image, output_path);
         }
-        std::this_thread::sleep_for(std::chrono::milliseconds(16));  // A game draws here.
+        std::this_thread::sleep_for(std::chrono::milliseconds(16));  // A game renders here.
     }
     return fail("the job failed");
 }
 
-int main(int count, char** words) {
-    if (count != 5) return fail("usage: frame_loop REPOSITORY GUID PROMPT OUTPUT.ppm");
+int main(int argc, char** argv) {
+    if (argc != 5) {
+        return fail("usage: frame_loop REPOSITORY GUID PROMPT OUTPUT.ppm");
+    }
     nvigi::Preferences preferences;
     preferences.showConsole = true;
-    if (NVIGI_FAILED(nvigiInit(preferences))) return 1;
-    int status = play(words);
+    if (NVIGI_FAILED(nvigiInit(preferences))) {
+        return 1;
+    }
+    int status = run(argv[1], argv[2], argv[3], argv[4]);
     nvigiShutdown();
     return status;
 }

@@ -1,5 +1,6 @@
-// Makes a picture through P/Invoke, and writes it as a PPM file. It needs no `unsafe`, and nothing newer than C# 7.
-// It polls, as a Unity script would from Update, so no managed code is called from rushlight's threads.
+// Generates an image through P/Invoke, and writes it as a PPM file. It needs no `unsafe`, and
+// nothing newer than C# 7. It polls, as a Unity script would from Update, so no managed code is
+// called from rushlight's threads.
 //
 //   Txt2Img REPOSITORY GUID PROMPT OUTPUT.ppm
 using System;
@@ -9,53 +10,221 @@ using System.Runtime.InteropServices;
 using System.Text;
 using System.Threading;
 
-// The structs of rushlight.h that this program uses. A C bool is a byte.
+// The parts of rushlight.h that this program uses. A C bool is a byte.
 static class Nvigi
 {
-    public const uint Ok = 0, NotReady = 13u << 24, Done = 1u << 24;
+    public const uint ResultOk = 0;
+    public const uint ResultNotReady = 13u << 24;
+    public const uint StateDone = 1u << 24;
     public const ulong SdkVersion = 0x000100060001AB15;
 
+    public static readonly PluginId CpuPlugin = new PluginId
+    {
+        id = new Guid("25791679-588A-4B81-AB9C-167B408C28EE"),
+        crc24 = 0xC811B4,
+    };
+
     [StructLayout(LayoutKind.Sequential, Size = 24)]
-    public struct PluginId { public Guid id; public uint crc24; }
-    public static readonly PluginId Cpu = new PluginId { id = new Guid("25791679-588A-4B81-AB9C-167B408C28EE"), crc24 = 0xC811B4 };
-    public static readonly Guid Inference = new Guid("F0038A35-EEC2-4230-811D-58C9498671BC");
-    public static readonly Guid Polled = new Guid("203A2E67-9EA2-47FC-B932-7A3965E608D4");
+    public struct PluginId
+    {
+        public Guid id;
+        public uint crc24;
+    }
 
-    public struct Base { public IntPtr next; public Guid type; public uint version; }
-    public static Base Head(string type, IntPtr next = default(IntPtr)) { return new Base { next = next, type = new Guid(type), version = 1 }; }
+    public struct BaseStructure
+    {
+        public IntPtr next;
+        public Guid type;
+        public uint version;
+    }
 
-    public struct Preferences { public Base head; public byte showConsole; public uint logLevel; public IntPtr paths; public uint numPaths; public IntPtr logFolder, logCallback; public ulong flags; public IntPtr dependencies; }
-    public struct Common { public Base head; public int numThreads; public ulong vramBudgetMB; public IntPtr modelGUID, utf8PathToModels, additionalModels; }
-    public struct Tiling { public byte enabled, temporal; public int tileSizeX, tileSizeY; public float targetOverlap, relativeSizeX, relativeSizeY; public IntPtr extra; }
-    public struct Creation { public Base head; public int width, height, nThreads; public byte flashAttention; public IntPtr maxVRAM, backend, paramsBackend; public byte streamLayers, eagerLoad, enableMmap; public Tiling vaeTiling; }
-    public struct Runtime { public Base head; public float strength; public int steps; public float cfgScale; public long seed; public int clipSkip, sampleMethod, scheduler, batchCount; }
-    public struct CpuData { public Base head; public IntPtr buffer; public ulong sizeInBytes; }
-    public struct Text { public Base head; public IntPtr utf8Text; }
-    public struct Image { public Base head; public IntPtr bytes; public int h, w, c; }
-    public struct Slot { public Base head; public IntPtr key, data; }
-    public struct Slots { public Base head; public ulong count; public IntPtr items; }
-    public struct Context { public Base head; public IntPtr instance, inputs, callback, runtimeParameters, callbackUserData, outputs; }
+    // The start of a version 1 struct.
+    public static BaseStructure Header(string typeId, IntPtr next = default(IntPtr))
+    {
+        return new BaseStructure { next = next, type = new Guid(typeId), version = 1 };
+    }
 
-    public delegate uint Call(IntPtr argument);
-    public delegate uint Create(IntPtr parameters, out IntPtr instance);
+    public struct Preferences
+    {
+        public const string TypeId = "1CA10965-BF8E-432B-8DA1-6716D879FB14";
+        public BaseStructure header;
+        public byte showConsole;
+        public uint logLevel;
+        public IntPtr utf8PathsToPlugins;
+        public uint numPathsToPlugins;
+        public IntPtr utf8PathToLogsAndData;
+        public IntPtr logMessageCallback;
+        public ulong flags;
+        public IntPtr utf8PathToDependencies;
+    }
+
+    public struct CommonCreationParameters
+    {
+        public const string TypeId = "CC8CAD78-95F0-41B0-AD9C-5D6995988B23";
+        public BaseStructure header;
+        public int numThreads;
+        public ulong vramBudgetMB;
+        public IntPtr modelGUID;
+        public IntPtr utf8PathToModels;
+        public IntPtr utf8PathToAdditionalModels;
+    }
+
+    public struct SDVaeTilingParameters
+    {
+        public byte enabled;
+        public byte temporalTiling;
+        public int tileSizeX;
+        public int tileSizeY;
+        public float targetOverlap;
+        public float relativeSizeX;
+        public float relativeSizeY;
+        public IntPtr extraTilingArgs;
+    }
+
+    public struct SDCreationParameters
+    {
+        public const string TypeId = "00CAAB86-E4BE-48A5-8146-427E2D9E8B64";
+        public BaseStructure header;
+        public int width;
+        public int height;
+        public int nThreads;
+        public byte flashAttention;
+        public IntPtr maxVRAM;
+        public IntPtr backend;
+        public IntPtr paramsBackend;
+        public byte streamLayers;
+        public byte eagerLoad;
+        public byte enableMmap;
+        public SDVaeTilingParameters vaeTiling;
+    }
+
+    public struct SDRuntimeParameters
+    {
+        public const string TypeId = "9521794B-B878-4E3D-89F2-887D2A123230";
+        public BaseStructure header;
+        public float strength;
+        public int steps;
+        public float cfgScale;
+        public long seed;
+        public int clipSkip;
+        public int sampleMethod;
+        public int scheduler;
+        public int batchCount;
+    }
+
+    public struct CpuData
+    {
+        public const string TypeId = "A8197FE3-FC9B-4730-BC85-CB9F755C111C";
+        public BaseStructure header;
+        public IntPtr buffer;
+        public ulong sizeInBytes;
+    }
+
+    public struct InferenceDataText
+    {
+        public const string TypeId = "15F34B49-63D3-4AE2-AF75-3DD37772DCB9";
+        public BaseStructure header;
+        public IntPtr utf8Text;
+    }
+
+    public struct InferenceDataImage
+    {
+        public BaseStructure header;
+        public IntPtr bytes;
+        public int h;
+        public int w;
+        public int c;
+    }
+
+    public struct InferenceDataSlot
+    {
+        public const string TypeId = "A3560575-F9F7-4FBF-A382-22D6448C9D52";
+        public BaseStructure header;
+        public IntPtr key;
+        public IntPtr data;
+    }
+
+    public struct InferenceDataSlotArray
+    {
+        public const string TypeId = "10FD9ADB-794E-4873-ACCD-AD8BD2AC00BF";
+        public BaseStructure header;
+        public ulong count;
+        public IntPtr items;
+    }
+
+    public struct InferenceExecutionContext
+    {
+        public const string TypeId = "75B12C0B-5D88-48B0-8E52-D2E8B4684EDA";
+        public BaseStructure header;
+        public IntPtr instance;
+        public IntPtr inputs;
+        public IntPtr callback;
+        public IntPtr runtimeParameters;
+        public IntPtr callbackUserData;
+        public IntPtr outputs;
+    }
+
+    public delegate uint ContextFunction(IntPtr context);
+    public delegate uint CreateInstance(IntPtr parameters, out IntPtr instance);
+    public delegate uint DestroyInstance(IntPtr instance);
     public delegate uint GetResults(IntPtr context, byte wait, out uint state);
     public delegate uint ReleaseResults(IntPtr context, uint state);
-    public struct Instance { public Base head; public IntPtr data, getFeatureId, getInputSignature, getOutputSignature; public Call evaluate, evaluateAsync, cancelAsyncEvaluation; }
-    public struct Plugin { public Base head; public Create createInstance; public Call destroyInstance; public IntPtr getCapsAndRequirements; }
-    public struct Poller { public Base head; public GetResults getResults; public ReleaseResults releaseResults; }
 
-    [DllImport("rushlight")] public static extern uint nvigiInit(ref Preferences preferences, IntPtr information, ulong sdkVersion);
-    [DllImport("rushlight")] public static extern uint nvigiShutdown();
-    [DllImport("rushlight")] public static extern uint nvigiLoadInterface(PluginId plugin, ref Guid type, uint version, out IntPtr loaded, IntPtr path);
-    [DllImport("rushlight")] public static extern uint nvigiUnloadInterface(PluginId plugin, IntPtr loaded);
+    public struct InferenceInstance
+    {
+        public BaseStructure header;
+        public IntPtr data;
+        public IntPtr getFeatureId;
+        public IntPtr getInputSignature;
+        public IntPtr getOutputSignature;
+        public ContextFunction evaluate;
+        public ContextFunction evaluateAsync;
+        public ContextFunction cancelAsyncEvaluation;
+    }
+
+    public struct InferenceInterface
+    {
+        public const string TypeId = "F0038A35-EEC2-4230-811D-58C9498671BC";
+        public BaseStructure header;
+        public CreateInstance createInstance;
+        public DestroyInstance destroyInstance;
+        public IntPtr getCapsAndRequirements;
+    }
+
+    public struct IPolledInferenceInterface
+    {
+        public const string TypeId = "203A2E67-9EA2-47FC-B932-7A3965E608D4";
+        public BaseStructure header;
+        public GetResults getResults;
+        public ReleaseResults releaseResults;
+    }
+
+    [DllImport("rushlight")]
+    public static extern uint nvigiInit(
+        ref Preferences preferences, IntPtr information, ulong sdkVersion);
+
+    [DllImport("rushlight")]
+    public static extern uint nvigiShutdown();
+
+    [DllImport("rushlight")]
+    public static extern uint nvigiLoadInterface(
+        PluginId plugin, ref Guid type, uint version, out IntPtr loaded, IntPtr path);
+
+    [DllImport("rushlight")]
+    public static extern uint nvigiUnloadInterface(PluginId plugin, IntPtr loaded);
 }
 
-// Copies that the garbage collector does not move, which live until it is disposed of.
+// Unmanaged copies, which the garbage collector does not move. They live until Dispose.
 sealed class NativeMemory : IDisposable
 {
     readonly List<IntPtr> blocks = new List<IntPtr>();
 
-    IntPtr Allocate(int size) { blocks.Add(Marshal.AllocHGlobal(size)); return blocks[blocks.Count - 1]; }
+    IntPtr Allocate(int size)
+    {
+        IntPtr block = Marshal.AllocHGlobal(size);
+        blocks.Add(block);
+        return block;
+    }
 
     public IntPtr Struct<T>(T value)
     {
@@ -72,82 +241,178 @@ sealed class NativeMemory : IDisposable
         return block;
     }
 
-    public void Dispose() { blocks.ForEach(Marshal.FreeHGlobal); }
+    public void Dispose()
+    {
+        blocks.ForEach(Marshal.FreeHGlobal);
+    }
 }
 
 static class Txt2Img
 {
-    static void Check(uint result) { if (result != Nvigi.Ok) throw new InvalidOperationException("rushlight gave result " + (result >> 24)); }
-
-    static T Read<T>(IntPtr address) { return Marshal.PtrToStructure<T>(address); }
-
-    static IntPtr Load(Guid type)
+    static void Check(uint result)
     {
+        if (result != Nvigi.ResultOk)
+        {
+            throw new InvalidOperationException("rushlight gave result " + (result >> 24));
+        }
+    }
+
+    static T Read<T>(IntPtr address)
+    {
+        return Marshal.PtrToStructure<T>(address);
+    }
+
+    static IntPtr LoadInterface(string typeId)
+    {
+        var type = new Guid(typeId);
         IntPtr loaded;
-        Check(Nvigi.nvigiLoadInterface(Nvigi.Cpu, ref type, 1, out loaded, IntPtr.Zero));
+        Check(Nvigi.nvigiLoadInterface(Nvigi.CpuPlugin, ref type, 1, out loaded, IntPtr.Zero));
         return loaded;
     }
 
-    static IntPtr Creation(NativeMemory native, string repository, string guid)
+    static IntPtr CreationParameters(NativeMemory native, string repository, string guid)
     {
-        IntPtr common = native.Struct(new Nvigi.Common {
-            head = Nvigi.Head("CC8CAD78-95F0-41B0-AD9C-5D6995988B23"), numThreads = -1, vramBudgetMB = ulong.MaxValue,
-            modelGUID = native.Utf8(guid), utf8PathToModels = native.Utf8(repository) });
-        return native.Struct(new Nvigi.Creation {
-            head = Nvigi.Head("00CAAB86-E4BE-48A5-8146-427E2D9E8B64", common), width = 256, height = 256, nThreads = 1, flashAttention = 1, enableMmap = 1 });
+        IntPtr common = native.Struct(new Nvigi.CommonCreationParameters
+        {
+            header = Nvigi.Header(Nvigi.CommonCreationParameters.TypeId),
+            numThreads = -1,
+            vramBudgetMB = ulong.MaxValue,
+            modelGUID = native.Utf8(guid),
+            utf8PathToModels = native.Utf8(repository),
+        });
+        return native.Struct(new Nvigi.SDCreationParameters
+        {
+            header = Nvigi.Header(Nvigi.SDCreationParameters.TypeId, common),
+            width = 256,
+            height = 256,
+            nThreads = 1,
+            flashAttention = 1,
+            enableMmap = 1,
+        });
     }
 
-    static IntPtr Context(NativeMemory native, IntPtr instance, string prompt)
+    static IntPtr Inputs(NativeMemory native, string prompt)
     {
-        IntPtr bytes = native.Struct(new Nvigi.CpuData {
-            head = Nvigi.Head("A8197FE3-FC9B-4730-BC85-CB9F755C111C"), buffer = native.Utf8(prompt), sizeInBytes = (ulong)Encoding.UTF8.GetByteCount(prompt) + 1 });
-        IntPtr text = native.Struct(new Nvigi.Text { head = Nvigi.Head("15F34B49-63D3-4AE2-AF75-3DD37772DCB9"), utf8Text = bytes });
-        IntPtr slot = native.Struct(new Nvigi.Slot { head = Nvigi.Head("A3560575-F9F7-4FBF-A382-22D6448C9D52"), key = native.Utf8("text"), data = text });
-        IntPtr inputs = native.Struct(new Nvigi.Slots { head = Nvigi.Head("10FD9ADB-794E-4873-ACCD-AD8BD2AC00BF"), count = 1, items = slot });
-        IntPtr runtime = native.Struct(new Nvigi.Runtime {
-            head = Nvigi.Head("9521794B-B878-4E3D-89F2-887D2A123230"), steps = 8, cfgScale = 1, seed = 42, clipSkip = 1, sampleMethod = -1, scheduler = -1, batchCount = 1 });
-        return native.Struct(new Nvigi.Context {
-            head = Nvigi.Head("75B12C0B-5D88-48B0-8E52-D2E8B4684EDA"), instance = instance, inputs = inputs, runtimeParameters = runtime });
+        IntPtr bytes = native.Struct(new Nvigi.CpuData
+        {
+            header = Nvigi.Header(Nvigi.CpuData.TypeId),
+            buffer = native.Utf8(prompt),
+            sizeInBytes = (ulong)Encoding.UTF8.GetByteCount(prompt) + 1,
+        });
+        IntPtr text = native.Struct(new Nvigi.InferenceDataText
+        {
+            header = Nvigi.Header(Nvigi.InferenceDataText.TypeId),
+            utf8Text = bytes,
+        });
+        IntPtr slot = native.Struct(new Nvigi.InferenceDataSlot
+        {
+            header = Nvigi.Header(Nvigi.InferenceDataSlot.TypeId),
+            key = native.Utf8("text"),
+            data = text,
+        });
+        return native.Struct(new Nvigi.InferenceDataSlotArray
+        {
+            header = Nvigi.Header(Nvigi.InferenceDataSlotArray.TypeId),
+            count = 1,
+            items = slot,
+        });
     }
 
-    // In Unity, these bytes would go to Texture2D.LoadRawTextureData.
-    static void Save(IntPtr context, string path)
+    static IntPtr ExecutionContext(NativeMemory native, IntPtr instance, string prompt)
     {
-        var image = Read<Nvigi.Image>(Read<Nvigi.Slot>(Read<Nvigi.Slots>(Read<Nvigi.Context>(context).outputs).items).data);
+        IntPtr runtime = native.Struct(new Nvigi.SDRuntimeParameters
+        {
+            header = Nvigi.Header(Nvigi.SDRuntimeParameters.TypeId),
+            steps = 8,
+            cfgScale = 1,
+            seed = 42,
+            clipSkip = 1,
+            sampleMethod = -1,
+            scheduler = -1,
+            batchCount = 1,
+        });
+        return native.Struct(new Nvigi.InferenceExecutionContext
+        {
+            header = Nvigi.Header(Nvigi.InferenceExecutionContext.TypeId),
+            instance = instance,
+            inputs = Inputs(native, prompt),
+            runtimeParameters = runtime,
+        });
+    }
+
+    // In Unity, the pixels would go to Texture2D.LoadRawTextureData.
+    static void SavePpm(IntPtr contextAddress, string path)
+    {
+        var context = Read<Nvigi.InferenceExecutionContext>(contextAddress);
+        var outputs = Read<Nvigi.InferenceDataSlotArray>(context.outputs);
+        var slot = Read<Nvigi.InferenceDataSlot>(outputs.items);
+        var image = Read<Nvigi.InferenceDataImage>(slot.data);
+        var pixels = Read<Nvigi.CpuData>(image.bytes);
+
+        int length = image.w * image.h * image.c;
         byte[] header = Encoding.ASCII.GetBytes("P6\n" + image.w + " " + image.h + "\n255\n");
-        byte[] file = new byte[header.Length + image.w * image.h * image.c];
+        byte[] file = new byte[header.Length + length];
         header.CopyTo(file, 0);
-        Marshal.Copy(Read<Nvigi.CpuData>(image.bytes).buffer, file, header.Length, file.Length - header.Length);
+        Marshal.Copy(pixels.buffer, file, header.Length, length);
         File.WriteAllBytes(path, file);
     }
 
-    static int Main(string[] words)
+    // Polls until the job ends, and saves its image. Returns whether it succeeded.
+    static bool WaitAndSave(Nvigi.IPolledInferenceInterface polled, IntPtr context, string path)
     {
-        if (words.Length != 4) { Console.Error.WriteLine("usage: Txt2Img REPOSITORY GUID PROMPT OUTPUT.ppm"); return 2; }
-        var preferences = new Nvigi.Preferences { head = Nvigi.Head("1CA10965-BF8E-432B-8DA1-6716D879FB14"), showConsole = 1, logLevel = 1 };
+        uint state;
+        while (polled.getResults(context, 0, out state) == Nvigi.ResultNotReady)
+        {
+            Thread.Sleep(16);
+        }
+        if (state == Nvigi.StateDone)
+        {
+            SavePpm(context, path);
+        }
+        Check(polled.releaseResults(context, state));
+        return state == Nvigi.StateDone;
+    }
+
+    static int Main(string[] args)
+    {
+        if (args.Length != 4)
+        {
+            Console.Error.WriteLine("usage: Txt2Img REPOSITORY GUID PROMPT OUTPUT.ppm");
+            return 2;
+        }
+        string repository = args[0];
+        string guid = args[1];
+        string prompt = args[2];
+        string outputPath = args[3];
+
+        var preferences = new Nvigi.Preferences
+        {
+            header = Nvigi.Header(Nvigi.Preferences.TypeId),
+            showConsole = 1,
+            logLevel = 1,
+        };
         Check(Nvigi.nvigiInit(ref preferences, IntPtr.Zero, Nvigi.SdkVersion));
-        IntPtr inference = Load(Nvigi.Inference), polled = Load(Nvigi.Polled), instance = IntPtr.Zero;
-        var plugin = Read<Nvigi.Plugin>(inference);
-        var poller = Read<Nvigi.Poller>(polled);
+        IntPtr inferenceAddress = LoadInterface(Nvigi.InferenceInterface.TypeId);
+        IntPtr polledAddress = LoadInterface(Nvigi.IPolledInferenceInterface.TypeId);
+        var inference = Read<Nvigi.InferenceInterface>(inferenceAddress);
+        var polled = Read<Nvigi.IPolledInferenceInterface>(polledAddress);
         var native = new NativeMemory();
+        IntPtr instance = IntPtr.Zero;
         try
         {
-            Check(plugin.createInstance(Creation(native, words[0], words[1]), out instance));
-            IntPtr context = Context(native, instance, words[2]);
-            Check(Read<Nvigi.Instance>(instance).evaluateAsync(context));
-            uint state;
-            while (poller.getResults(context, 0, out state) == Nvigi.NotReady) Thread.Sleep(16);
-            if (state == Nvigi.Done) Save(context, words[3]);
-            Check(poller.releaseResults(context, state));
-            return state == Nvigi.Done ? 0 : 1;
+            IntPtr parameters = CreationParameters(native, repository, guid);
+            Check(inference.createInstance(parameters, out instance));
+            IntPtr context = ExecutionContext(native, instance, prompt);
+            Check(Read<Nvigi.InferenceInstance>(instance).evaluateAsync(context));
+            return WaitAndSave(polled, context, outputPath) ? 0 : 1;
         }
         finally
         {
             // The instance goes first, since a job may still be reading its context.
-            plugin.destroyInstance(instance);
+            inference.destroyInstance(instance);
             native.Dispose();
-            Nvigi.nvigiUnloadInterface(Nvigi.Cpu, polled);
-            Nvigi.nvigiUnloadInterface(Nvigi.Cpu, inference);
+            Nvigi.nvigiUnloadInterface(Nvigi.CpuPlugin, polledAddress);
+            Nvigi.nvigiUnloadInterface(Nvigi.CpuPlugin, inferenceAddress);
             Nvigi.nvigiShutdown();
         }
     }

@@ -1,56 +1,87 @@
-// The operations that touch each value once. Any sizes. Reference: `ops::reference`.
+// The ops that touch each value once: an epilogue by itself, strided copies, and RoPE. Any sizes.
+// Reference: `ops::reference`.
 #include "common.cuh"
 
-// out = finish(x). With a `float` x it also brings the host's values in.
-template <class T, class From> struct Elementwise {
-    Finish<T> finish;
-    const From* x;
-    int rows;
+struct ElementwiseParams {
+    EpilogueParams epilogue;
+    int rows, width;
 };
 
-template <class T, class From> DEVICE void elementwise(const Elementwise<T, From>& p) {
-    const int width = p.finish.width, groups = groups_of_eight(width), column = thread_number() % groups * 8;
-    const i64 row = thread_number() / groups;
-    if (row < p.rows) p.finish.store(load8(p.x + row * width + column, width - column), row, column);
+template <class T> struct ElementwiseArguments {
+    Epilogue<T> epilogue;
+    Tensor<T> x;
+    ElementwiseParams p;
+};
+
+template <class T> DEVICE void elementwise(const ElementwiseArguments<T>& a, int) {
+    const int vectors = div_ceil(a.p.width, 8);
+    const i64 row = global_thread() / vectors;
+    if (row >= a.p.rows) return;
+    const int column = global_thread() % vectors * 8;
+    const int count = a.p.width - column;
+    a.epilogue.store(a.p.epilogue, a.x.load8(row, column, count), row, column, count);
 }
 
-template <class T> using Same = Elementwise<T, T>;
-template <class T> using FromHost = Elementwise<T, float>;
-template <class T> using ToHost = Elementwise<float, T>;
-
-// Rows of `width` between matrices of other widths, for joining and cutting tensors.
-template <class T> struct Copy {
-    T* to;
-    const T* from;
-    i64 rows, width, to_stride, from_stride;
+struct CopyAxis {
+    int len, from_stride, to_stride, unused;
 };
 
-template <class T> DEVICE void copy(const Copy<T>& p) {
-    const i64 groups = (p.width + 7) / 8, row = thread_number() / groups, column = thread_number() % groups * 8;
-    const int count = p.width - column < 8 ? p.width - column : 8;
-    if (row < p.rows) store8(p.to + row * p.to_stride + column, count, load8(p.from + row * p.from_stride + column, count));
+struct CopyParams {
+    int width, runs, rank, zero;
+    CopyAxis axes[8];
+};
+
+template <class T> struct CopyArguments {
+    Tensor<T> out, from;
+    CopyParams p;
+};
+
+// A thread copies eight values of one contiguous run, and casts them if the dtypes differ.
+template <class T> DEVICE void copy(const CopyArguments<T>& a, int) {
+    const int vectors = div_ceil(a.p.width, 8);
+    if (global_thread() / vectors >= a.p.runs) return;
+    int run = global_thread() / vectors;
+    const int column = global_thread() % vectors * 8;
+    i64 from = column;
+    i64 to = column;
+    UNROLL for (int axis = 0; axis < 8; axis++) {
+        if (axis >= a.p.rank) break;
+        const CopyAxis& loop = a.p.axes[axis];
+        from += (i64)(run % loop.len) * loop.from_stride;
+        to += (i64)(run % loop.len) * loop.to_stride;
+        run /= loop.len;
+    }
+    const int count = a.p.width - column;
+    a.out.store8(0, to, count, a.from.load8(0, from, a.p.zero ? 0 : count));
 }
 
-// A rotary embedding, with a thread for each pair. `turns` is [positions][cosines, then sines].
-template <class T> struct Rope {
-    T* out;
-    const T *x, *turns;
-    int rows, positions, heads, size, halves;
+struct RopeParams {
+    int rows, positions, heads, head_dim, half_split, unused;
 };
 
-template <class T> DEVICE void rope(const Rope<T>& p) {
-    const int half = p.size / 2, pair = thread_number() % half;
-    const i64 head = thread_number() / half, row = head / p.heads;
+template <class T> struct RopeArguments {
+    Tensor<T> out, x, table;
+    RopeParams p;
+};
+
+// A thread rotates one pair. A row of the table has the cosines, and then the sines.
+template <class T> DEVICE void rope(const RopeArguments<T>& a, int) {
+    const RopeParams& p = a.p;
+    const int pairs = p.head_dim / 2;
+    const i64 row = global_thread() / pairs / p.heads;
     if (row >= p.rows) return;
-    const i64 first = head * p.size + (p.halves ? pair : 2 * pair), second = first + (p.halves ? half : 1);
-    const T* turn = p.turns + row % p.positions * p.size + pair;
-    const float a = widen(p.x[first]), b = widen(p.x[second]), cos = widen(turn[0]), sin = widen(turn[half]);
-    narrow(a * cos - b * sin, p.out[first]);
-    narrow(a * sin + b * cos, p.out[second]);
+    const int head = global_thread() / pairs % p.heads;
+    const int pair = global_thread() % pairs;
+    const int first = head * p.head_dim + (p.half_split ? pair : 2 * pair);
+    const int second = first + (p.half_split ? pairs : 1);
+    const float cos = a.table.load(row % p.positions, pair);
+    const float sin = a.table.load(row % p.positions, pairs + pair);
+    const float x0 = a.x.load(row, first);
+    const float x1 = a.x.load(row, second);
+    a.out.store(row, first, x0 * cos - x1 * sin);
+    a.out.store(row, second, x0 * sin + x1 * cos);
 }
 
-KERNELS(elementwise, 256, Same, elementwise)
-KERNELS(from_host, 256, FromHost, elementwise)
-KERNELS(to_host, 256, ToHost, elementwise)
-KERNELS(copy, 256, Copy, copy)
-KERNELS(rope, 256, Rope, rope)
+KERNELS(elementwise, 256, ElementwiseArguments, elementwise)
+KERNELS(copy, 256, CopyArguments, copy)
+KERNELS(rope, 256, RopeArguments, rope)

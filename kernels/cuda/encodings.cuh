@@ -1,66 +1,132 @@
-// Expanding stored weights. Reference: `weights::Encoding::decode`.
+// Dequantizing stored weights. Reference: `weights::Encoding::decode`.
 #pragma once
 #include "common.cuh"
 
-// Numbered as `Encoding::number`.
-enum Encoding { F64, F32, F16, BF16, F8_E4M3, F8_E5M2, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K };
+// Numbered as `Encoding::kernel_id`.
+enum Encoding {
+    F64, F32, F16, BF16, F8_E4M3, F8_E5M2,
+    Q4_0, Q4_1, Q5_0, Q5_1, Q8_0,
+    Q2_K, Q3_K, Q4_K, Q5_K, Q6_K
+};
 
-DEVICE float half_at(const u8* bytes) { return widen(*(const f16*)bytes); }
+DEVICE float half_at(const u8* bytes) { return to_float(*(const f16*)bytes); }
 
 // An fp8 is an f16 with bits left off.
-DEVICE float fp8(int encoding, u32 code) {
-    return encoding == F8_E5M2 ? widen(f16{(u16)(code << 8)}) : 256.f * widen(f16{(u16)((code & 0x80) << 8 | (code & 0x7F) << 7)});
+DEVICE float fp8_to_float(int encoding, u32 code) {
+    if (encoding == F8_E5M2) return to_float(f16{(u16)(code << 8)});
+    return 256.f * to_float(f16{(u16)((code & 0x80) << 8 | (code & 0x7F) << 7)});
 }
 
-// The values from `index`, a multiple of eight, on. For fp8 and the quantized types, whose eights share their scales.
-DEVICE Eight expand8(int encoding, const u8* data, i64 index) {
-    Eight x;
-    if (encoding <= F8_E5M2) {
-        UNROLL for (int j = 0; j < 8; j++) x.v[j] = fp8(encoding, data[index + j]);
-        return x;
+// Eight neighbouring values of a block, which share their scale. Value j is scale * q - offset,
+// where q has bits from low[j], and more from high[j] or from bit j of `fifth_bits`.
+struct Quants {
+    float scale;
+    float offset;
+    const u8* low;
+    int low_shift = 0;
+    int low_mask = 15;
+    // Turns a signed byte into an unsigned one.
+    int sign_flip = 0;
+    const u8* high = nullptr;
+    int high_shift = 0;
+    int high_mask = 1;
+    int high_position = 4;
+    int fifth_bits = 0;
+};
+
+// Q4_0 to Q8_0, in blocks of 32.
+DEVICE Quants legacy_quants(int encoding, const u8* data, i64 index) {
+    const bool has_min = encoding == Q4_1 || encoding == Q5_1;
+    const bool has_fifth = encoding == Q5_0 || encoding == Q5_1;
+    const int i = index % 32;
+    const int header = 2 + 2 * has_min + 4 * has_fifth;
+    const u8* block = data + index / 32 * (header + (encoding == Q8_0 ? 32 : 16));
+    Quants q;
+    q.scale = half_at(block);
+    if (encoding == Q8_0) {
+        q.offset = 128 * q.scale;
+        q.low = block + header + i;
+        q.low_mask = 255;
+        q.sign_flip = 128;
+        return q;
     }
-    // Each value is scale * q - offset, where q takes bits from low[j], and more from high[j] or from bit j of `fifth`.
-    const u8 *low, *high = nullptr;
-    int low_shift, low_mask = 15, high_shift = 0, high_mask = 1, high_place = 4, fifth = 0, flip = 0;
-    float scale, offset;
-    if (encoding <= Q8_0) {
-        bool has_min = encoding == Q4_1 || encoding == Q5_1, has_fifth = encoding == Q5_0 || encoding == Q5_1;
-        int i = index % 32, head = 2 + 2 * has_min + 4 * has_fifth;
-        const u8* block = data + index / 32 * (head + (encoding == Q8_0 ? 32 : 16));
-        scale = half_at(block);
-        offset = has_min ? -half_at(block + 2) : scale * (encoding == Q8_0 ? 128 : has_fifth ? 16 : 8);
-        if (has_fifth) fifth = block[head - 4 + i / 8];
-        low = block + head + i % 16, low_shift = i / 16 * 4;
-        if (encoding == Q8_0) low = block + head + i, low_shift = 0, low_mask = 255, flip = 128;
+    q.offset = has_min ? -half_at(block + 2) : q.scale * (has_fifth ? 16 : 8);
+    q.low = block + header + i % 16;
+    q.low_shift = i / 16 * 4;
+    if (has_fifth) q.fifth_bits = block[header - 4 + i / 8];
+    return q;
+}
+
+// Q2_K to Q6_K, in super-blocks of 256.
+DEVICE Quants k_quants(int encoding, const u8* data, i64 index) {
+    const int i = index % 256;
+    const int sub16 = i / 16;
+    const int sub32 = i / 32;
+    const int lane = i % 32;
+    Quants q;
+    if (encoding == Q2_K) {
+        const u8* block = data + index / 256 * 84;
+        q.scale = half_at(block + 80) * (block[sub16] & 15);
+        q.offset = half_at(block + 82) * (block[sub16] >> 4);
+        q.low = block + 16 + i / 128 * 32 + lane;
+        q.low_shift = sub32 % 4 * 2;
+        q.low_mask = 3;
+    } else if (encoding == Q3_K) {
+        const u8* block = data + index / 256 * 110;
+        const int scale_low = block[96 + sub16 % 8] >> sub16 / 8 * 4 & 15;
+        const int scale_high = block[104 + sub16 % 4] >> sub16 / 4 * 2 & 3;
+        q.scale = half_at(block + 108) * ((scale_low | scale_high << 4) - 32);
+        q.offset = 4 * q.scale;
+        q.low = block + 32 + i / 128 * 32 + lane;
+        q.low_shift = sub32 % 4 * 2;
+        q.low_mask = 3;
+        q.high = block + lane;
+        q.high_shift = sub32;
+        q.high_position = 2;
+    } else if (encoding == Q6_K) {
+        const u8* block = data + index / 256 * 210;
+        q.scale = half_at(block + 208) * (signed char)block[192 + sub16];
+        q.offset = 32 * q.scale;
+        q.low = block + i / 128 * 64 + i % 64;
+        q.low_shift = sub32 % 4 / 2 * 4;
+        q.high = block + 128 + i / 128 * 32 + lane;
+        q.high_shift = sub32 % 4 * 2;
+        q.high_mask = 3;
     } else {
-        int i = index % 256, sixteenth = i / 16, eighth = i / 32, lane = i % 32;
-        int size = encoding == Q2_K ? 84 : encoding == Q3_K ? 110 : encoding == Q4_K ? 144 : encoding == Q5_K ? 176 : 210;
+        const int size = encoding == Q4_K ? 144 : 176;
         const u8* block = data + index / 256 * size;
-        if (encoding == Q2_K) {
-            scale = half_at(block + 80) * (block[sixteenth] & 15), offset = half_at(block + 82) * (block[sixteenth] >> 4);
-            low = block + 16 + i / 128 * 32 + lane, low_shift = eighth % 4 * 2, low_mask = 3;
-        } else if (encoding == Q3_K) {
-            const u8* s = block + 96;
-            int six = (s[sixteenth % 8] >> sixteenth / 8 * 4 & 15) | (s[8 + sixteenth % 4] >> sixteenth / 4 * 2 & 3) << 4;
-            scale = half_at(block + 108) * (six - 32), offset = 4 * scale;
-            low = block + 32 + i / 128 * 32 + lane, low_shift = eighth % 4 * 2, low_mask = 3;
-            high = block + lane, high_shift = eighth, high_place = 2;
-        } else if (encoding == Q6_K) {
-            scale = half_at(block + 208) * (signed char)block[192 + sixteenth], offset = 32 * scale;
-            low = block + i / 128 * 64 + i % 64, low_shift = eighth % 4 / 2 * 4;
-            high = block + 128 + i / 128 * 32 + lane, high_shift = eighth % 4 * 2, high_mask = 3;
-        } else {
-            const u8* s = block + 4 + eighth;
-            scale = half_at(block) * (eighth < 4 ? s[0] & 63 : (s[4] & 15) | s[-4] >> 6 << 4);
-            offset = half_at(block + 2) * (eighth < 4 ? s[4] & 63 : s[4] >> 4 | s[0] >> 6 << 4);
-            low = block + size - 128 + i / 64 * 32 + lane, low_shift = eighth % 2 * 4;
-            if (encoding == Q5_K) high = block + 16 + lane, high_shift = eighth;
+        const u8* s = block + 4 + sub32;
+        q.scale = half_at(block) * (sub32 < 4 ? s[0] & 63 : (s[4] & 15) | s[-4] >> 6 << 4);
+        q.offset = half_at(block + 2) * (sub32 < 4 ? s[4] & 63 : s[4] >> 4 | s[0] >> 6 << 4);
+        q.low = block + size - 128 + i / 64 * 32 + lane;
+        q.low_shift = sub32 % 2 * 4;
+        if (encoding == Q5_K) {
+            q.high = block + 16 + lane;
+            q.high_shift = sub32;
         }
     }
+    return q;
+}
+
+// The fp8 or quantized values from `index`, a multiple of eight, on.
+DEVICE Float8 dequantize8(int encoding, const u8* data, i64 index) {
+    Float8 x;
+    if (encoding <= F8_E5M2) {
+        UNROLL for (int j = 0; j < 8; j++) x.v[j] = fp8_to_float(encoding, data[index + j]);
+        return x;
+    }
+    const Quants q = encoding <= Q8_0 ? legacy_quants(encoding, data, index)
+                                      : k_quants(encoding, data, index);
     UNROLL for (int j = 0; j < 8; j++) {
-        int q = ((low[j] ^ flip) >> low_shift & low_mask) | (fifth >> j & 1) << 4;
-        if (high) q |= (high[j] >> high_shift & high_mask) << high_place;
-        x.v[j] = scale * q - offset;
+        int bits = (q.low[j] ^ q.sign_flip) >> q.low_shift & q.low_mask;
+        bits |= (q.fifth_bits >> j & 1) << 4;
+        if (q.high) bits |= (q.high[j] >> q.high_shift & q.high_mask) << q.high_position;
+        x.v[j] = q.scale * bits - q.offset;
     }
     return x;
+}
+
+// A weight has no scales, one for all, or one for each row.
+DEVICE float row_scale(const float* scales, int count, int row) {
+    return count == 0 ? 1.f : scales[min(row, count - 1)];
 }

@@ -1,120 +1,199 @@
-// out = softmax(scale * q * k^T + bias) * v for each head, 32 keys at a time, without ever holding the scores
-// (Dao 2023). Queries are in x, keys in u and values in v, each `[batch][positions][heads * size]`.
+// Flash attention (Dao 2023): out = softmax(scale * query * key^T + mask) * value for each head, 32
+// keys at a time, without ever holding all the scores.
 //
-// A unit is 64 queries of one head. A group of 128 threads makes up to CHUNKS * 32 of their features, so a larger
-// head, such as the VAE's 512, has several groups, each of which computes the scores. A thread has four queries, and
-// four keys or four features of a chunk. Any sizes. 14 KiB of workgroup memory. Reference: `ops::reference::attention`.
+// A unit is 64 queries of one head. A workgroup of 128 threads makes up to HEAD_CHUNKS * 32 of
+// their features, so a larger head, such as the VAE's 512, has several workgroups, each of which
+// computes the scores. A thread has four queries, and four keys or four features of a chunk.
+//
+// Any sizes. 14 KiB of workgroup memory. Reference: `ops::reference`.
 
-struct Sizes { queries: u32, keys: u32, heads: u32, key_heads: u32, size: u32, causal: u32, biased: u32, scale: f32 }
+struct OpParams {
+    batch: u32,
+    queries: u32,
+    keys: u32,
+    heads: u32,
+    kv_heads: u32,
+    head_dim: u32,
+    causal: u32,
+    scale: f32,
+    has_mask: u32,
+    mask_batch_stride: u32,
+    mask_head_stride: u32,
+    mask_query_stride: u32,
+}
 
-@group(0) @binding(5) var<storage, read> bias: array<T>;
+// What a workgroup computes.
+struct Block {
+    first_query: u32,
+    // The first rows of its batch item, and the first columns of its head.
+    query_row: u32,
+    query_column: u32,
+    key_row: u32,
+    key_column: u32,
+    mask_row: u32,
+}
 
+// In place of -inf, whose difference from itself is NaN.
 const MASKED = -1e30;
 
-// `[four][row % 4][row / 4]`. The first holds queries and then their weights, and the second keys and then values.
-var<workgroup> wide: array<vec4f, 512>;
-var<workgroup> narrow: array<vec4f, 256>;
+// Each is `[vector][row % 4][row / 4]`. The first holds queries and then probabilities, and the
+// second keys and then values.
+var<workgroup> q_tile: array<vec4f, 512>;
+var<workgroup> kv_tile: array<vec4f, 256>;
 var<workgroup> partial: array<vec4f, 128>;
 
-fn wide_at(i: u32) -> mat4x4f { return mat4x4f(wide[i], wide[i + 16u], wide[i + 32u], wide[i + 48u]); }
-fn narrow_at(i: u32) -> mat4x4f { return mat4x4f(narrow[i], narrow[i + 8u], narrow[i + 16u], narrow[i + 24u]); }
-fn scaled(m: mat4x4f, by: vec4f) -> mat4x4f { return mat4x4f(m[0] * by.x, m[1] * by.y, m[2] * by.z, m[3] * by.w); }
+fn q_block(i: u32) -> mat4x4f {
+    return mat4x4f(q_tile[i], q_tile[i + 16u], q_tile[i + 32u], q_tile[i + 48u]);
+}
 
-// Four products of one query as powers of two.
-fn scores(products: vec4f, head: u32, query: u32, key: u32) -> vec4f {
-    let keys = key + vec4u(0u, 1u, 2u, 3u);
-    var y = products * p.s.scale;
-    if p.s.biased == 1u && query < p.s.queries {
-        let at = (head * p.s.queries + query) * p.s.keys + min(keys, vec4u(p.s.keys - 1u)) - p.extra_origin;
-        y += vec4f(vec4<T>(bias[at.x], bias[at.y], bias[at.z], bias[at.w]));
+fn kv_block(i: u32) -> mat4x4f {
+    return mat4x4f(kv_tile[i], kv_tile[i + 8u], kv_tile[i + 16u], kv_tile[i + 24u]);
+}
+
+fn scale_columns(m: mat4x4f, by: vec4f) -> mat4x4f {
+    return mat4x4f(m[0] * by.x, m[1] * by.y, m[2] * by.z, m[3] * by.w);
+}
+
+fn block_of(unit: u32) -> Block {
+    let blocks = div_ceil(p.op.queries, 64u);
+    let head = unit / blocks % p.op.heads;
+    let item = unit / blocks / p.op.heads;
+    var block: Block;
+    block.first_query = unit % blocks * 64u;
+    block.query_row = item * p.op.queries;
+    block.query_column = head * p.op.head_dim;
+    block.key_row = item * p.op.keys;
+    block.key_column = head / (p.op.heads / p.op.kv_heads) * p.op.head_dim;
+    block.mask_row = item * p.op.mask_batch_stride + head * p.op.mask_head_stride;
+    return block;
+}
+
+// The number of keys that the queries before `end` see.
+fn visible_keys(end: u32) -> u32 {
+    return select(p.op.keys, min(p.op.keys, end), p.op.causal == 1u);
+}
+
+// One query's scores for four keys, as powers of two.
+fn logits(block: Block, dots: vec4f, query: u32, key: u32) -> vec4f {
+    var y = dots * p.op.scale;
+    if p.op.has_mask == 1u && query < p.op.queries && key < p.op.keys {
+        y += load_mask(block.mask_row + query * p.op.mask_query_stride, key, p.op.keys - key);
     }
-    let end = select(p.s.keys, min(p.s.keys, query + 1u), p.s.causal == 1u);
-    return select(vec4f(MASKED), y * LOG2_E, keys < vec4u(end));
+    let hidden = (key + LANES >= vec4u(visible_keys(query + 1u))) | (y < vec4f(0.5 * MASKED));
+    return select(y * LOG2_E, vec4f(MASKED), hidden);
+}
+
+// Loads 32 features of the block's queries, and of 32 keys.
+fn load_queries_and_keys(block: Block, first_key: u32, first_feature: u32, thread: u32) {
+    let lane = thread % 8u;
+    let feature = first_feature + 4u * lane;
+    let count = p.op.head_dim - feature;
+    for (var row = thread / 8u; row < 64u; row += 16u) {
+        let query = block.first_query + row;
+        let key = first_key + row;
+        var q = vec4f();
+        var k = vec4f();
+        if feature < p.op.head_dim && query < p.op.queries {
+            q = load_query(block.query_row + query, block.query_column + feature, count);
+        }
+        if feature < p.op.head_dim && row < 32u && key < p.op.keys {
+            k = load_key(block.key_row + key, block.key_column + feature, count);
+        }
+        q_tile[64u * lane + row % 4u * 16u + row / 4u] = q;
+        if row < 32u {
+            kv_tile[32u * lane + row % 4u * 8u + row / 4u] = k;
+        }
+    }
+}
+
+// Loads 32 features of 32 values.
+fn load_values(block: Block, first_key: u32, first_feature: u32, thread: u32) {
+    let lane = thread % 8u;
+    let feature = first_feature + 4u * lane;
+    for (var row = thread / 8u; row < 32u; row += 16u) {
+        let key = first_key + row;
+        var v = vec4f();
+        if feature < p.op.head_dim && key < p.op.keys {
+            let count = p.op.head_dim - feature;
+            v = load_value(block.key_row + key, block.key_column + feature, count);
+        }
+        kv_tile[8u * row + lane] = v;
+    }
 }
 
 @compute @workgroup_size(128)
 fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let slices = pieces(p.s.size, 32u * CHUNKS);
-    let unit = p.first + (id.x + skipped) / slices;
-    let first_feature = (id.x + skipped) % slices * 32u * CHUNKS;
-    let blocks = pieces(p.s.queries, 64u);
-    let first_query = unit % blocks * 64u;
-    let head = unit / blocks % p.s.heads;
-    let picture = unit / blocks / p.s.heads;
-    let query_stride = p.s.heads * p.s.size;
-    let key_stride = p.s.key_heads * p.s.size;
-    let query_start = picture * p.s.queries * query_stride + head * p.s.size;
-    let key_start = picture * p.s.keys * key_stride + head / (p.s.heads / p.s.key_heads) * p.s.size;
-    let own = thread / 8u;
+    let head_splits = div_ceil(p.op.head_dim, 32u * HEAD_CHUNKS);
+    let workgroup_index = id.x + first_workgroup;
+    let block = block_of(p.first + workgroup_index / head_splits);
+    let first_feature = workgroup_index % head_splits * 32u * HEAD_CHUNKS;
+    let query_group = thread / 8u;
     let lane = thread % 8u;
-    let query = first_query + 4u * own;
-    let visible = select(p.s.keys, min(p.s.keys, first_query + 64u), p.s.causal == 1u);
+    let query = block.first_query + 4u * query_group;
+    let end_key = visible_keys(block.first_query + 64u);
 
-    var sums: array<mat4x4f, CHUNKS>;
-    var peak = vec4f(MASKED);
-    var total = vec4f();
-    for (var first = 0u; first < visible; first += 32u) {
+    var sums: array<mat4x4f, HEAD_CHUNKS>;
+    var row_max = vec4f(MASKED);
+    var row_sum = vec4f();
+    for (var first_key = 0u; first_key < end_key; first_key += 32u) {
         var s = mat4x4f();
-        for (var start = 0u; start < p.s.size; start += 32u) {
-            let feature = start + 4u * lane;
-            for (var row = own; row < 64u; row += 16u) {
-                var q = vec4f();
-                var k = vec4f();
-                if feature < p.s.size && first_query + row < p.s.queries {
-                    q = x4(query_start + (first_query + row) * query_stride + feature, p.s.size - feature);
-                }
-                if feature < p.s.size && row < 32u && first + row < p.s.keys {
-                    k = u4(key_start + (first + row) * key_stride + feature, p.s.size - feature);
-                }
-                wide[64u * lane + row % 4u * 16u + row / 4u] = q;
-                if row < 32u { narrow[32u * lane + row % 4u * 8u + row / 4u] = k; }
-            }
+        for (var start = 0u; start < p.op.head_dim; start += 32u) {
+            load_queries_and_keys(block, first_key, start, thread);
             workgroupBarrier();
-            for (var four = 0u; four < min(8u, pieces(p.s.size - start, 4u)); four++) {
-                s += transpose(narrow_at(32u * four + lane)) * wide_at(64u * four + own);
+            for (var i = 0u; i < min(8u, div_ceil(p.op.head_dim - start, 4u)); i++) {
+                s += transpose(kv_block(32u * i + lane)) * q_block(64u * i + query_group);
             }
             workgroupBarrier();
         }
 
-        let key = first + 4u * lane;
-        s = mat4x4f(scores(s[0], head, query, key), scores(s[1], head, query + 1u, key), scores(s[2], head, query + 2u, key), scores(s[3], head, query + 3u, key));
+        // The online softmax.
+        let key = first_key + 4u * lane;
+        s[0] = logits(block, s[0], query, key);
+        s[1] = logits(block, s[1], query + 1u, key);
+        s[2] = logits(block, s[2], query + 2u, key);
+        s[3] = logits(block, s[3], query + 3u, key);
         let by_key = transpose(s);
         partial[thread] = max(max(by_key[0], by_key[1]), max(by_key[2], by_key[3]));
         workgroupBarrier();
-        let old = peak;
-        for (var i = 0u; i < 8u; i++) { peak = max(peak, partial[8u * own + i]); }
-        let fade = exp2(old - peak);
-        s = mat4x4f(exp2(s[0] - peak.x), exp2(s[1] - peak.y), exp2(s[2] - peak.z), exp2(s[3] - peak.w));
-        total = total * fade + vec4f(1.0) * s;
-        for (var i = 0u; i < 4u; i++) { wide[64u * lane + 16u * i + own] = s[i]; }
+        let old_max = row_max;
+        for (var i = 0u; i < 8u; i++) {
+            row_max = max(row_max, partial[8u * query_group + i]);
+        }
+        let correction = exp2(old_max - row_max);
+        s[0] = exp2(s[0] - row_max.x);
+        s[1] = exp2(s[1] - row_max.y);
+        s[2] = exp2(s[2] - row_max.z);
+        s[3] = exp2(s[3] - row_max.w);
+        row_sum = row_sum * correction + vec4f(1.0) * s;
+        for (var i = 0u; i < 4u; i++) {
+            q_tile[64u * lane + 16u * i + query_group] = s[i];
+        }
 
-        for (var chunk = 0u; chunk < CHUNKS; chunk++) {
-            let feature = first_feature + 32u * chunk + 4u * lane;
-            for (var row = own; row < 32u; row += 16u) {
-                var value = vec4f();
-                if feature < p.s.size && first + row < p.s.keys {
-                    value = v4(key_start + (first + row) * key_stride + feature, p.s.size - feature);
-                }
-                narrow[8u * row + lane] = value;
-            }
+        for (var chunk = 0u; chunk < HEAD_CHUNKS; chunk++) {
+            load_values(block, first_key, first_feature + 32u * chunk, thread);
             workgroupBarrier();
-            var sum = scaled(sums[chunk], fade);
-            for (var four = 0u; four < 8u; four++) { sum += narrow_at(32u * four + lane) * wide_at(64u * four + own); }
+            var sum = scale_columns(sums[chunk], correction);
+            for (var i = 0u; i < 8u; i++) {
+                sum += kv_block(32u * i + lane) * q_block(64u * i + query_group);
+            }
             sums[chunk] = sum;
             workgroupBarrier();
         }
     }
 
-    partial[thread] = total;
+    partial[thread] = row_sum;
     workgroupBarrier();
-    total = vec4f();
-    for (var i = 0u; i < 8u; i++) { total += partial[8u * own + i]; }
-    for (var chunk = 0u; chunk < CHUNKS; chunk++) {
+    row_sum = vec4f();
+    for (var i = 0u; i < 8u; i++) {
+        row_sum += partial[8u * query_group + i];
+    }
+    for (var chunk = 0u; chunk < HEAD_CHUNKS; chunk++) {
         let feature = first_feature + 32u * chunk + 4u * lane;
-        let y = scaled(sums[chunk], 1.0 / total);
+        let y = scale_columns(sums[chunk], 1.0 / row_sum);
         for (var i = 0u; i < 4u; i++) {
-            if feature < p.s.size && query + i < p.s.queries {
-                store4(query_start + (query + i) * query_stride + feature, p.s.size - feature, y[i]);
+            if feature < p.op.head_dim && query + i < p.op.queries {
+                let row = block.query_row + query + i;
+                store_out(row, block.query_column + feature, p.op.head_dim - feature, y[i]);
             }
         }
     }

@@ -1,56 +1,96 @@
-// What every kernel shares. `kernels.rs` puts before it `T`, the type of a plan's activations, and the constants of
+// What every kernel shares. `shader.rs` puts before it `T`, the compute dtype, and the constants of
 // a variant. Arithmetic is always f32.
 //
-// A dispatch computes the units from `first` to `end` of an operation, and is bound to just the part of each operand
-// that they touch. Kernels index whole operands, and the accessors take off where that part begins.
+// A dispatch computes the units from `first` to `end` of an op, and is bound to just the part of
+// each tensor that they touch. Kernels index whole tensors, and `TensorLayout.base` corrects that.
+
+struct TensorLayout {
+    // Where its first element would be in the binding, modulo 2^32.
+    base: u32,
+    @size(12) row_stride: u32,
+}
 
 struct Params {
-    origins: vec4u, // of out, x, u and v
-    extra_origin: u32,
+    tensors: array<TensorLayout, 5>,
     first: u32,
     end: u32,
-    @align(16) s: Sizes,
+    @align(16) op: OpParams,
 }
 
 @group(0) @binding(0) var<uniform> p: Params;
-@group(0) @binding(6) var<storage, read> f: array<f32>;
-@group(0) @binding(7) var<storage, read> g: array<f32>;
-@group(0) @binding(8) var<storage, read_write> scratch: array<f32>;
-// The groups that an earlier slice has run.
-@group(1) @binding(0) var<uniform> skipped: u32;
+@group(0) @binding(8) var<storage, read_write> workspace: array<f32>;
+// The workgroups that an earlier slice has run.
+@group(1) @binding(0) var<uniform> first_workgroup: u32;
 
 const LOG2_E = 1.4426950408889634;
+const LANES = vec4u(0u, 1u, 2u, 3u);
 
-fn pieces(count: u32, size: u32) -> u32 { return (count + size - 1u) / size; }
-
-// Vectors of weights end with padding, so four can always be read.
-fn f4(i: u32) -> vec4f { return vec4f(f[i], f[i + 1u], f[i + 2u], f[i + 3u]); }
-fn g4(i: u32) -> vec4f { return vec4f(g[i], g[i + 1u], g[i + 2u], g[i + 3u]); }
-
-fn scratch4(i: u32) -> vec4f { return vec4f(scratch[i], scratch[i + 1u], scratch[i + 2u], scratch[i + 3u]); }
-
-fn set_scratch4(i: u32, y: vec4f) {
-    scratch[i] = y.x;
-    scratch[i + 1u] = y.y;
-    scratch[i + 2u] = y.z;
-    scratch[i + 3u] = y.w;
+fn div_ceil(count: u32, size: u32) -> u32 {
+    return (count + size - 1u) / size;
 }
 
-// Numbered as `Activation::number`.
-fn activated(y: vec4f, activation: u32) -> vec4f {
-    var of_y = y;
+// The thread's index in a dispatch whose workgroups have 256.
+fn global_thread(id: vec3u) -> u32 {
+    return id.x + 256u * first_workgroup;
+}
+
+fn element_index(slot: u32, row: u32, column: u32) -> u32 {
+    return p.tensors[slot].base + row * p.tensors[slot].row_stride + column;
+}
+
+// With BOUNDS_CHECKS, an access outside a binding puts this NaN in the result, so that a test fails
+// where clamping would hide it. WGSL allows no constant NaN.
+fn poison() -> f32 {
+    return bitcast<f32>(0x7FC00000u | p.end);
+}
+
+fn load_workspace(i: u32) -> vec4f {
+    return vec4f(workspace[i], workspace[i + 1u], workspace[i + 2u], workspace[i + 3u]);
+}
+
+fn store_workspace(i: u32, y: vec4f) {
+    workspace[i] = y.x;
+    workspace[i + 1u] = y.y;
+    workspace[i + 2u] = y.z;
+    workspace[i + 3u] = y.w;
+}
+
+// It passes NaN on, which `max` need not.
+fn relu(y: vec4f) -> vec4f {
+    return select(y, vec4f(), y < vec4f());
+}
+
+// The tail of the normal distribution is from Abramowitz and Stegun 7.1.26.
+fn gelu(y: vec4f) -> vec4f {
+    let t = 1.0 / (1.0 + 0.23164189 * abs(y));
+    var series = 0.5307027 * t - 0.72657603;
+    series = series * t + 0.71070687;
+    series = series * t - 0.14224837;
+    series = series * t + 0.1274148;
+    let density = exp2(max(-0.5 * LOG2_E * y * y, vec4f(-126.0)));
+    return relu(y) - abs(y) * (series * t) * density;
+}
+
+// Numbered as `ops::Activation`. SiLU, quick GELU and tanh GELU are each `y * sigmoid(logit)`.
+fn activate(y: vec4f, activation: u32) -> vec4f {
+    var logit = y;
     switch activation {
-        case 0u: { return y; }
-        case 5u: { return select(y, vec4f(), y < vec4f()); }
-        case 2u: {
-            // The tail of the normal distribution, from Abramowitz and Stegun 7.1.26.
-            let t = 1.0 / (1.0 + 0.23164189 * abs(y));
-            let series = ((((0.5307027 * t - 0.72657603) * t + 0.71070687) * t - 0.14224837) * t + 0.1274148) * t;
-            return select(y, vec4f(), y < vec4f()) - abs(y) * series * exp2(max(-0.5 * LOG2_E * y * y, vec4f(-126.0)));
+        case 0u: {
+            return y;
         }
-        case 3u: { of_y = 1.702 * y; }
-        case 4u: { of_y = y * (1.5957691 + 0.071354816 * y * y); }
+        case 2u: {
+            return gelu(y);
+        }
+        case 3u: {
+            logit = 1.702 * y;
+        }
+        case 4u: {
+            logit = y * (1.5957691 + 0.071354816 * y * y);
+        }
+        case 5u: {
+            return relu(y);
+        }
         default: {}
     }
-    return y / (1.0 + exp2(min(-LOG2_E * of_y, vec4f(100.0))));
+    return y / (1.0 + exp2(min(-LOG2_E * logit, vec4f(100.0))));
 }

@@ -1,30 +1,52 @@
-// Layer or RMS normalisation of each run of `width` values, then weight f, bias g, and `y * (1 + u) + v`.
-// A unit is a run, and has a group. Any sizes. Reference: `ops::reference::norm`.
+// LayerNorm or RMSNorm of each `size` features, then its affine map, then adaLN's modulation.
+// A unit is one head of one row, and has a workgroup. Any sizes. Reference: `ops::reference`.
 
-struct Sizes { width: u32, centred: u32, weighted: u32, biased: u32, scale_run: u32, shift_run: u32, eps: f32 }
+struct OpParams {
+    rows: u32,
+    heads: u32,
+    size: u32,
+    subtract_mean: u32,
+    has_weight: u32,
+    has_bias: u32,
+    scale_repeat: u32,
+    shift_repeat: u32,
+    eps: f32,
+}
 
 @compute @workgroup_size(64)
 fn norm(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let run = p.first + id.x + skipped;
-    let width = p.s.width;
+    let unit = p.first + id.x + first_workgroup;
+    let size = p.op.size;
+    let row = unit / p.op.heads;
+    let start = unit % p.op.heads * size;
+
     var mean = 0.0;
-    if p.s.centred == 1u {
-        for (var i = 4u * thread; i < width; i += 256u) { mean += dot(x4(run * width + i, width - i), vec4f(1.0)); }
-        mean = group_sum(mean, thread) / f32(width);
+    if p.op.subtract_mean == 1u {
+        for (var i = 4u * thread; i < size; i += 256u) {
+            mean += dot(load_x(row, start + i, size - i), vec4f(1.0));
+        }
+        mean = workgroup_sum(mean, thread) / f32(size);
     }
     var squares = 0.0;
-    for (var i = 4u * thread; i < width; i += 256u) {
-        let y = select(vec4f(), x4(run * width + i, width - i) - mean, i + vec4u(0u, 1u, 2u, 3u) < vec4u(width));
+    for (var i = 4u * thread; i < size; i += 256u) {
+        let y = select(vec4f(), load_x(row, start + i, size - i) - mean, i + LANES < vec4u(size));
         squares += dot(y, y);
     }
-    let factor = inverseSqrt(group_sum(squares, thread) / f32(width) + p.s.eps);
-    for (var i = 4u * thread; i < width; i += 256u) {
-        var y = (x4(run * width + i, width - i) - mean) * factor;
-        if p.s.weighted == 1u { y *= f4(i); }
-        if p.s.biased == 1u { y += g4(i); }
-        if p.s.scale_run > 0u {
-            y = y * (1.0 + u4(run / p.s.scale_run * width + i, width - i)) + v4(run / p.s.shift_run * width + i, width - i);
+    let rstd = inverseSqrt(workgroup_sum(squares, thread) / f32(size) + p.op.eps);
+
+    for (var i = 4u * thread; i < size; i += 256u) {
+        let count = size - i;
+        var y = (load_x(row, start + i, count) - mean) * rstd;
+        if p.op.has_weight == 1u {
+            y *= load_scales(i);
         }
-        store4(run * width + i, width - i, y);
+        if p.op.has_bias == 1u {
+            y += load_bias(i);
+        }
+        if p.op.scale_repeat > 0u {
+            y *= 1.0 + load_scale(row / p.op.scale_repeat, i, count);
+            y += load_shift(row / p.op.shift_repeat, i, count);
+        }
+        store_out(row, start + i, count, y);
     }
 }

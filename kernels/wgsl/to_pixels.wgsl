@@ -1,30 +1,29 @@
-// Adds a decoded tile, weighted by f down and g across, to the sums in the scratch, and writes those as 8-bit pixels.
-// A unit is a pixel of the tile. Reference: `pipeline::tiling::Grid::apply` and `pipeline::pixels::to_image`.
-
-struct Sizes { height: u32, width: u32, top: u32, left: u32, tile_width: u32, pitch: u32, blue_first: u32, black: f32 }
-
+// Adds a decoded tile, with its blend weights, to the sums in the workspace, and writes those as
+// 8-bit pixels. NaN or infinity sets the word after the last line.
+// Reference: `pipeline::tiling` and `pipeline::pixels`.
 @group(0) @binding(1) var<storage, read_write> pixels: array<u32>;
 
-// Sets the word after the last line if any value is NaN or infinite.
-@compute @workgroup_size(256)
-fn check_pixels(@builtin(global_invocation_id) id: vec3u) {
-    let i = p.first + id.x + 256u * skipped;
-    if i < p.end && any((bitcast<vec4u>(x4(3u * i, 3u)) & vec4u(0x7F800000u)) == vec4u(0x7F800000u)) {
-        pixels[p.s.height * p.s.pitch] = 1u;
-    }
-}
+const EXPONENT = vec3u(0x7F800000u);
 
 @compute @workgroup_size(256)
 fn to_pixels(@builtin(global_invocation_id) id: vec3u) {
-    let i = p.first + id.x + 256u * skipped;
-    if i >= p.end { return; }
-    let y = (p.s.top + i / p.s.tile_width) % p.s.height;
-    let x = (p.s.left + i % p.s.tile_width) % p.s.width;
-    let at = 3u * (y * p.s.width + x);
-    let share = (x4(3u * i, 3u).xyz - p.s.black) / (1.0 - p.s.black) * f[i / p.s.tile_width] * g[i % p.s.tile_width];
-    let sum = vec3f(scratch[at], scratch[at + 1u], scratch[at + 2u]) + share;
-    scratch[at] = sum.x;
-    scratch[at + 1u] = sum.y;
-    scratch[at + 2u] = sum.z;
-    pixels[y * p.s.pitch + x] = pack4x8unorm(vec4f(select(sum, sum.zyx, p.s.blue_first == 1u), 1.0));
+    let pixel = p.first + global_thread(id);
+    if pixel >= p.end {
+        return;
+    }
+    let decoded = load_x(pixel, 0u, 3u).xyz;
+    if any((bitcast<vec3u>(decoded) & EXPONENT) == EXPONENT) {
+        pixels[p.op.height * p.op.pitch] = 1u;
+    }
+    let row_weight = tile.weights[pixel / p.op.tile_width];
+    let column_weight = tile.weights[p.op.tile_height + pixel % p.op.tile_width];
+    let color = (decoded - p.op.black) / (1.0 - p.op.black) * row_weight * column_weight;
+
+    let position = image_position(pixel);
+    let at = 3u * (position.y * p.op.width + position.x);
+    let sum = vec3f(workspace[at], workspace[at + 1u], workspace[at + 2u]) + color;
+    workspace[at] = sum.x;
+    workspace[at + 1u] = sum.y;
+    workspace[at + 2u] = sum.z;
+    pixels[position.y * p.op.pitch + position.x] = pack4x8unorm(swizzle(vec4f(sum, 1.0)));
 }

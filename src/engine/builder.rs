@@ -2,21 +2,23 @@
 
 use std::path::PathBuf;
 
-use super::WeightType;
-use super::core::Habits;
+use super::handle::Engine;
+use super::runner::PipelineOptions;
+use super::weight_type::WeightType;
 use crate::pipeline::{Request, Tiling};
-use crate::placement::Options;
+use crate::placement::MachineOptions;
 use crate::sampling::Prediction;
-use crate::weights::{Library, ModelSource, Part};
+use crate::weights::{AdapterFolder, ModelSource, Part};
 
-/// The settings of an [`Engine`](crate::Engine). Start from [`Engine::builder`](crate::Engine::builder).
+/// The settings of an [`Engine`]. Start from [`Engine::builder`].
 ///
 /// ```
 /// # #[cfg(feature = "demo")] {
 /// use rushlight::{Engine, ModelSource, Request};
 ///
 /// let builder = Engine::builder(ModelSource::demo()).threads(2).params_backend("te=disk");
-/// let fit = builder.clone().fit_on("cpu=4", Request::new("").size(1024, 1024)).wait()?; // loads nothing
+/// let request = Request::new("").size(1024, 1024);
+/// let fit = builder.clone().fit_on("cpu=4", request).wait()?; // loads nothing
 /// println!("{}", fit.args.join(" "));
 /// assert_eq!(builder.build()?.model().defaults.width, 256);
 /// # }
@@ -30,49 +32,38 @@ pub struct EngineBuilder {
     pub(super) baked: Option<ModelSource>,
     pub(super) materials: Option<ModelSource>,
     pub(super) normals: Option<ModelSource>,
-    pub(super) habits: Habits,
-    pub(super) placement: Options,
-    pub(super) planned: Option<Request>,
-    pub(super) eager: bool,
-    pub(super) unmapped: bool,
+    pub(super) pipeline: PipelineOptions,
+    pub(super) placement: MachineOptions,
+    pub(super) planned_request: Option<Request>,
+    pub(super) eager_load: bool,
+    pub(super) mmap: bool,
     pub(super) threads: Option<usize>,
     pub(super) weight_type: Option<WeightType>,
     pub(super) prediction: Option<Prediction>,
 }
 
-impl EngineBuilder {
-    pub(super) fn new(model: ModelSource) -> Self {
-        let (
-            parts,
-            baked,
-            materials,
-            normals,
-            habits,
-            placement,
-            planned,
-            eager,
-            unmapped,
-            threads,
-            weight_type,
-            prediction,
-        ) = Default::default();
-        Self {
-            model,
-            parts,
-            baked,
-            materials,
-            normals,
-            habits,
-            placement,
-            planned,
-            eager,
-            unmapped,
-            threads,
-            weight_type,
-            prediction,
+impl Engine {
+    /// Begins to set up an engine for a model: a file, a diffusers folder, a hub name, or bytes.
+    pub fn builder(model: impl Into<ModelSource>) -> EngineBuilder {
+        EngineBuilder {
+            model: model.into(),
+            parts: Vec::new(),
+            baked: None,
+            materials: None,
+            normals: None,
+            pipeline: PipelineOptions::default(),
+            placement: MachineOptions::default(),
+            planned_request: None,
+            eager_load: false,
+            mmap: true,
+            threads: None,
+            weight_type: None,
+            prediction: None,
         }
     }
+}
 
+impl EngineBuilder {
     /// A VAE to use in place of the model's own.
     pub fn vae(self, source: impl Into<ModelSource>) -> Self {
         self.part(Part::Vae, source.into())
@@ -108,51 +99,66 @@ impl EngineBuilder {
         self.part(Part::ControlNet, source.into())
     }
 
-    /// A tiny autoencoder, which stands in for the VAE and makes [previews](crate::Request::previews). It is
-    /// several times faster, and loses fine detail.
+    /// A tiny autoencoder, which stands in for the VAE and makes
+    /// [previews](crate::Request::previews). It is several times faster, and loses fine detail.
     pub fn taesd(self, source: impl Into<ModelSource>) -> Self {
         self.part(Part::Taesd, source.into())
     }
 
     /// Keeps the TAESD for previews, and the VAE for the finished pictures.
-    pub fn taesd_preview_only(self, only: bool) -> Self {
-        Self { habits: Habits { taesd_preview_only: only, ..self.habits }, ..self }
+    pub fn taesd_preview_only(mut self, only: bool) -> Self {
+        self.pipeline.taesd_preview_only = only;
+        self
     }
 
     /// The folder whose files, and whose subfolders' files, a prompt may name as `<lora:name:0.8>`.
-    pub fn lora_model_dir(self, folder: impl Into<PathBuf>) -> Self {
-        Self { habits: Habits { loras: Some(Library(folder.into())), ..self.habits }, ..self }
+    pub fn lora_model_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.pipeline.loras = Some(AdapterFolder(folder.into()));
+        self
     }
 
-    /// The folder of textual inversions. A file's name, as a word in a prompt, stands for its learnt tokens.
-    pub fn embd_dir(self, folder: impl Into<PathBuf>) -> Self {
-        Self { habits: Habits { inversions: Some(Library(folder.into())), ..self.habits }, ..self }
+    /// The folder of textual inversions. A file's name, as a word in a prompt, stands for its
+    /// learned tokens.
+    pub fn embd_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.pipeline.inversions = Some(AdapterFolder(folder.into()));
+        self
     }
 
     fn part(mut self, part: Part, source: ModelSource) -> Self {
-        self.parts.retain(|named| named.0 != part);
+        self.parts.retain(|(named, _)| *named != part);
         self.parts.push((part, source));
         self
     }
 
-    /// Prompts that [`Engine::bake`](crate::Engine::bake) has encoded. The engine then needs no text encoder, and
+    /// Prompts that [`Engine::bake`] has encoded. The engine then needs no text encoder, and
     /// takes only those prompts.
     pub fn baked(self, source: impl Into<ModelSource>) -> Self {
-        Self { baked: Some(source.into()), ..self }
+        Self {
+            baked: Some(source.into()),
+            ..self
+        }
     }
 
-    /// A Marigold appearance model, for [textures](crate::Engine::texture). It shares the engine's threads and memory budget.
+    /// A Marigold appearance model, for [textures](Engine::texture). It shares the engine's threads
+    /// and memory budget.
     pub fn materials_model(self, source: impl Into<ModelSource>) -> Self {
-        Self { materials: Some(source.into()), ..self }
+        Self {
+            materials: Some(source.into()),
+            ..self
+        }
     }
 
-    /// A Marigold normals model, for the same. Without one, a texture's normals come from its shading.
+    /// A Marigold normals model, for the same. Without one, a texture's normals come from its
+    /// shading.
     pub fn normals_model(self, source: impl Into<ModelSource>) -> Self {
-        Self { normals: Some(source.into()), ..self }
+        Self {
+            normals: Some(source.into()),
+            ..self
+        }
     }
 
-    /// Where modules run: one name from [`devices`](crate::devices), or pairs such as `vae=cpu,diffusion=cuda0&cuda1`.
-    /// The planner places those that are left out.
+    /// Where modules run: one name from [`devices`](crate::devices), or pairs such as
+    /// `vae=cpu,diffusion=cuda0&cuda1`. The planner places those that are left out.
     pub fn backend(mut self, placement: impl Into<String>) -> Self {
         self.placement.backend = placement.into();
         self
@@ -164,33 +170,47 @@ impl EngineBuilder {
         self
     }
 
-    /// The memory budget in GiB: one figure for every card, or pairs such as `cuda0=8,cpu=1.5`. A negative figure is
-    /// what to leave free. At least 512 MiB of each card is always left.
+    /// The memory budget in GiB: one number for every GPU, or pairs such as `cuda0=8,cpu=1.5`. A
+    /// negative number is what to leave free. At least 512 MiB of each GPU is always left.
     pub fn max_vram(mut self, budget: impl Into<String>) -> Self {
         self.placement.max_vram = budget.into();
         self
     }
 
-    /// Passes the weights that are kept on `cpu` or `disk` through the device layer by layer. With no
-    /// [`params_backend`](Self::params_backend), that is all but the VAE's.
+    /// Passes the weights that are kept on `cpu` or `disk` through the device layer by layer. With
+    /// no [`params_backend`](Self::params_backend), that is all but the VAE's.
     pub fn stream_layers(mut self, streams: bool) -> Self {
         self.placement.stream_layers = streams;
         self
     }
 
-    /// Brings in the weights that are to stay as the engine loads, and not when a request first needs them.
-    pub fn eager_load(self, eager: bool) -> Self {
-        Self { eager, ..self }
+    /// Has CFG run the prompt and the negative prompt in turn, and not as one batch. That halves
+    /// the denoiser's activations, and can change rounding. By default it does so only when memory
+    /// is short.
+    pub fn sequential_cfg(mut self, sequential: bool) -> Self {
+        self.placement.sequential_cfg = sequential;
+        self
     }
 
-    /// With `false`, weights are copied into memory as they load and their files are let go, but for those on `disk`.
-    pub fn mmap(self, mapped: bool) -> Self {
-        Self { unmapped: !mapped, ..self }
+    /// Brings in the weights that are to stay as the engine loads, and not when a request first
+    /// needs them.
+    pub fn eager_load(mut self, eager: bool) -> Self {
+        self.eager_load = eager;
+        self
     }
 
-    /// The request that must fit before any weight is read, and that an eager load is for. Without one, the smallest must.
-    pub fn planned_for(self, request: Request) -> Self {
-        Self { planned: Some(request), ..self }
+    /// With `false`, weights are copied into memory as they load and their files are let go, but
+    /// for those on `disk`.
+    pub fn mmap(mut self, mapped: bool) -> Self {
+        self.mmap = mapped;
+        self
+    }
+
+    /// The request that must fit before any weight is read, and that an eager load is for. Without
+    /// one, the smallest must.
+    pub fn planned_for(mut self, request: Request) -> Self {
+        self.planned_request = Some(request);
+        self
     }
 
     /// Runs on a renderer's own wgpu device.
@@ -207,36 +227,67 @@ impl EngineBuilder {
         self
     }
 
-    /// Uses cooperative matrices on a Vulkan card that has them. That kernel has never been run, so it is off by default.
-    pub fn cooperative_matrices(mut self, cooperative: bool) -> Self {
-        self.placement.manner.cooperative = cooperative;
+    /// Runs on a host's own candle device, through candle's own ops.
+    ///
+    /// A CUDA device needs this crate's Cargo feature `candle-cuda`, and a Metal device `metal`.
+    ///
+    /// ```
+    /// # #[cfg(feature = "demo")] {
+    /// use rushlight::candle_core::Device;
+    /// use rushlight::{Engine, ModelSource};
+    ///
+    /// let engine = Engine::builder(ModelSource::demo()).candle_device(Device::Cpu).build()?;
+    /// assert_eq!(engine.device().name, "candle");
+    /// # }
+    /// # Ok::<(), rushlight::Error>(())
+    /// ```
+    pub fn candle_device(mut self, device: candle_core::Device) -> Self {
+        self.placement.candle_device = Some(device);
         self
     }
 
-    /// The number of threads that compute, from 1 to 1,024. It does not change the picture. The default
-    /// leaves a quarter of the cores to the host.
+    /// Uses cooperative matrices on a Vulkan GPU that has them. That kernel has never been run, so
+    /// it is off by default.
+    pub fn cooperative_matrices(mut self, cooperative: bool) -> Self {
+        self.placement.executor.cooperative_matrices = cooperative;
+        self
+    }
+
+    /// The number of threads that compute, from 1 to 1,024. It does not change the picture. The
+    /// default leaves a quarter of the cores to the host.
     pub fn threads(self, threads: usize) -> Self {
-        Self { threads: Some(threads), ..self }
+        Self {
+            threads: Some(threads),
+            ..self
+        }
     }
 
     /// The precision of the weights. By default they stay as they are stored.
     pub fn weight_type(self, weight_type: WeightType) -> Self {
-        Self { weight_type: Some(weight_type), ..self }
+        Self {
+            weight_type: Some(weight_type),
+            ..self
+        }
     }
 
     /// What the denoiser predicts, for a file that does not say or says wrongly.
     pub fn prediction(self, prediction: Prediction) -> Self {
-        Self { prediction: Some(prediction), ..self }
+        Self {
+            prediction: Some(prediction),
+            ..self
+        }
     }
 
     /// Always runs the VAE in tiles. By default it is tiled only when memory is short.
-    pub fn vae_tiling(self, tiling: Tiling) -> Self {
-        Self { habits: Habits { tiling: Some(tiling), ..self.habits }, ..self }
+    pub fn vae_tiling(mut self, tiling: Tiling) -> Self {
+        self.pipeline.tiling = Some(tiling);
+        self
     }
 
-    /// Times each operation on a card too, for [`Report::ops`](crate::Report::ops), which slows it. The CPU always does.
+    /// Times each op on a GPU too, for [`Report::ops`](crate::Report::ops), which slows it. The CPU
+    /// always does.
     pub fn profiled(mut self, profiled: bool) -> Self {
-        self.placement.manner.profiled = profiled;
+        self.placement.executor.profiled = profiled;
         self
     }
 }

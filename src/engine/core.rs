@@ -3,227 +3,231 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::loaded::{Loaded, base};
-use super::{MaterialMaps, ModelInfo, Output, Report};
-use crate::error::{Error, Result};
-use crate::material::Material;
-use crate::models::{self, Condition, Task};
-use crate::pipeline::{MaterialRequest, Pipeline, Request, Settings, TextureRequest, Tiling};
-use crate::placement::{Base, Fit, Machine, Router};
-use crate::plan::{Device, Recorder, Workload};
-use crate::progress::{Monitor, Stage, lock};
-use crate::weights::{BakedContents, Library};
+use image::RgbImage;
 
-/// The builder's settings that requests use.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Habits {
-    pub loras: Option<Library>,
-    pub inversions: Option<Library>,
-    pub taesd_preview_only: bool,
-    pub tiling: Option<Tiling>,
-}
+use super::info::ModelInfo;
+use super::loaded::{LoadedModel, Models, base_bytes};
+use super::maps::MaterialMaps;
+use super::output::{Output, Report};
+use super::runner::{PipelineOptions, Runner};
+use crate::error::{Error, Result};
+use crate::material::{Material, PredictedMaps};
+use crate::models::{self, Task};
+use crate::pipeline::{MaterialRequest, Pipeline, Request, Settings, TextureRequest};
+use crate::placement::{BaseMemory, Fit, Machine, Router, Workloads};
+use crate::plan::DryRun;
+use crate::progress::{Monitor, Stage};
+use crate::text::Prompt;
+use crate::weights::BakedHeader;
 
 pub(super) struct Core {
-    pub main: Loaded,
-    pub materials: Option<Loaded>,
-    pub normals: Option<Loaded>,
+    pub models: Models,
     pub info: ModelInfo,
-    pub habits: Habits,
+    pub options: PipelineOptions,
     pub machine: Machine,
 }
 
-impl Habits {
-    /// Gives `work` the model, with the LoRAs of a request, on a device.
-    fn with_pipeline<T>(
+impl Core {
+    fn base_memory(&self) -> BaseMemory {
+        BaseMemory {
+            bytes: base_bytes(self.models.iter()),
+            is_held: true,
+        }
+    }
+
+    fn runner<'a>(&'a self, loaded: &'a LoadedModel) -> Runner<'a> {
+        Runner::new(loaded, &self.options)
+    }
+
+    /// Plans `work` by a dry run, and then runs it. The other models' pages go back to the system.
+    fn run<T>(
         &self,
-        loaded: &Loaded,
-        request: Option<&Request>,
-        device: &dyn Device,
-        monitor: &Arc<Monitor>,
-        work: impl FnOnce(&mut Pipeline) -> Result<T>,
-    ) -> Result<T> {
-        let adapt = |request: &Request| {
-            request
-                .validate()
-                .and_then(|()| loaded.adapters.apply(&loaded.checkpoint, self.loras.as_ref(), request, monitor))
-        };
-        let adapted = request.map(adapt).transpose()?.flatten();
-        let model = adapted.as_ref().map_or(&loaded.model, |adapted| &adapted.model);
-        let result = work(&mut Pipeline {
-            model,
-            defaults: &loaded.defaults,
-            coder: model.codec.coder(self.taesd_preview_only)?,
-            tiling: self.tiling.as_ref(),
-            prompts: adapted.as_ref().and_then(|adapted| adapted.prompts.as_ref()).unwrap_or(&loaded.prompts),
-            inversions: self.inversions.as_ref(),
-            device,
-            monitor,
-            times: Vec::new(),
-        });
-        result.map_err(|error| match (&loaded.checkpoint.baked, error) {
-            (Some(baked), Error::Shape(_)) => baked.mismatch(),
-            (_, error) => error,
+        runner: &Runner,
+        monitor: &Monitor,
+        work: impl Fn(&mut Pipeline) -> Result<T>,
+    ) -> Result<(T, Report)> {
+        for loaded in self.models.iter() {
+            if !std::ptr::eq(loaded, runner.loaded) || self.machine.has_ram_budget() {
+                loaded.release_pages();
+            }
+        }
+        let workloads = runner.workloads(&work);
+        let release_pages = || runner.loaded.release_pages();
+        let mut router = Router::new(&self.machine, &workloads, self.base_memory(), monitor)?;
+        router.adapter_strengths = runner.adapter_strengths().to_vec();
+        router.release_pages = &release_pages;
+        runner.run(&router, monitor, |pipeline| {
+            let result = work(pipeline)?;
+            let used = router.report();
+            let report = Report {
+                stages: std::mem::take(&mut pipeline.times),
+                ops: used.ops,
+                slices: monitor.take_slices(),
+                fit: used.fit,
+                card_peaks: used.gpu_peaks,
+                created: used.created,
+            };
+            Ok((result, report))
         })
     }
 
-    /// What a request would run. The model decides which pipeline that is.
-    pub fn survey(
-        &self,
-        loaded: &Loaded,
-        request: &Request,
-        adapted: bool,
-        monitor: &Arc<Monitor>,
-    ) -> Result<Workload> {
-        let maps = matches!(loaded.defaults.task, Task::Materials | Task::Normals);
-        self.with_pipeline(
-            loaded,
-            Some(request).filter(|_| adapted && !maps),
-            &Recorder::default(),
-            monitor,
-            |pipeline| match maps {
-                true => pipeline.survey_maps(&MaterialRequest::like(request)),
-                false => pipeline.survey(request),
-            },
-        )
-    }
-}
-
-impl Core {
-    pub fn models(&self) -> impl Iterator<Item = &Loaded> {
-        std::iter::once(&self.main).chain(&self.materials).chain(&self.normals)
-    }
-
-    fn base(&self) -> Base {
-        base(self.models(), true)
-    }
-
-    /// Runs `work` on the machine, and adds to `report`. The other models' pages go back to the system.
-    fn run<T>(
-        &self,
-        loaded: &Loaded,
-        request: Option<&Request>,
-        monitor: &Arc<Monitor>,
-        report: &mut Report,
-        work: impl FnOnce(&mut Pipeline) -> Result<T>,
-    ) -> Result<T> {
-        self.models().filter(|other| !std::ptr::eq(*other, loaded)).for_each(Loaded::release);
-        let release = || loaded.release();
-        let router = Router::new(&self.machine, monitor, self.base(), &release);
-        let result = self.habits.with_pipeline(loaded, request, &router, monitor, |pipeline| {
-            work(pipeline).inspect(|_| report.stages.append(&mut pipeline.times))
-        })?;
-        (report.fit, report.card_peaks) = router.report();
-        report.ops.extend(std::mem::take(&mut *lock(&router.watch.profile)).sorted());
-        report.slices.extend(monitor.take_slices());
-        Ok(result)
-    }
-
     pub fn generate(&self, request: &Request, monitor: &Arc<Monitor>) -> Result<Output> {
-        let mut report = Report::default();
-        let (images, settings) =
-            self.run(&self.main, Some(request), monitor, &mut report, |pipeline| pipeline.generate(request))?;
-        Ok(Output { images, settings, model: self.info.name.clone(), report })
+        let runner = self
+            .runner(&self.models.main)
+            .with_loras_of(request, monitor)?;
+        let (generated, report) =
+            self.run(&runner, monitor, |pipeline| pipeline.generate(request))?;
+        let (images, settings) = generated;
+        Ok(Output {
+            images,
+            settings,
+            model: self.info.name.clone(),
+            report,
+        })
     }
 
-    pub fn materials(&self, request: &MaterialRequest, monitor: &Arc<Monitor>) -> Result<MaterialMaps> {
-        let (loaded, mut report) = (self.materials.as_ref().unwrap_or(&self.main), Report::default());
-        let maps = self.run(loaded, None, monitor, &mut report, |pipeline| pipeline.materials(request))?;
-        Ok(MaterialMaps::new(maps, report))
+    pub fn materials(
+        &self,
+        request: &MaterialRequest,
+        monitor: &Arc<Monitor>,
+    ) -> Result<MaterialMaps> {
+        let runner = self.runner(self.models.materials.as_ref().unwrap_or(&self.models.main));
+        let work = |pipeline: &mut Pipeline| pipeline.estimate(request, Task::Materials);
+        let (estimate, report) = self.run(&runner, monitor, work)?;
+        Ok(MaterialMaps::new(estimate.into_maps(request), report))
     }
 
     pub fn texture(&self, request: &TextureRequest, monitor: &Arc<Monitor>) -> Result<Material> {
-        let problem =
-            "a texture needs a materials model beside the picture model, such as prs-eth/marigold-iid-appearance-v1-1";
-        let (materials, report) = (
-            self.materials.as_ref().ok_or_else(|| Error::setting("materials_model", problem))?,
-            &mut Report::default(),
-        );
-        let asked = |loaded: &Loaded, picture: &image::DynamicImage, settings: &Settings| {
-            TextureRequest::maps(picture, settings).tiled(picture.width().max(picture.height()) > loaded.defaults.size)
+        let Some(materials) = &self.models.materials else {
+            let problem = "a texture needs a materials model beside the picture model, such as \
+                           prs-eth/marigold-iid-appearance-v1-1";
+            return Err(Error::setting("materials_model", problem));
         };
-        // Settled now, so that the maps are never refused after the picture is drawn.
-        for loaded in self.models().skip(1) {
-            self.machine.fit(&self.habits.survey(loaded, &Request::new(""), false, monitor)?, self.base())?.check()?;
+        let plan = request.plan(&self.models.main.defaults)?;
+        // Checked now, so that the maps are never refused after the picture is generated.
+        let (width, height) = plan.dimensions(&self.models.main.defaults)?;
+        for loaded in self.models.iter().skip(1) {
+            let request = plan.maps_request(RgbImage::new(width, height), &loaded.defaults);
+            let runner = self.runner(loaded);
+            let workloads =
+                runner.workloads(|pipeline| pipeline.estimate(&request, loaded.defaults.task));
+            self.machine.fit(&workloads, self.base_memory())?.check()?;
         }
-        let (picture, settings) = self
-            .run(&self.main, Some(&request.picture), monitor, report, |pipeline| pipeline.texture_picture(request))?;
-        let maps = self.run(materials, None, monitor, report, |pipeline| {
-            pipeline.materials(&asked(materials, &picture, &settings))
-        })?;
-        let predict = |loaded| {
-            self.run(loaded, None, monitor, report, |pipeline| pipeline.normals(&asked(loaded, &picture, &settings)))
+
+        let mut output = self.generate(&plan.request, monitor)?;
+        let seed = output.settings.seed;
+        let picture = plan.finish(output.images.swap_remove(0).into_rgb8());
+        let request_for = |loaded: &LoadedModel| {
+            plan.maps_request(picture.clone(), &loaded.defaults)
+                .seed(seed)
         };
-        let normals = self.normals.as_ref().map(predict).transpose()?;
+        let maps = self.materials(&request_for(materials), monitor)?;
+        let mut normals = None;
+        if let Some(loaded) = &self.models.normals {
+            let request = request_for(loaded);
+            let work = |pipeline: &mut Pipeline| pipeline.estimate(&request, Task::Normals);
+            let (mut estimate, _) = self.run(&self.runner(loaded), monitor, work)?;
+            normals = estimate.targets.pop();
+        }
         monitor.check()?;
-        let [across, down] = settings.circular.into();
-        Ok(Material::new(
-            picture.into_rgb8(),
-            (maps.albedo.into_rgb8(), maps.roughness, maps.metallic),
+        let maps = PredictedMaps {
+            albedo: maps.albedo.into_rgb8(),
+            roughness: maps.roughness,
+            metallic: maps.metallic,
             normals,
-            [down, across],
-            settings.seed,
-        ))
+        };
+        Ok(Material::new(picture, maps, plan.circular(), seed))
     }
 
     pub fn fit(&self, request: &Request, monitor: &Arc<Monitor>) -> Result<Fit> {
-        self.machine.fit(&self.habits.survey(&self.main, request, true, monitor)?, self.base())
+        let runner = self
+            .runner(&self.models.main)
+            .with_loras_of(request, monitor)?;
+        self.machine
+            .fit(&runner.request_workloads(request), self.base_memory())
     }
 
-    /// Brings in the weights that would stay for this request.
-    pub fn preload(&self, request: &Request, monitor: &Arc<Monitor>) -> Result<()> {
-        let router = Router::new(&self.machine, monitor, self.base(), &|| ());
-        router.expect(self.habits.survey(&self.main, request, false, monitor)?)?;
-        router.preload()
+    /// Brings in what would stay for this request.
+    pub fn preload(&self, request: &Request, monitor: &Monitor) -> Result<()> {
+        let runner = self.runner(&self.models.main);
+        let workloads = runner.request_workloads(request);
+        Router::new(&self.machine, &workloads, self.base_memory(), monitor)?.preload()
+    }
+
+    /// Frees what a lowered budget has no room for.
+    pub fn trim(&self) {
+        if let Err(error) = self.machine.trim() {
+            tracing::warn!("{error}");
+        }
+        if self.machine.has_ram_budget() {
+            for loaded in self.models.iter() {
+                loaded.release_pages();
+            }
+        }
     }
 
     pub fn bake(&self, requests: &[Request], path: &Path, monitor: &Arc<Monitor>) -> Result<()> {
-        let (loaded, mut prompts) = (&self.main, Vec::new());
+        let loaded = &self.models.main;
         if loaded.checkpoint.baked.is_some() {
-            return Err(Error::setting(
-                "baked",
-                "an engine with baked prompts has no text encoder to bake others with",
-            ));
+            let problem = "an engine with baked prompts has no text encoder to bake others with";
+            return Err(Error::setting("baked", problem));
         }
-        // An engine checks itself, and warms up, with the empty prompt.
-        for request in std::iter::once(&Request::new("")).chain(requests) {
-            if request.has_loras()? {
-                return Err(Error::setting(
-                    "prompt",
-                    "leave LoRAs out of a list to bake, and name them when it is used",
-                ));
+        let prompts = self.prompts_to_bake(requests)?;
+        let mut shapes = Vec::new();
+        for prompt in &prompts {
+            monitor.check()?;
+            let conditioning = loaded.model.encode_prompt(&DryRun::default(), prompt)?;
+            shapes.push(
+                conditioning
+                    .arrays()
+                    .map(|array| array.dims.clone())
+                    .collect(),
+            );
+        }
+        let workloads = Workloads::new(|runtime| {
+            for prompt in &prompts {
+                monitor.check()?;
+                loaded.model.encode_prompt(runtime, prompt)?;
             }
-            for prompt in Settings::checked(&request.clone().guidance(2.0), &loaded.defaults)?
-                .prompts(self.habits.inversions.as_ref())?
-            {
+            Ok(())
+        });
+        let router = Router::new(&self.machine, &workloads, self.base_memory(), monitor)?;
+
+        monitor.begin(Stage::EncodingText, prompts.len());
+        let header = BakedHeader::new(
+            models::family_name(&loaded.checkpoint)?,
+            loaded.defaults.family,
+            loaded.fingerprints.clone(),
+            prompts.iter().map(Prompt::baked).collect(),
+        );
+        header.write(path, &shapes, |index| {
+            let conditioning = loaded.model.encode_prompt(&router, &prompts[index])?;
+            monitor.advance(1);
+            Ok(conditioning
+                .arrays()
+                .flat_map(|array| &array.data)
+                .copied()
+                .collect())
+        })
+    }
+
+    /// Each prompt and negative prompt, once.
+    fn prompts_to_bake(&self, requests: &[Request]) -> Result<Vec<Prompt>> {
+        let mut prompts = Vec::new();
+        // An engine checks itself, and warms up, with the empty prompt.
+        for request in [&Request::new("")].into_iter().chain(requests) {
+            if request.has_loras()? {
+                let problem = "leave LoRAs out of a list to bake, and name them when it is used";
+                return Err(Error::setting("prompt", problem));
+            }
+            let with_cfg = request.clone().guidance(2.0);
+            let settings = Settings::checked(&with_cfg, &self.models.main.defaults)?;
+            for prompt in settings.prompts(self.options.inversions.as_ref())? {
                 if !prompts.contains(&prompt) {
                     prompts.push(prompt);
                 }
             }
         }
-        let (recorder, mut shapes, mut plans) = (Recorder::default(), Vec::new(), Vec::new());
-        let arrays = |Condition { context, pooled }| std::iter::once(context).chain(pooled);
-        for prompt in &prompts {
-            monitor.check()?;
-            shapes.push(arrays((loaded.model.text)(&recorder, prompt)?).map(|array| array.dims).collect());
-            // The longest prompt's plans stand for all.
-            plans = std::cmp::max_by_key(plans, recorder.take(), |plans| {
-                plans.iter().flat_map(|plan| plan.crossing()).sum::<usize>()
-            });
-        }
-        let router = Router::new(&self.machine, monitor, self.base(), &|| ());
-        router.expect(Workload::of(plans))?;
-        monitor.begin(Stage::EncodingText, prompts.len());
-        let keys = prompts.iter().map(|prompt| prompt.baked()).collect();
-        BakedContents::new(
-            models::family(&loaded.checkpoint)?,
-            loaded.defaults.family,
-            loaded.fingerprints.clone(),
-            keys,
-        )
-        .write(path, &shapes, |index| {
-            let values = arrays((loaded.model.text)(&router, &prompts[index])?)
-                .map(|array| Ok(array.finite("text encoder")?.data));
-            values.collect::<Result<Vec<_>>>().map(|values| values.concat()).inspect(|_| monitor.advance(1))
-        })
+        Ok(prompts)
     }
 }

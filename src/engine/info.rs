@@ -21,7 +21,8 @@ pub struct ModelInfo {
     pub parts: Vec<PartInfo>,
     /// Widths and heights are rounded up to a multiple of this.
     pub size_multiple: u32,
-    /// What a request gets where it sets nothing. The seed is not a default: without one a request's is random.
+    /// What a request gets where it sets nothing. The seed is not a default: without one a
+    /// request's is random.
     pub defaults: Settings,
 }
 
@@ -48,8 +49,12 @@ impl ModelInfo {
             name,
             family: defaults.family.into(),
             task: defaults.task,
-            parts: checkpoint.parts.iter().map(|(&part, weights)| PartInfo::new(part, weights)).collect(),
-            size_multiple: defaults.multiple,
+            parts: checkpoint
+                .parts
+                .iter()
+                .map(|(&part, weights)| PartInfo::new(part, weights))
+                .collect(),
+            size_multiple: defaults.size_multiple,
             defaults: Settings::fill(&Request::new("").seed(0), defaults)?,
         })
     }
@@ -57,9 +62,15 @@ impl ModelInfo {
 
 impl PartInfo {
     fn new(part: Part, component: &Component) -> Self {
-        let weights: Vec<_> = component.used().into_iter().map(|(_, weight)| weight).collect();
-        let types: BTreeSet<_> =
-            weights.iter().filter_map(|weight| Some(weight.stored().ok()?.encoding.to_string())).collect();
+        let weights: Vec<_> = component
+            .used()
+            .into_iter()
+            .map(|(_, weight)| weight)
+            .collect();
+        let types: BTreeSet<_> = weights
+            .iter()
+            .filter_map(|weight| Some(weight.encoding().ok()?.to_string()))
+            .collect();
         Self {
             role: part.to_string(),
             parameters: weights.iter().map(|weight| weight.count() as u64).sum(),

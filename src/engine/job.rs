@@ -12,15 +12,18 @@ use crate::error::{Error, Result};
 use crate::pace::FrameBudget;
 use crate::progress::{Monitor, Progress, lock};
 
-/// Work that is running in the background: poll it once a frame, wait for it, or `.await` it on any runtime.
+/// Work that is running in the background: poll it once a frame, wait for it, or `.await` it on any
+/// runtime.
 ///
-/// Dropping a job cancels it. A job gives its result once, and after that [`Error::Cancelled`] to any wait.
+/// Dropping a job cancels it. A job gives its result once, and after that [`Error::Cancelled`] to
+/// any wait.
 ///
 /// ```
 /// # #[cfg(feature = "demo")] {
 /// use rushlight::{Engine, Error, ModelSource, Request};
 ///
-/// let job = Engine::builder(ModelSource::demo()).build()?.spawn(Request::new("lava").steps(1000));
+/// let engine = Engine::builder(ModelSource::demo()).build()?;
+/// let job = engine.spawn(Request::new("lava").steps(1000));
 /// println!("{}", job.progress().stage);
 /// job.cancel();
 /// assert!(matches!(job.wait(), Err(Error::Cancelled)));
@@ -75,57 +78,83 @@ impl<T> Shared<T> {
         *lock(&self.state) = State::Ended(Some(result));
         self.ended.notify_all();
         let waker = lock(&self.waker).take();
-        waker.into_iter().for_each(Waker::wake);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
     }
 
     fn run(&self, work: impl FnOnce(&Arc<Monitor>) -> Result<T>) {
         if self.claim() {
             let result = catch_unwind(AssertUnwindSafe(|| work(&self.monitor)));
-            self.end(result.unwrap_or_else(|_| Err(Error::Worker("it panicked, which is a bug in rushlight".into()))));
+            let panicked = |_| {
+                Err(Error::Worker(
+                    "it panicked, which is a bug in rushlight".into(),
+                ))
+            };
+            self.end(result.unwrap_or_else(panicked));
         }
     }
 }
 
 /// `work`, logging to wherever the calling thread logs.
-fn logged(work: impl FnOnce() + Send) -> impl FnOnce() + Send {
+fn with_caller_logger(work: impl FnOnce() + Send) -> impl FnOnce() + Send {
     let log = tracing::dispatcher::get_default(Clone::clone);
     move || tracing::dispatcher::with_default(&log, work)
 }
 
 impl<T: Send + 'static> Job<T> {
     /// Queues `work` on an engine's thread.
-    pub(super) fn on(
+    pub(super) fn queued(
         worker: Arc<Worker>,
         budget: FrameBudget,
         work: impl FnOnce(&Arc<Monitor>) -> Result<T> + Send + 'static,
     ) -> Self {
         let shared = Shared::new(budget);
-        let theirs = shared.clone();
-        worker.submit(logged(move || theirs.run(work))).unwrap_or_else(|error| shared.end(Err(error)));
-        Self { shared, _worker: Some(worker), thread: None }
+        let running = shared.clone();
+        if let Err(error) = worker.submit(with_caller_logger(move || running.run(work))) {
+            shared.end(Err(error));
+        }
+        Self {
+            shared,
+            _worker: Some(worker),
+            thread: None,
+        }
     }
 
     /// Starts `work` on a thread of its own.
-    pub(super) fn alone(work: impl FnOnce(&Arc<Monitor>) -> Result<T> + Send + 'static) -> Self {
+    pub(super) fn on_new_thread(
+        work: impl FnOnce(&Arc<Monitor>) -> Result<T> + Send + 'static,
+    ) -> Self {
         let shared = Shared::new(FrameBudget::default());
-        let theirs = shared.clone();
-        let thread = worker::spawn(logged(move || theirs.run(work))).map_err(|error| shared.end(Err(error))).ok();
-        Self { shared, _worker: None, thread }
+        let running = shared.clone();
+        let spawned = worker::spawn(with_caller_logger(move || running.run(work)));
+        let thread = spawned.map_err(|error| shared.end(Err(error))).ok();
+        Self {
+            shared,
+            _worker: None,
+            thread,
+        }
     }
 }
 
 impl<T> Job<T> {
     /// The result, if the job has ended and the result has not been taken. Never waits.
     pub fn poll(&mut self) -> Option<Result<T>> {
-        if let State::Ended(result) = &mut *lock(&self.shared.state) { result.take() } else { None }
+        if let State::Ended(result) = &mut *lock(&self.shared.state) {
+            result.take()
+        } else {
+            None
+        }
     }
 
     /// Waits for the result.
     pub fn wait(mut self) -> Result<T> {
-        self.shared.monitor.await_end();
+        self.shared.monitor.register_waiter();
         loop {
             if let Some(result) = self.wait_timeout(Duration::from_secs(3600)) {
-                self.thread.take().map(JoinHandle::join);
+                if let Some(thread) = self.thread.take() {
+                    let _ = thread.join();
+                }
                 return result;
             }
         }
@@ -133,16 +162,20 @@ impl<T> Job<T> {
 
     /// Waits for the result, but no longer than `timeout`.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Result<T>> {
-        let running = |state: &mut State<T>| !matches!(state, State::Ended(_));
-        let waited = self.shared.ended.wait_timeout_while(lock(&self.shared.state), timeout, running);
-        match &mut *waited.unwrap_or_else(PoisonError::into_inner).0 {
+        let is_running = |state: &mut State<T>| !matches!(state, State::Ended(_));
+        let waited =
+            self.shared
+                .ended
+                .wait_timeout_while(lock(&self.shared.state), timeout, is_running);
+        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        match &mut *state {
             State::Ended(result) => Some(result.take().unwrap_or(Err(Error::Cancelled))),
             _ => None,
         }
     }
 
-    /// Allows one slice of work of this length, and returns at once. From then on the job works only when it is ticked,
-    /// or waited for. This is [`FrameBudget::tick`] on the job's budget.
+    /// Allows one slice of work of this length, and returns at once. From then on the job works
+    /// only when it is ticked, or waited for. This is [`FrameBudget::tick`] on the job's budget.
     pub fn tick(&self, slice: Duration) {
         self.shared.monitor.budget.tick(slice);
     }
@@ -152,14 +185,15 @@ impl<T> Job<T> {
         self.shared.monitor.progress()
     }
 
-    /// The newest glimpse of the unfinished picture, if there has been one since the last call.
+    /// The newest preview of the unfinished picture, if there has been one since the last call.
     /// See [`Request::previews`](crate::Request::previews).
     pub fn preview(&mut self) -> Option<image::RgbImage> {
         self.shared.monitor.take_preview()
     }
 
-    /// Asks it to stop, and returns at once. It ends with [`Error::Cancelled`] within one slice, unless it finishes
-    /// first. With no frame budget that is a fraction of an operation on the CPU, 16 ms on wgpu, and a step on CUDA.
+    /// Asks it to stop, and returns at once. It ends with [`Error::Cancelled`] within one slice,
+    /// unless it finishes first. With no frame budget that is a fraction of an op on the CPU, 16 ms
+    /// on wgpu, and a step on CUDA.
     pub fn cancel(&self) {
         self.shared.monitor.cancel();
         if self.shared.claim() {
@@ -174,7 +208,8 @@ impl<T> Future for Job<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         // Left before looking, so that an end in between is not missed.
         *lock(&self.shared.waker) = Some(context.waker().clone());
-        self.wait_timeout(Duration::ZERO).map_or(Poll::Pending, Poll::Ready)
+        self.wait_timeout(Duration::ZERO)
+            .map_or(Poll::Pending, Poll::Ready)
     }
 }
 
@@ -186,6 +221,8 @@ impl<T> Drop for Job<T> {
 
 impl<T> std::fmt::Debug for Job<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Job").field("progress", &self.progress()).finish()
+        f.debug_struct("Job")
+            .field("progress", &self.progress())
+            .finish()
     }
 }

@@ -1,4 +1,4 @@
-//! One model of an engine, from its headers to its checked weights.
+//! An engine's models, from their headers to their checked weights.
 
 use std::collections::BTreeMap;
 
@@ -6,111 +6,184 @@ use super::adapters::Adapters;
 use crate::error::Result;
 use crate::models::{self, Defaults, Model};
 use crate::pipeline::PromptCache;
-use crate::placement::{Base, Machine, Router};
-use crate::plan::{Device, Module, Recorder, Workload};
+use crate::placement::{BaseMemory, Machine, Router, Workloads};
+use crate::plan::{DryRun, Module, Runtime};
 use crate::progress::Monitor;
 use crate::sampling::Prediction;
-use crate::weights::{self, Checkpoint, Component, Part, Preparing};
+use crate::weights::{self, Checkpoint, Component, LoadOptions, Part};
 
-/// The RAM of the program, its threads, its tables, and the pages that are mapped along with a weight's.
-const PROGRAM: u64 = 80 << 20;
+/// The RAM of the program, its threads, its tables, and the pages that are mapped along with a
+/// weight's.
+const PROGRAM_BYTES: u64 = 80 << 20;
 
-pub(super) struct Loaded {
+/// How each module's weights are loaded.
+pub(super) type LoadPolicy<'a> = &'a dyn Fn(Module) -> LoadOptions;
+
+pub(super) struct LoadedModel {
     pub checkpoint: Checkpoint,
     pub model: Model,
     /// The model's, with the builder's overrides.
     pub defaults: Defaults,
-    pub prompts: PromptCache,
+    pub prompt_cache: PromptCache,
     pub adapters: Adapters,
     /// Those of its text encoders, as their files have them.
     pub fingerprints: BTreeMap<String, u32>,
     prediction: Option<Prediction>,
 }
 
-/// How each module's weights are brought in.
-pub(super) type Bringing<'a> = &'a dyn Fn(Module) -> Preparing;
-
-fn module(part: Part) -> Module {
+fn module_of(part: Part) -> Module {
     match part {
-        Part::Denoiser => Module::Denoiser,
-        Part::ControlNet => Module::ControlNet,
-        Part::Vae | Part::Taesd => Module::Vae,
-        _ => Module::Text,
+        Part::Denoiser => Module::DENOISER,
+        Part::ControlNet => Module::CONTROL_NET,
+        Part::Vae | Part::Taesd => Module::VAE,
+        Part::Clip | Part::ClipG | Part::T5 | Part::Llm => Module::TEXT_ENCODER,
     }
 }
 
-/// Says whether any weight has moved.
-fn prepare(checkpoint: &mut Checkpoint, how: Bringing, machine: &Machine, monitor: &Monitor) -> Result<bool> {
-    checkpoint.parts.values_mut().try_fold(false, |moved, component| {
-        let preparing = how(module(component.part));
-        Ok(machine.cpu.install(|| component.prepare(preparing, monitor))? || moved)
-    })
+/// Says whether any weight was replaced.
+fn prepare(
+    checkpoint: &mut Checkpoint,
+    policy: LoadPolicy,
+    machine: &Machine,
+    monitor: &Monitor,
+) -> Result<bool> {
+    let mut changed = false;
+    for component in checkpoint.parts.values_mut() {
+        let options = policy(module_of(component.part));
+        changed |= machine
+            .cpu
+            .install(|| component.prepare(options, monitor))?;
+    }
+    Ok(changed)
 }
 
-impl Loaded {
+fn defaults_of(
+    model: &Model,
+    runtime: &dyn Runtime,
+    prediction: Option<Prediction>,
+) -> Result<Defaults> {
+    let mut defaults = model.defaults(runtime)?;
+    if let Some(prediction) = prediction {
+        defaults.noise_model.prediction = prediction;
+    }
+    Ok(defaults)
+}
+
+impl LoadedModel {
     /// From the headers alone, so a default that has to be probed for is not yet right.
     pub fn new(checkpoint: Checkpoint, prediction: Option<Prediction>) -> Result<Self> {
         let model = models::load(&checkpoint)?;
-        let (defaults, (prompts, adapters, fingerprints)) = (model.defaults(&Recorder::default())?, Default::default());
-        let mut loaded = Self { checkpoint, model, defaults, prompts, adapters, fingerprints, prediction };
-        loaded.defaults.noise.prediction = prediction.unwrap_or(loaded.defaults.noise.prediction);
-        Ok(loaded)
+        Ok(Self {
+            defaults: defaults_of(&model, &DryRun::default(), prediction)?,
+            checkpoint,
+            model,
+            prompt_cache: PromptCache::default(),
+            adapters: Adapters::default(),
+            fingerprints: BTreeMap::new(),
+            prediction,
+        })
     }
 
     /// The model with the sizes that loading would give it, if those differ from its files'.
-    pub fn rehearsed(&self, how: Bringing, machine: &Machine, monitor: &Monitor) -> Result<Option<Self>> {
+    pub fn with_loaded_sizes(
+        &self,
+        policy: LoadPolicy,
+        machine: &Machine,
+        monitor: &Monitor,
+    ) -> Result<Option<Self>> {
         let mut checkpoint = self.checkpoint.clone();
-        let moved = prepare(&mut checkpoint, &|module| Preparing { rehearsal: true, ..how(module) }, machine, monitor)?;
-        moved.then(|| Self::new(checkpoint, self.prediction)).transpose()
+        let dry_run = |module| LoadOptions {
+            dry_run: true,
+            ..policy(module)
+        };
+        if !prepare(&mut checkpoint, &dry_run, machine, monitor)? {
+            return Ok(None);
+        }
+        Self::new(checkpoint, self.prediction).map(Some)
     }
 
     /// Reads and checks every weight.
-    pub fn read(&mut self, how: Bringing, machine: &Machine, monitor: &Monitor) -> Result<()> {
+    pub fn read(&mut self, policy: LoadPolicy, machine: &Machine, monitor: &Monitor) -> Result<()> {
         self.fingerprints = weights::fingerprints(&self.checkpoint);
-        if !how(Module::Denoiser).mapped {
-            self.checkpoint.own_extras()?;
+        if !policy(Module::DENOISER).mapped {
+            self.checkpoint.unmap_extras()?;
         }
-        if prepare(&mut self.checkpoint, how, machine, monitor)? {
+        if prepare(&mut self.checkpoint, policy, machine, monitor)? {
             self.model = models::load(&self.checkpoint)?;
+            machine.forget_dropped_graphs();
         }
         self.probe(machine, monitor)
     }
 
     /// Runs the model, if its files do not say what it predicts.
     pub fn probe(&mut self, machine: &Machine, monitor: &Monitor) -> Result<()> {
-        if self.model.is_probed() {
-            let (recorder, router) = (Recorder::default(), Router::new(machine, monitor, base([&*self], true), &|| ()));
-            self.model.defaults(&recorder)?;
-            router.expect(Workload::of(recorder.take()))?;
-            self.defaults = self.model.defaults(&router)?;
-            self.defaults.noise.prediction = self.prediction.unwrap_or(self.defaults.noise.prediction);
+        if !self.model.needs_probe() {
+            return Ok(());
         }
+        let base = BaseMemory {
+            bytes: base_bytes([&*self]),
+            is_held: true,
+        };
+        let workloads = Workloads::new(|runtime| self.model.defaults(runtime).map(drop));
+        let router = Router::new(machine, &workloads, base, monitor)?;
+        self.defaults = defaults_of(&self.model, &router, self.prediction)?;
         Ok(())
     }
 
     pub fn weight_bytes(&self) -> usize {
-        self.checkpoint.parts.values().flat_map(Component::used).map(|(_, weight)| weight.byte_len()).sum()
+        let weights = self.checkpoint.parts.values().flat_map(Component::used);
+        weights.map(|(_, weight)| weight.byte_len()).sum()
     }
 
-    pub fn release(&self) {
-        self.checkpoint.parts.values().for_each(Component::release);
+    /// Gives its mapped weights' pages back to the system.
+    pub fn release_pages(&self) {
+        for component in self.checkpoint.parts.values() {
+            component.release();
+        }
     }
 }
 
-/// The RAM that these models take while nothing runs: the weights that are not mapped, and the vocabularies as measured.
-pub(super) fn base<'a>(models: impl IntoIterator<Item = &'a Loaded>, taken: bool) -> Base {
-    let of = |component: &Component| {
-        let vocabulary = match component.part {
+/// The main model, and those for a texture's maps.
+pub(super) struct Models {
+    pub main: LoadedModel,
+    pub materials: Option<LoadedModel>,
+    pub normals: Option<LoadedModel>,
+}
+
+impl Models {
+    /// The main one first.
+    pub fn iter(&self) -> impl Iterator<Item = &LoadedModel> {
+        [&self.main]
+            .into_iter()
+            .chain(&self.materials)
+            .chain(&self.normals)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut LoadedModel> {
+        [&mut self.main]
+            .into_iter()
+            .chain(&mut self.materials)
+            .chain(&mut self.normals)
+    }
+}
+
+/// The RAM that these models take while nothing runs: the weights that are not mapped, and the
+/// vocabularies as measured.
+pub(super) fn base_bytes<'a>(models: impl IntoIterator<Item = &'a LoadedModel>) -> u64 {
+    let mut bytes = PROGRAM_BYTES;
+    for component in models
+        .into_iter()
+        .flat_map(|loaded| loaded.checkpoint.parts.values())
+    {
+        bytes += match component.part {
             Part::Llm => 96 << 20,
             Part::T5 => 32 << 20,
             Part::Clip | Part::ClipG => 16 << 20,
             _ => 0,
         };
-        vocabulary
-            + component.used().iter().map(|(_, weight)| (weight.byte_len() - weight.mapped_len()) as u64).sum::<u64>()
-    };
-    Base {
-        bytes: PROGRAM + models.into_iter().flat_map(|loaded| loaded.checkpoint.parts.values()).map(of).sum::<u64>(),
-        taken,
+        for (_, weight) in component.used() {
+            bytes += (weight.byte_len() - weight.mapped_len()) as u64;
+        }
     }
+    bytes
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use image::{DynamicImage, GrayImage};
 
-use super::Report;
+use super::output::Report;
 use crate::error::{Error, Result};
 use crate::picture;
 use crate::pipeline::Maps;
@@ -30,8 +30,16 @@ pub struct MaterialMaps {
 }
 
 impl MaterialMaps {
-    pub(super) fn new(Maps { albedo, roughness, metallic, size, steps, seed }: Maps, report: Report) -> Self {
-        Self { albedo, roughness, metallic, processing_size: size, steps, seed, report }
+    pub(super) fn new(maps: Maps, report: Report) -> Self {
+        Self {
+            albedo: maps.albedo,
+            roughness: maps.roughness,
+            metallic: maps.metallic,
+            processing_size: maps.processing_size,
+            steps: maps.steps,
+            seed: maps.seed,
+            report,
+        }
     }
 
     /// Where [`MaterialMaps::save`] puts the albedo, the roughness and the metallic.
@@ -43,7 +51,14 @@ impl MaterialMaps {
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let folder = folder.as_ref();
         std::fs::create_dir_all(folder).map_err(Error::write(folder))?;
-        let maps = [self.albedo.clone(), self.roughness.clone().into(), self.metallic.clone().into()];
-        maps.iter().zip(Self::paths(folder)).try_for_each(|(map, path)| picture::save(map, path, None))
+        let maps = [
+            self.albedo.clone(),
+            self.roughness.clone().into(),
+            self.metallic.clone().into(),
+        ];
+        for (map, path) in maps.iter().zip(Self::paths(folder)) {
+            picture::save(map, path, None)?;
+        }
+        Ok(())
     }
 }

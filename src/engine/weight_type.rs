@@ -4,13 +4,16 @@ use candle_core::quantized::GgmlDType;
 
 use crate::weights::Encoding;
 
-/// The precision of a model's weights. On the CPU the arithmetic is always f32; a card computes in 16 bits
-/// unless the type is `F32`.
+/// The precision of a model's weights. On the CPU the arithmetic is always f32; a GPU computes in
+/// 16 bits unless the type is `F32`.
 ///
-/// As a model loads, a type applies only where it makes a weight smaller. A quantized type applies to the
-/// matrices of a network's repeated blocks; its first and last layers, its convolutions and the VAE stay at 16 bits.
-/// Names parse in either case, and print as stable-diffusion.cpp spells them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantNames)]
+/// As a model loads, a type applies only where it makes a weight smaller. A quantized type applies
+/// to the matrices of a network's repeated blocks; its first and last layers, its convolutions and
+/// the VAE stay at 16 bits. Names parse in either case, and print as stable-diffusion.cpp spells
+/// them.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantNames,
+)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 #[non_exhaustive]
 pub enum WeightType {

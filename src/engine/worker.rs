@@ -8,32 +8,46 @@ use crate::error::{Error, Result};
 type Task = Box<dyn FnOnce() + Send>;
 
 pub(super) fn spawn(work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    thread::Builder::new().name("rushlight".into()).spawn(work).map_err(|error| Error::Worker(error.to_string()))
+    let spawned = thread::Builder::new().name("rushlight".into()).spawn(work);
+    spawned.map_err(|error| Error::Worker(error.to_string()))
 }
 
-/// Dropping it waits for the thread. Each job holds it, so by then they are all finished or cancelled.
-pub(super) struct Worker(Option<(Sender<Task>, JoinHandle<()>)>);
+/// Dropping it waits for the thread. Each job holds it, so by then all are finished or cancelled.
+pub(super) struct Worker {
+    /// Declared first, since dropping it tells the thread to end.
+    sender: Sender<Task>,
+    _thread: JoinOnDrop,
+}
+
+struct JoinOnDrop(Option<JoinHandle<()>>);
 
 impl Worker {
     pub fn start() -> Result<Self> {
         let (sender, receiver) = channel::<Task>();
-        Ok(Self(Some((sender, spawn(move || receiver.into_iter().for_each(|task| task()))?))))
+        let thread = spawn(move || {
+            for task in receiver {
+                task();
+            }
+        })?;
+        Ok(Self {
+            sender,
+            _thread: JoinOnDrop(Some(thread)),
+        })
     }
 
     pub fn submit(&self, task: impl FnOnce() + Send + 'static) -> Result<()> {
-        let sent = self.0.as_ref().and_then(|(sender, _)| sender.send(Box::new(task)).ok());
-        sent.ok_or_else(|| Error::Worker("it has ended".into()))
+        let sent = self.sender.send(Box::new(task));
+        sent.map_err(|_| Error::Worker("it has ended".into()))
     }
 }
 
-impl Drop for Worker {
+impl Drop for JoinOnDrop {
     fn drop(&mut self) {
-        if let Some((sender, thread)) = self.0.take() {
-            drop(sender);
-            // An async runtime may drop a job from within its waker, on the worker itself.
-            if thread.thread().id() != thread::current().id() {
-                let _ = thread.join();
-            }
+        // An async runtime may drop a job from within its waker, on the worker itself.
+        if let Some(thread) = self.0.take()
+            && thread.thread().id() != thread::current().id()
+        {
+            let _ = thread.join();
         }
     }
 }

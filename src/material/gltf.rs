@@ -1,60 +1,136 @@
-//! A material on a square, as one binary glTF 2.0 file.
+//! A material on a quad, as one binary glTF 2.0 file.
 
-use serde_json::json;
+use image::ImageResult;
+use serde_json::{Value, json};
 
-use super::{Material, png};
+use super::format::encode_png;
+use super::maps::Material;
 
 const FLOAT: u32 = 5126;
 const ARRAY_BUFFER: u32 = 34962;
 const REPEAT: u32 = 10497;
-const CLAMP: u32 = 33071;
+const CLAMP_TO_EDGE: u32 = 33071;
 
-pub(super) fn binary(material: &Material) -> image::ImageResult<Vec<u8>> {
-    // Two triangles, one metre wide, that face +Z. glTF's pictures begin at the top left.
-    let corners = [[0.0, 0.0], [0.0, 1.0], [1.0, 1.0], [0.0, 0.0], [1.0, 1.0], [1.0, 0.0]];
-    let top = 0.5 * material.albedo.height() as f32 / material.albedo.width() as f32;
-    let floats =
-        |of: &dyn Fn([f32; 2]) -> Vec<f32>| corners.into_iter().flat_map(of).flat_map(f32::to_le_bytes).collect();
-    let parts: [Vec<u8>; 7] = [
-        floats(&|[u, v]| vec![u - 0.5, top * (1.0 - 2.0 * v), 0.0]),
-        floats(&|_| vec![0.0, 0.0, 1.0]),
-        floats(&|_| vec![1.0, 0.0, 0.0, 1.0]),
-        floats(&|corner| corner.into()),
-        png(material.albedo.clone())?,
-        png(material.normal.clone())?,
-        png(material.orm())?,
-    ];
-    let (mut data, mut views) = (Vec::new(), Vec::new());
-    for (index, part) in parts.iter().enumerate() {
-        views.push(json!({"buffer": 0, "byteOffset": data.len(), "byteLength": part.len()}));
-        if index < 4 {
-            views[index]["target"] = ARRAY_BUFFER.into();
-        }
-        data.extend(part);
-        data.resize(data.len().next_multiple_of(4), 0);
+/// The texture coordinates of two triangles. glTF's origin is the top left.
+const UVS: [[f32; 2]; 6] = [
+    [0.0, 0.0],
+    [0.0, 1.0],
+    [1.0, 1.0],
+    [0.0, 0.0],
+    [1.0, 1.0],
+    [1.0, 0.0],
+];
+
+/// The file's binary buffer, and its buffer views.
+#[derive(Default)]
+struct Buffer {
+    data: Vec<u8>,
+    views: Vec<Value>,
+}
+
+impl Buffer {
+    /// Returns the index of the new view.
+    fn add_view(&mut self, bytes: &[u8]) -> usize {
+        let view = json!({"buffer": 0, "byteOffset": self.data.len(), "byteLength": bytes.len()});
+        self.views.push(view);
+        self.data.extend(bytes);
+        self.data.resize(self.data.len().next_multiple_of(4), 0);
+        self.views.len() - 1
     }
-    let mut accessors = [(0, "VEC3"), (1, "VEC3"), (2, "VEC4"), (3, "VEC2")]
-        .map(|(view, kind)| json!({"bufferView": view, "componentType": FLOAT, "count": 6, "type": kind}));
-    (accessors[0]["min"], accessors[0]["max"]) = (json!([-0.5, -top, 0.0]), json!([0.5, top, 0.0]));
-    let [down, across] = material.wraps.map(|wraps| if wraps { REPEAT } else { CLAMP });
-    let (images, textures): (Vec<_>, Vec<_>) = (0..3)
-        .map(|map| (json!({"bufferView": 4 + map, "mimeType": "image/png"}), json!({"source": map, "sampler": 0})))
-        .unzip();
+
+    /// Adds a vertex attribute, and returns its accessor.
+    fn add_attribute<const N: usize>(&mut self, vertices: &[[f32; N]]) -> Value {
+        let floats = vertices.as_flattened();
+        let bytes: Vec<u8> = floats.iter().flat_map(|v| v.to_le_bytes()).collect();
+        let view = self.add_view(&bytes);
+        self.views[view]["target"] = ARRAY_BUFFER.into();
+        json!({
+            "bufferView": view,
+            "componentType": FLOAT,
+            "count": vertices.len(),
+            "type": format!("VEC{N}"),
+        })
+    }
+}
+
+/// The quad is one metre wide, and faces +Z.
+pub(super) fn encode_glb(material: &Material) -> ImageResult<Vec<u8>> {
+    let mut buffer = Buffer::default();
+
+    let top = 0.5 * material.albedo.height() as f32 / material.albedo.width() as f32;
+    let mut position =
+        buffer.add_attribute(&UVS.map(|[u, v]| [u - 0.5, top * (1.0 - 2.0 * v), 0.0]));
+    position["min"] = json!([-0.5, -top, 0.0]);
+    position["max"] = json!([0.5, top, 0.0]);
+    let normal = buffer.add_attribute(&[[0.0, 0.0, 1.0]; UVS.len()]);
+    let tangent = buffer.add_attribute(&[[1.0, 0.0, 0.0, 1.0]; UVS.len()]);
+    let texcoord = buffer.add_attribute(&UVS);
+
+    let mut images = Vec::new();
+    let mut textures = Vec::new();
+    for map in [
+        material.albedo.clone(),
+        material.normal.clone(),
+        material.orm(),
+    ] {
+        let view = buffer.add_view(&encode_png(map)?);
+        textures.push(json!({"source": images.len(), "sampler": 0}));
+        images.push(json!({"bufferView": view, "mimeType": "image/png"}));
+    }
+
     let document = json!({
         "asset": {"version": "2.0", "generator": concat!("rushlight ", env!("CARGO_PKG_VERSION"))},
-        "scene": 0, "scenes": [{"nodes": [0]}], "nodes": [{"mesh": 0}],
-        "meshes": [{"primitives": [{"attributes": {"POSITION": 0, "NORMAL": 1, "TANGENT": 2, "TEXCOORD_0": 3}, "material": 0}]}],
+        "scene": 0,
+        "scenes": [{"nodes": [0]}],
+        "nodes": [{"mesh": 0}],
+        "meshes": [{
+            "primitives": [{
+                "attributes": {"POSITION": 0, "NORMAL": 1, "TANGENT": 2, "TEXCOORD_0": 3},
+                "material": 0,
+            }],
+        }],
         "materials": [{
             "name": "material",
-            "pbrMetallicRoughness": {"baseColorTexture": {"index": 0}, "metallicRoughnessTexture": {"index": 2}},
-            "normalTexture": {"index": 1}, "occlusionTexture": {"index": 2},
+            "pbrMetallicRoughness": {
+                "baseColorTexture": {"index": 0},
+                "metallicRoughnessTexture": {"index": 2},
+            },
+            "normalTexture": {"index": 1},
+            "occlusionTexture": {"index": 2},
         }],
-        "textures": textures, "images": images, "samplers": [{"wrapS": across, "wrapT": down}],
-        "accessors": accessors, "bufferViews": views, "buffers": [{"byteLength": data.len()}],
+        "textures": textures,
+        "images": images,
+        "samplers": [{
+            "wrapS": wrap_mode(material.circular.x),
+            "wrapT": wrap_mode(material.circular.y),
+        }],
+        "accessors": [position, normal, tangent, texcoord],
+        "bufferViews": buffer.views,
+        "buffers": [{"byteLength": buffer.data.len()}],
     });
-    let mut text = document.to_string().into_bytes();
-    text.resize(text.len().next_multiple_of(4), b' ');
-    let [version, whole, text_len, data_len] =
-        [2, 28 + text.len() + data.len(), text.len(), data.len()].map(|number| (number as u32).to_le_bytes());
-    Ok([&b"glTF"[..], &version, &whole, &text_len, b"JSON", &text, &data_len, b"BIN\0", &data].concat())
+    Ok(glb_container(&document, &buffer.data))
+}
+
+fn wrap_mode(circular: bool) -> u32 {
+    if circular { REPEAT } else { CLAMP_TO_EDGE }
+}
+
+/// The header, the JSON chunk and the binary chunk. `data` must be padded to four bytes.
+fn glb_container(document: &Value, data: &[u8]) -> Vec<u8> {
+    const VERSION: u32 = 2;
+    const HEADER_LEN: usize = 12;
+    const CHUNK_HEADER_LEN: usize = 8;
+    let mut json = document.to_string().into_bytes();
+    json.resize(json.len().next_multiple_of(4), b' ');
+    let file_len = HEADER_LEN + 2 * CHUNK_HEADER_LEN + json.len() + data.len();
+    let mut bytes = Vec::with_capacity(file_len);
+    bytes.extend(b"glTF");
+    bytes.extend(VERSION.to_le_bytes());
+    bytes.extend((file_len as u32).to_le_bytes());
+    for (chunk_type, chunk) in [(b"JSON", &json[..]), (b"BIN\0", data)] {
+        bytes.extend((chunk.len() as u32).to_le_bytes());
+        bytes.extend(chunk_type);
+        bytes.extend(chunk);
+    }
+    bytes
 }

@@ -1,12 +1,23 @@
-//! Each game engine's names, packing and direction of normals.
+//! Each game engine's file names, channel packing and normal convention.
 
-use image::{DynamicImage, Rgba, RgbaImage};
+use image::{DynamicImage, Rgb, RgbImage, Rgba, RgbaImage};
 
-use super::Material;
-use super::compress::Content::{self, Colour, Data, Height, Normals};
+use super::export_map::{Map, MapKind};
+use super::maps::Material;
 
-/// Whose conventions a material's files follow.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantNames)]
+/// The conventions that a material's files follow.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantNames,
+)]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Preset {
@@ -15,37 +26,78 @@ pub enum Preset {
     Gltf,
     /// `T_BaseColor`, `T_Normal` with Y down, `T_ORM` and `T_Height`.
     Unreal,
-    /// `BaseMap`, `Normal` with Y up, `Height`, and `MaskMap`: metallic in red, occlusion in green, smoothness in alpha.
+    /// `BaseMap`, `Normal` with Y up, `Height`, and `MaskMap`: metallic in red, occlusion in green,
+    /// smoothness in alpha.
     Unity,
     /// `albedo`, `normal` with Y up, `orm` and `height`, for an `ORMMaterial3D`.
     Godot,
 }
 
+/// The file names of the maps that every preset has.
+struct MapNames {
+    albedo: &'static str,
+    normal: &'static str,
+    packed: &'static str,
+    height: &'static str,
+}
+
 impl Preset {
-    pub(super) fn maps(self, material: &Material) -> Vec<(&'static str, DynamicImage, Content)> {
-        let (mut normal, orm) = (material.normal.clone(), material.orm());
-        normal.pixels_mut().filter(|_| self == Self::Unreal).for_each(|pixel| pixel[1] = 255 - pixel[1]);
-        let mask = |x, y| {
-            let [occlusion, roughness, metallic] = orm[(x, y)].0;
-            Rgba([metallic, occlusion, 0, 255 - roughness])
+    pub(super) fn maps(self, material: &Material) -> Vec<Map> {
+        let mut normal = material.normal.clone();
+        if self == Self::Unreal {
+            for Rgb([_, y, _]) in normal.pixels_mut() {
+                *y = 255 - *y;
+            }
+        }
+        let packed: DynamicImage = if self == Self::Unity {
+            unity_mask_map(&material.orm()).into()
+        } else {
+            material.orm().into()
         };
-        let packed =
-            if self == Self::Unity { RgbaImage::from_fn(orm.width(), orm.height(), mask).into() } else { orm.into() };
-        let [albedo_name, normal_name, packed_name, height_name] = match self {
-            Self::Gltf | Self::Godot => ["albedo", "normal", "orm", "height"],
-            Self::Unreal => ["T_BaseColor", "T_Normal", "T_ORM", "T_Height"],
-            Self::Unity => ["BaseMap", "Normal", "MaskMap", "Height"],
-        };
+        let names = self.names();
         let mut maps = vec![
-            (albedo_name, material.albedo.clone().into(), Colour),
-            (normal_name, normal.into(), Normals),
-            (packed_name, packed, Data),
-            (height_name, material.height.clone().into(), Height),
+            Map::new(names.albedo, material.albedo.clone(), MapKind::Color),
+            Map::new(names.normal, normal, MapKind::Normal),
+            Map::new(names.packed, packed, MapKind::Data),
+            Map::new(names.height, material.height.clone(), MapKind::Height),
         ];
-        let apart = [("roughness", &material.roughness), ("metallic", &material.metallic), ("ao", &material.occlusion)];
-        maps.extend(
-            apart.into_iter().filter(|_| self == Self::Gltf).map(|(name, map)| (name, map.clone().into(), Data)),
-        );
+        if self == Self::Gltf {
+            maps.extend([
+                Map::new("roughness", material.roughness.clone(), MapKind::Data),
+                Map::new("metallic", material.metallic.clone(), MapKind::Data),
+                Map::new("ao", material.occlusion.clone(), MapKind::Data),
+            ]);
+        }
         maps
     }
+
+    fn names(self) -> MapNames {
+        match self {
+            Self::Gltf | Self::Godot => MapNames {
+                albedo: "albedo",
+                normal: "normal",
+                packed: "orm",
+                height: "height",
+            },
+            Self::Unreal => MapNames {
+                albedo: "T_BaseColor",
+                normal: "T_Normal",
+                packed: "T_ORM",
+                height: "T_Height",
+            },
+            Self::Unity => MapNames {
+                albedo: "BaseMap",
+                normal: "Normal",
+                packed: "MaskMap",
+                height: "Height",
+            },
+        }
+    }
+}
+
+fn unity_mask_map(orm: &RgbImage) -> RgbaImage {
+    RgbaImage::from_fn(orm.width(), orm.height(), |x, y| {
+        let Rgb([occlusion, roughness, metallic]) = orm[(x, y)];
+        Rgba([metallic, occlusion, 0, 255 - roughness])
+    })
 }

@@ -4,10 +4,11 @@ use candle_core::Tensor;
 use candle_nn::VarBuilder;
 use serde::Deserialize;
 
-use super::blocks::Attention;
+use super::blocks::{Attention, Mlp, MlpIn};
 use super::config::Config;
+use super::eager::embed_tokens;
 use crate::error::Result;
-use crate::ops::{Activation, Finish, Heads, Linear, Norm, Ops};
+use crate::ops::{Activation, AttentionConfig, Linear, Norm, Ops};
 use crate::weights::{Component, Params, Weight};
 
 /// The sizes of a [`Clip`]. The default is Stable Diffusion 1.5's.
@@ -47,19 +48,24 @@ impl ClipConfig {
 }
 
 impl Config for ClipConfig {
-    const FIXED: &[(&str, &str)] = &[];
+    const FIXED_OPTIONS: &[(&str, &str)] = &[];
 
     fn from_shapes(weights: &Component) -> Result<Self> {
         let tokens = "text_model.embeddings.token_embedding.weight";
-        let hidden_size = weights.length(tokens, 1)?;
+        let hidden_size = weights.dim(tokens, 1)?;
         Ok(Self {
-            vocab_size: weights.length(tokens, 0)?,
+            vocab_size: weights.dim(tokens, 0)?,
             hidden_size,
-            intermediate_size: weights.length("text_model.encoder.layers.0.mlp.fc1.weight", 0)?,
+            intermediate_size: weights.dim("text_model.encoder.layers.0.mlp.fc1.weight", 0)?,
             num_hidden_layers: weights.count(|layer| format!("text_model.encoder.layers.{layer}")),
             num_attention_heads: hidden_size.div_ceil(64),
             // OpenCLIP's models are the wider ones.
-            hidden_act: if hidden_size > 768 { "gelu" } else { "quick_gelu" }.into(),
+            hidden_act: if hidden_size > 768 {
+                "gelu"
+            } else {
+                "quick_gelu"
+            }
+            .into(),
             ..Self::default()
         })
     }
@@ -68,10 +74,10 @@ impl Config for ClipConfig {
 /// CLIP's text encoder.
 #[derive(Debug)]
 pub struct Clip {
-    pub(super) tokens: Weight,
-    pub(super) positions: Weight,
-    layers: Vec<Layer>,
-    final_norm: Norm,
+    pub(super) token_embedding: Weight,
+    pub(super) position_embedding: Weight,
+    layers: Vec<EncoderLayer>,
+    pub(super) final_layer_norm: Norm,
 }
 
 impl Clip {
@@ -80,77 +86,89 @@ impl Clip {
         Self::load(config, &Params::new(weights))
     }
 
-    /// Encodes whole-number `ids`, `[batch, tokens]`, as `[batch, tokens, width]`.
+    /// Encodes integer `ids`, `[batch, tokens]`, as `[batch, tokens, width]`.
     pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        let ((batch, len), device) = (ids.dims2()?, ids.device());
-        let tokens = self.tokens.tensor(device)?.index_select(&ids.flatten_all()?, 0)?.reshape((batch, len, ()))?;
-        let layers = self.layers(tokens.broadcast_add(&self.positions.rows(0..len)?.tensor(device)?)?)?;
-        self.normalise(&layers[self.layers.len()])
+        let hidden_states = self.hidden_states(ids)?;
+        Ops::norm(&hidden_states[self.layers.len()], &self.final_layer_norm)
+    }
+
+    /// The embeddings and then each layer's output, without the final norm, as transformers gives
+    /// them. SDXL and Stable Diffusion 3 take the last but one.
+    pub fn hidden_states(&self, ids: &Tensor) -> Result<Vec<Tensor>> {
+        let tokens = embed_tokens(&self.token_embedding, ids)?;
+        let positions = self.position_embedding.rows(0..ids.dim(1)?)?;
+        self.run_layers(tokens.broadcast_add(&positions.tensor(ids.device())?)?)
     }
 
     pub(super) fn load(config: &ClipConfig, params: &Params) -> Result<Self> {
-        let (params, width) = (params.at("text_model"), config.hidden_size);
-        let embeddings = params.at("embeddings");
+        let params = params.at("text_model");
+        let dim = config.hidden_size;
+        let table = |name, rows| params.at("embeddings").at(name).get("weight", &[rows, dim]);
+        let layer = |params: &Params, _| EncoderLayer::load(config, params);
         Ok(Self {
-            tokens: embeddings.get("token_embedding.weight", &[config.vocab_size, width])?,
-            positions: embeddings.get("position_embedding.weight", &[config.max_position_embeddings, width])?,
-            layers: params.list("encoder.layers", config.num_hidden_layers, |layer, _| Layer::load(config, layer))?,
-            final_norm: Norm::layer(&params.at("final_layer_norm"), width, config.layer_norm_eps)?,
+            token_embedding: table("token_embedding", config.vocab_size)?,
+            position_embedding: table("position_embedding", config.max_position_embeddings)?,
+            layers: params.list("encoder.layers", config.num_hidden_layers, layer)?,
+            final_layer_norm: Norm::layer(
+                &params.at("final_layer_norm"),
+                dim,
+                config.layer_norm_eps,
+            )?,
         })
     }
 
-    /// The tokens' and positions' embeddings, and then each layer's output.
-    pub(super) fn layers<T: Ops>(&self, embedded: T) -> Result<Vec<T>> {
-        let mut outputs = vec![embedded];
+    /// `embeddings`, and then each layer's output.
+    pub(super) fn run_layers<T: Ops>(&self, embeddings: T) -> Result<Vec<T>> {
+        let mut hidden_states = vec![embeddings.keep_f32()];
         for (index, layer) in self.layers.iter().enumerate() {
-            outputs.push(layer.forward(&outputs[index])?);
+            hidden_states.push(layer.forward(&hidden_states[index])?);
         }
-        Ok(outputs)
-    }
-
-    pub(super) fn normalise<T: Ops>(&self, hidden: &T) -> Result<T> {
-        hidden.norm(&self.final_norm)
+        Ok(hidden_states)
     }
 }
 
 #[derive(Debug)]
-struct Layer {
-    norm1: Norm,
-    attention: Attention,
-    norm2: Norm,
-    expand: Linear,
-    activation: Activation,
-    contract: Linear,
+struct EncoderLayer {
+    layer_norm1: Norm,
+    self_attn: Attention,
+    layer_norm2: Norm,
+    mlp: Mlp,
 }
 
-impl Layer {
+impl EncoderLayer {
     fn load(config: &ClipConfig, params: &Params) -> Result<Self> {
-        let (width, wide, eps) = (config.hidden_size, config.intermediate_size, config.layer_norm_eps);
-        let heads = Heads::new(config.num_attention_heads).causal();
+        let dim = config.hidden_size;
+        let inner_dim = config.intermediate_size;
+        let activation = match &*config.hidden_act {
+            "quick_gelu" => Activation::QuickGelu,
+            "gelu" => Activation::Gelu,
+            other => return Err(params.error(format!("the activation {other:?} is not supported"))),
+        };
+        let projection = |name| Linear::load(&params.at("self_attn").at(name), dim, dim);
         Ok(Self {
-            norm1: Norm::layer(&params.at("layer_norm1"), width, eps)?,
-            attention: Attention::load(
-                &params.at("self_attn"),
-                ["q_proj", "k_proj", "v_proj", "out_proj"],
-                width,
-                heads,
-            )?,
-            norm2: Norm::layer(&params.at("layer_norm2"), width, eps)?,
-            expand: Linear::load(&params.at("mlp.fc1"), width, wide)?,
-            activation: match &*config.hidden_act {
-                "quick_gelu" => Activation::QuickGelu,
-                "gelu" => Activation::Gelu,
-                other => return Err(params.error(format!("the activation {other:?} is not supported"))),
+            layer_norm1: Norm::layer(&params.at("layer_norm1"), dim, config.layer_norm_eps)?,
+            self_attn: Attention {
+                to_q: projection("q_proj")?,
+                to_k: projection("k_proj")?,
+                to_v: projection("v_proj")?,
+                to_out: projection("out_proj")?,
+                config: AttentionConfig::new(config.num_attention_heads).causal(),
             },
-            contract: Linear::load(&params.at("mlp.fc2"), wide, width)?,
+            layer_norm2: Norm::layer(&params.at("layer_norm2"), dim, config.layer_norm_eps)?,
+            mlp: Mlp {
+                mlp_in: MlpIn {
+                    gate_proj: Linear::load(&params.at("mlp.fc1"), dim, inner_dim)?,
+                    up_proj: None,
+                    activation,
+                },
+                down_proj: Linear::load(&params.at("mlp.fc2"), inner_dim, dim)?,
+            },
         })
     }
 
     fn forward<T: Ops>(&self, x: &T) -> Result<T> {
-        let h = x.norm(&self.norm1)?;
-        let x = self.attention.forward(&h, &h, x)?;
-        x.norm(&self.norm2)?
-            .linear_then(&self.expand, Finish::activate(self.activation))?
-            .linear_add(&self.contract, &x)
+        let h = x.norm(&self.layer_norm1)?;
+        let x = self.self_attn.forward(&h, &h, None, x)?;
+        self.mlp.forward(&x.norm(&self.layer_norm2)?, &x)
     }
 }

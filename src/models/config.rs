@@ -7,13 +7,15 @@ use serde_json::Value;
 use crate::error::{Error, Result};
 use crate::weights::Component;
 
-/// No network has a width, depth or count near this, and products of two such sizes cannot overflow.
-const LARGEST: u64 = 1 << 24;
+/// No network has a width, depth or count near this, and two such sizes multiply without overflow.
+const MAX_SIZE: u64 = 1 << 24;
 
-/// A network's sizes. Fields are named as in diffusers' JSON, and default to Stable Diffusion 1.5's.
+/// A network's sizes. Fields are named as in diffusers' JSON, and default to Stable Diffusion
+/// 1.5's.
 pub(super) trait Config: DeserializeOwned {
-    /// Options that are implemented for one value only, as JSON. `null` is always accepted.
-    const FIXED: &[(&str, &str)];
+    /// The options that are implemented for one value only, and that value as JSON. `null` is
+    /// always accepted.
+    const FIXED_OPTIONS: &[(&str, &str)];
 
     /// Infers the sizes from the tensors of a file that has no JSON.
     fn from_shapes(weights: &Component) -> Result<Self>;
@@ -27,25 +29,37 @@ pub(super) trait Config: DeserializeOwned {
 
     fn from_text(json: &str) -> Result<Self> {
         let label = "the network's config";
-        Self::from_value(label, &serde_json::from_str(json).map_err(|error| Error::model(label, error))?)
+        let value = serde_json::from_str(json).map_err(|error| Error::model(label, error))?;
+        Self::from_value(label, &value)
     }
 
     fn from_value(label: &str, json: &Value) -> Result<Self> {
-        let mut fields = json.as_object().cloned().ok_or_else(|| Error::model(label, "this is not a JSON object"))?;
+        let Some(mut fields) = json.as_object().cloned() else {
+            return Err(Error::model(label, "this is not a JSON object"));
+        };
         fields.retain(|_, value| !value.is_null());
         for (key, value) in &fields {
-            let mut each = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter();
-            let wanted =
-                Self::FIXED.iter().find(|fixed| fixed.0 == key).and_then(|fixed| fixed.1.parse::<Value>().ok());
-            let differs = |value: &Value, wanted: &Value| {
-                value != wanted && value.as_f64().is_none_or(|n| Some(n) != wanted.as_f64())
-            };
-            if each.any(|value| value.as_u64() > Some(LARGEST) || wanted.as_ref().is_some_and(|w| differs(value, w))) {
-                return Err(Error::model(label, format!("{key} = {value} is not supported")));
+            let fixed = Self::FIXED_OPTIONS.iter().find(|(name, _)| name == key);
+            let required = fixed.and_then(|(_, json)| json.parse().ok());
+            if !is_supported(value, required.as_ref()) {
+                return Err(Error::model(
+                    label,
+                    format!("{key} = {value} is not supported"),
+                ));
             }
         }
         serde_json::from_value(fields.into()).map_err(|error| Error::model(label, error))
     }
+}
+
+fn is_supported(value: &Value, required: Option<&Value>) -> bool {
+    if let Some(items) = value.as_array() {
+        return items.iter().all(|item| is_supported(item, required));
+    }
+    let Some(required) = required else {
+        return value.as_u64() <= Some(MAX_SIZE);
+    };
+    value == required || (value.is_number() && value.as_f64() == required.as_f64())
 }
 
 /// A setting that is given once for all levels, or for each.

@@ -1,57 +1,143 @@
-//! ControlNet (Zhang et al. 2023): a copy of a UNet's way down that also sees a picture, and adds to the UNet's skips.
+//! ControlNet (Zhang et al. 2023).
 
-use super::UNetConfig;
-use super::config::Config;
-use super::unet::{Descent, Inputs};
-use crate::error::Result;
-use crate::ops::{Activation, Conv, Finish, Linear, Ops};
-use crate::weights::Component;
+use candle_core::Tensor;
+use candle_nn::VarBuilder;
 
-pub(super) struct ControlNet {
-    /// From pixels to the first level's features, at an eighth of the size.
-    hint: Vec<Conv>,
-    pub descent: Descent,
-    /// One for each skip, and one for the middle.
-    outputs: Vec<Linear>,
+use super::eager::batch_tensor;
+use super::unet::{UNetEncoder, UNetInputs};
+use super::unet_config::UNetConfig;
+use crate::error::{Error, Result};
+use crate::ops::reference::{channels_first, channels_last};
+use crate::ops::{Activation, Array, Conv, Epilogue, Linear, Ops};
+use crate::weights::Params;
+
+/// A copy of a [`UNet`](super::UNet)'s encoder that also sees an image, and gives residuals for the
+/// UNet's skip connections.
+#[derive(Debug)]
+pub struct ControlNet {
+    cond_embedding: ConditioningEmbedding,
+    pub(super) encoder: UNetEncoder,
+    /// One for each skip connection, and one for the mid block.
+    zero_convs: Vec<Linear>,
 }
 
 impl ControlNet {
-    pub fn load(weights: &Component) -> Result<Self> {
-        let (params, embedding) = (weights.params(), weights.params().at("controlnet_cond_embedding"));
-        let descent = Descent::load(&UNetConfig::of(weights)?, &params)?;
-        let (mut hint, mut inputs) = (Vec::new(), 3);
-        for index in 0..8 {
-            let layer = match index {
-                0 => embedding.at("conv_in"),
-                7 => embedding.at("conv_out"),
-                _ => embedding.at("blocks").at(index - 1),
-            };
-            let outputs = layer.length("weight", 0)?;
-            let conv = Conv::load(&layer, std::mem::replace(&mut inputs, outputs), outputs)?;
-            hint.push(if [2, 4, 6].contains(&index) { conv.halving(1) } else { conv });
-        }
-        let (skips, middle) = descent.widths.split_at(descent.widths.len() - 1);
-        let mut outputs =
-            params.list("controlnet_down_blocks", skips.len(), |layer, i| Linear::load(layer, skips[i], skips[i]))?;
-        outputs.push(Linear::load(&params.at("controlnet_mid_block"), middle[0], middle[0])?);
-        Ok(Self { hint, descent, outputs })
+    /// Loads the weights of diffusers' `ControlNetModel`.
+    pub fn new(config: &UNetConfig, weights: &VarBuilder) -> Result<Self> {
+        Self::load(config, &Params::new(weights))
     }
 
-    /// Adds to `skips`, which are from the UNet's own descent. `strength` gives a row of that value, of a given width.
-    pub fn steer<T: Ops>(
+    /// The residuals for [`UNet::forward_with_residuals`](super::UNet::forward_with_residuals),
+    /// times `strength`: the down blocks', and last the mid block's.
+    ///
+    /// `image` is `[1 or batch, 3, height, width]` in [0, 1], eight times the size of the latent.
+    /// The rest is as for [`UNet::forward_with`](super::UNet::forward_with).
+    pub fn forward(
         &self,
-        inputs: &Inputs<T>,
-        picture: &T,
-        strength: impl Fn(usize) -> T,
+        latent: &Tensor,
+        timestep: f64,
+        context: &Tensor,
+        vector: Option<&Tensor>,
+        image: &Tensor,
+        strength: f32,
+    ) -> Result<Vec<Tensor>> {
+        let inputs = self
+            .encoder
+            .eager_inputs(latent, timestep, context, vector)?;
+        // The hint is added as a residual, which would broadcast some wrong sizes without an error.
+        let (batch, _, height, width) = latent.dims4()?;
+        let needed = [batch, 3, 8 * height, 8 * width];
+        let found = image.dims();
+        if found != needed && found != [1, 3, 8 * height, 8 * width] {
+            return Err(Error::Shape(format!(
+                "the control image is {found:?}, where the latent needs {needed:?}"
+            )));
+        }
+        let strength = batch_tensor(&self.strength_row(strength), latent)?;
+        let residuals = self.residuals(&inputs, &channels_last(image)?, &strength, &[])?;
+        residuals.iter().map(channels_first).collect()
+    }
+
+    pub(super) fn load(config: &UNetConfig, params: &Params) -> Result<Self> {
+        let encoder = UNetEncoder::load(config, params)?;
+        let cond_embedding = ConditioningEmbedding::load(&params.at("controlnet_cond_embedding"))?;
+        let mut zero_convs = Vec::new();
+        for (index, &channels) in encoder.skip_channels.iter().enumerate() {
+            let conv = if index + 1 < encoder.skip_channels.len() {
+                params.at("controlnet_down_blocks").at(index)
+            } else {
+                params.at("controlnet_mid_block")
+            };
+            zero_convs.push(Linear::load(&conv, channels, channels)?);
+        }
+        Ok(Self {
+            cond_embedding,
+            encoder,
+            zero_convs,
+        })
+    }
+
+    /// A strength as [`ControlNet::residuals`] takes it.
+    pub(super) fn strength_row(&self, strength: f32) -> Array {
+        let widest = self
+            .zero_convs
+            .iter()
+            .map(Linear::outputs)
+            .fold(1, usize::max);
+        Array::filled(&[1, widest], strength)
+    }
+
+    /// Each residual, plus the UNet's own skip connection if `skips` has it.
+    pub(super) fn residuals<T: Ops>(
+        &self,
+        inputs: &UNetInputs<T>,
+        image: &T,
+        strength: &T,
         skips: &[T],
     ) -> Result<Vec<T>> {
-        let (inner, last) = self.hint.split_at(self.hint.len() - 1);
-        let hint =
-            inner.iter().try_fold(picture.clone(), |x, conv| x.conv_then(conv, Finish::activate(Activation::Silu)))?;
-        let own = self.descent.forward(inputs, &self.descent.time(inputs)?, Some(&hint.conv(&last[0])?))?;
-        let add = |((own, layer), skip): ((&T, &Linear), &T)| {
-            own.linear_then(layer, Finish::none().times(&strength(layer.weight.columns())).plus(skip))
-        };
-        own.iter().zip(&self.outputs).zip(skips).map(add).collect()
+        let mut hint = self.cond_embedding.forward(image)?;
+        if hint.dims()[0] == 1 {
+            hint = hint.repeat_batch(inputs.latent.dims()[0])?;
+        }
+        let temb = self.encoder.time_features(inputs)?;
+        let features = self.encoder.forward(inputs, &temb, Some(&hint))?;
+        let mut residuals = Vec::new();
+        for (index, (x, conv)) in features.iter().zip(&self.zero_convs).enumerate() {
+            let strength = strength.narrow(1, 0..conv.outputs())?;
+            let epilogue = Epilogue::none()
+                .with_gate(&strength)
+                .with_residual(skips.get(index));
+            residuals.push(x.linear_with(conv, epilogue)?);
+        }
+        Ok(residuals)
+    }
+}
+
+/// From pixels to the first level's features, at an eighth of the size.
+#[derive(Debug)]
+struct ConditioningEmbedding {
+    /// `conv_in`, and then `blocks`.
+    convs: Vec<Conv>,
+    conv_out: Conv,
+}
+
+impl ConditioningEmbedding {
+    fn load(params: &Params) -> Result<Self> {
+        let conv = |params: Params, inputs| Conv::load(&params, inputs, params.dim("weight", 0)?);
+        let mut convs = vec![conv(params.at("conv_in"), 3)?];
+        for index in 0..6 {
+            let block = conv(params.at("blocks").at(index), convs[index].outputs())?;
+            convs.push(block.with_stride(1 + index % 2));
+        }
+        let conv_out = conv(params.at("conv_out"), convs[6].outputs())?;
+        Ok(Self { convs, conv_out })
+    }
+
+    fn forward<T: Ops>(&self, image: &T) -> Result<T> {
+        let mut x = image.clone();
+        for conv in &self.convs {
+            x = x.conv_with(conv, Epilogue::activation(Activation::Silu))?;
+        }
+        x.conv(&self.conv_out)
     }
 }

@@ -1,221 +1,189 @@
-//! The transformer of FLUX.1 and FLUX.2: blocks with a stream each for text and picture, then blocks with one for both.
-//!
-//! FLUX.2 has no biases, gates its MLPs, and shares three modulators among all its blocks.
+//! The transformer of FLUX.1. Its blocks are FLUX.2's, with biases, GELU MLPs and each its own
+//! modulation.
 
-use super::blocks::{Embedder, sinusoids, turns};
-use super::joint::{Expansion, Modulator, Qkv, Style, Tail, attend, attend_jointly, gated, modulate};
-use super::{Condition, Denoiser, Guides, Predictor};
+use candle_core::Tensor;
+use candle_nn::VarBuilder;
+
+use super::conditioning::{Conditions, DenoiserInputs};
+use super::denoiser::DenoiserNetwork;
+use super::dit::{LastLayer, Modulation, Streams, crop, patch_grid, patchify};
+use super::eager::{batch_tensor, f32_tensor};
+use super::embeddings::{MlpEmbedder, timestep_embedding};
+use super::flux2::{DoubleStreamBlock, EmbedNd, FluxConfig, SingleStreamBlock, embed_guidance};
 use crate::error::Result;
-use crate::ops::{Activation, Array, Linear, Ops};
-use crate::plan::{Device, Module, Tracer};
-use crate::weights::{Component, Params};
+use crate::ops::reference::{channels_first, channels_last};
+use crate::ops::{Activation, Array, Circular, Linear, Ops, Size};
+use crate::plan::{DType, Runtime, Traced, Tracer};
+use crate::weights::Params;
 
-pub(super) struct Flux {
-    style: Style,
-    picture_in: Linear,
-    text_in: Linear,
-    time_in: Embedder,
-    guidance_in: Option<Embedder>,
-    pooled_in: Option<Embedder>,
-    /// For the text stream, the picture stream and the single stream. Empty where each block has its own.
-    shared: Vec<Modulator>,
-    double: Vec<DoubleBlock>,
-    single: Vec<SingleBlock>,
-    last: Modulator,
-    out: Linear,
-    /// The features that each coordinate of a position turns, and the base of their frequencies.
-    axes: Vec<usize>,
-    theta: f64,
+/// The denoiser of FLUX.1 dev and schnell. Its activations overflow f16.
+#[derive(Debug)]
+pub struct Flux {
+    pub(super) config: FluxConfig,
+    pe_embedder: EmbedNd,
+    img_in: Linear,
+    time_in: MlpEmbedder,
+    pub(super) vector_in: MlpEmbedder,
+    guidance_in: Option<MlpEmbedder>,
+    txt_in: Linear,
+    double_blocks: Vec<DoubleStreamBlock>,
+    /// Each double block's `img_mod` and `txt_mod`.
+    double_block_mods: Vec<Streams<Modulation>>,
+    single_blocks: Vec<SingleStreamBlock>,
+    single_block_mods: Vec<Modulation>,
+    final_layer: LastLayer,
 }
 
 impl Flux {
-    pub fn is_second_generation(weights: &Component) -> bool {
-        weights.has("double_stream_modulation_img.linear")
+    /// Loads the weights of diffusers' `FluxTransformer2DModel`, or of Black Forest Labs' own
+    /// files. Its sizes are taken from their shapes.
+    pub fn new(weights: &VarBuilder) -> Result<Self> {
+        Self::load(&Params::new(weights))
     }
 
-    pub fn load(weights: &Component) -> Result<Self> {
-        let (params, second) = (weights.params(), Self::is_second_generation(weights));
-        let (width, channels) = (weights.length("x_embedder.weight", 0)?, weights.length("x_embedder.weight", 1)?);
-        let head_size = weights.length("transformer_blocks.0.attn.norm_q.weight", 0)?;
-        let wide = weights.length("transformer_blocks.0.ff.net.2.weight", 1)?;
-        let style = Style { width, head_size, wide, biased: !second, gated: second, normed: true };
-        let embedder = |name: &str| Embedder::load(&params.at("time_text_embed").at(name), width, style.biased);
-        let optional =
-            |name: &str| weights.has(&format!("time_text_embed.{name}.linear_1")).then(|| embedder(name)).transpose();
-        let shared =
-            [("double_stream_modulation_txt", 6), ("double_stream_modulation_img", 6), ("single_stream_modulation", 3)];
-        let shared = shared
-            .iter()
-            .filter(|_| second)
-            .map(|&(name, count)| style.modulator(&params.at(name).at("linear"), count));
-        let count = |list: &str| weights.count(|index| format!("{list}.{index}"));
-        let sixteenths: &[usize] = if second { &[4, 4, 4, 4] } else { &[2, 7, 7] };
-        let stated =
-            weights.config.as_ref().and_then(|config| serde_json::from_value(config["axes_dims_rope"].clone()).ok());
-        let axes: Vec<usize> =
-            stated.unwrap_or_else(|| sixteenths.iter().map(|share| share * head_size / 16).collect());
-        if axes.len() < 3
-            || axes.iter().any(|&axis| axis % 2 == 1 || axis > head_size)
-            || axes.iter().sum::<usize>() != head_size
-        {
-            return Err(weights.error(format!("the rotary axes {axes:?} do not divide heads of {head_size}")));
-        }
-        Ok(Self {
-            style,
-            picture_in: style.linear(&params.at("x_embedder"), channels, width)?,
-            text_in: style.linear(
-                &params.at("context_embedder"),
-                weights.length("context_embedder.weight", 1)?,
-                width,
-            )?,
-            time_in: embedder("timestep_embedder")?,
-            guidance_in: optional("guidance_embedder")?,
-            pooled_in: optional("text_embedder")?,
-            shared: shared.collect::<Result<_>>()?,
-            double: params.list("transformer_blocks", count("transformer_blocks"), |block, _| {
-                DoubleBlock::load(&style, block, !second)
-            })?,
-            single: params.list("single_transformer_blocks", count("single_transformer_blocks"), |block, _| {
-                SingleBlock::load(&style, block, !second)
-            })?,
-            last: style.last_modulator(&params.at("norm_out"))?,
-            out: style.linear(&params.at("proj_out"), width, weights.length("proj_out.weight", 0)?)?,
-            axes,
-            theta: if second { 2000.0 } else { 10_000.0 },
-        })
+    /// Sets diffusers' `axes_dims_rope`. The default is 16, 56 and 56 for a head of 128, and in the
+    /// same proportions for any other.
+    pub fn with_axes_dim(mut self, axes_dim: &[usize]) -> Result<Self> {
+        self.pe_embedder.axes_dim = axes_dim.to_vec();
+        self.pe_embedder.check()?;
+        Ok(self)
     }
 
-    /// The widths of a picture token going in and coming out, of the context, and of the pooled text.
-    pub fn widths(&self) -> [usize; 4] {
-        let pooled = self.pooled_in.as_ref().map_or(0, Embedder::inputs);
-        [self.picture_in.weight.columns(), self.out.weight.dims()[0], self.text_in.weight.columns(), pooled]
-    }
-
-    pub fn takes_guidance(&self) -> bool {
-        self.guidance_in.is_some()
-    }
-
-    /// `picture` has the tokens to predict, of which there are `wanted`, and then any references'.
-    fn forward<T: Ops>(&self, picture: &T, text: &T, vector: &T, turns: &T, wanted: usize) -> Result<T> {
-        let vector = &vector.activate(Activation::Silu)?;
-        let shared = self.shared.iter().map(|modulator| modulator.forward(vector)).collect::<Result<Vec<_>>>()?;
-        let by = |own: Option<&Modulator>, stream: usize| {
-            own.map_or_else(|| Ok(shared[stream].clone()), |own| own.forward(vector))
-        };
-        let (mut streams, heads) =
-            ([text.linear(&self.text_in)?, picture.linear(&self.picture_in)?], self.style.heads());
-        for block in &self.double {
-            let by = [by(block.modulators.first(), 0)?, by(block.modulators.get(1), 1)?];
-            let [text, picture] = [0, 1].map(|i| block.qkv[i].forward(&modulate(&streams[i], &by[i])?));
-            let attended = attend_jointly(text?, picture?, Some(turns), heads)?;
-            let [text, picture] = [0, 1].map(|i| block.tails[i].forward(&streams[i], &attended[i], &by[i]));
-            streams = [text?, picture?];
-        }
-        let (mut x, first) = (streams[0].concat(&streams[1], 1)?, text.dims()[1]);
-        for block in &self.single {
-            let by = by(block.modulator.as_ref(), 2)?;
-            let h = modulate(&x, &by)?;
-            let both = attend(block.qkv.forward(&h)?, Some(turns), heads)?.concat(&block.expand.forward(&h)?, 2)?;
-            x = gated(&both, &block.out, &by, &x)?;
-        }
-        modulate(&x.positions(first..first + wanted)?, &self.last.forward(vector)?)?.linear(&self.out)
-    }
-
-    /// Text has the position (0, 0, 0, i), and picture k, the output being 0, has (10k, row, column, 0).
-    /// FLUX.1 has no fourth axis.
-    fn turns(&self, text_len: usize, grids: &[[usize; 2]], wraps: [bool; 2]) -> Array {
-        let cells = |(k, &[height, width]): (usize, &[usize; 2])| {
-            (0..height * width).map(move |i| vec![10 * k, i / width, i % width, 0])
-        };
-        let positions = (0..text_len).map(|i| vec![0, 0, 0, i]).chain(grids.iter().enumerate().flat_map(cells));
-        let periods = [0, 1].map(|axis| wraps[axis].then_some(grids[0][axis]));
-        let axes: Vec<_> = self
-            .axes
-            .iter()
-            .copied()
-            .zip([None, periods[0], periods[1]].into_iter().chain(std::iter::repeat(None)))
-            .collect();
-        turns(positions, &axes, self.theta)
-    }
-}
-
-impl Predictor for Flux {
-    fn start<'a>(&'a self, device: &'a dyn Device, conditions: &[&Condition], guides: &Guides) -> Result<Denoiser<'a>> {
-        let (tracer, batch, Condition { context, pooled }) =
-            (Tracer::new(Module::Denoiser).overflowing(true), conditions.len(), Condition::batch(conditions));
-        // FLUX.2's latents come already in patches.
-        let (patches, size, width) = (self.shared.is_empty(), guides.size, self.picture_in.weight.columns());
-        let grid = if patches { size.map(|side| side.div_ceil(2)) } else { size };
-        let (mut grids, tokens) = (vec![grid], grid[0] * grid[1]);
-        let (mut picture, time) =
-            (tracer.input(&[batch, tokens, width]), tracer.input(&[batch, self.time_in.inputs()]));
-        for reference in &guides.references {
-            grids.push([reference.dims[1], reference.dims[2]]);
-            picture = picture.concat(
-                &tracer.constant(reference.clone().reshaped(&[1, reference.data.len() / width, width]).repeated(batch)),
-                1,
-            )?;
-        }
-        let guidance = self
-            .guidance_in
-            .as_ref()
-            .map(|embedder| (embedder, sinusoids(1000.0 * f64::from(guides.distilled_guidance), embedder.inputs())));
-        let mut vector = None;
-        for (embedder, input) in guidance.into_iter().chain(self.pooled_in.as_ref().zip(pooled)) {
-            vector = Some(embedder.forward(&tracer.constant(input), vector.as_ref())?);
-        }
-        let (vector, turns) = (
-            self.time_in.forward(&time, vector.as_ref())?,
-            tracer.constant(self.turns(context.dims[1], &grids, guides.wraps)),
-        );
-        let prediction = self.forward(&picture, &tracer.constant(context), &vector, &turns, tokens)?;
-        let mut session = device.start(tracer.finish(&[&prediction]))?;
-        Ok(Box::new(move |latent, sigma| {
-            let picture = (if patches { latent.to_patches() } else { latent.clone() }).reshaped(&[1, tokens, width]);
-            let time = sinusoids(1000.0 * sigma, self.time_in.inputs());
-            let prediction = session.run_one(&[&picture.repeated(batch), &time.repeated(batch)])?;
-            Ok(if patches {
-                prediction.unpatched(size, false)
-            } else {
-                prediction.reshaped(&[batch, size[0], size[1], width])
+    pub(super) fn load(params: &Params) -> Result<Self> {
+        let mut config = FluxConfig::from_shapes(params)?;
+        config.block.bias = true;
+        config.block.swiglu = false;
+        let block = &config.block;
+        let double_block_mod = |params: &Params, _| {
+            Ok(Streams {
+                img: Modulation::load(block, &params.at("norm1"), 2)?,
+                txt: Modulation::load(block, &params.at("norm1_context"), 2)?,
             })
-        }))
+        };
+        let single_block_mod = |params: &Params, _| Modulation::load(block, &params.at("norm"), 1);
+        let axes_dim = [2, 7, 7].map(|sixteenths| sixteenths * block.head_dim / 16);
+        Ok(Self {
+            pe_embedder: EmbedNd {
+                dim: block.head_dim,
+                theta: 10_000.0,
+                axes_dim: axes_dim.to_vec(),
+            },
+            img_in: block.linear_in(&params.at("x_embedder"), config.in_channels)?,
+            time_in: config.embedder(params, "timestep_embedder")?,
+            vector_in: config.embedder(params, "text_embedder")?,
+            guidance_in: config.guidance_in(params)?,
+            txt_in: block.linear_in(&params.at("context_embedder"), config.context_in_dim)?,
+            double_blocks: DoubleStreamBlock::load_all(&config, params)?,
+            double_block_mods: params.list("transformer_blocks", config.depth, double_block_mod)?,
+            single_blocks: SingleStreamBlock::load_all(&config, params)?,
+            single_block_mods: params.list(
+                "single_transformer_blocks",
+                config.depth_single_blocks,
+                single_block_mod,
+            )?,
+            final_layer: LastLayer::load(block, params, config.out_channels)?,
+            config,
+        })
+    }
+
+    /// The flow at `latent`, `[batch, channels, height, width]`, and a `timestep` from 1 down to 0.
+    ///
+    /// The latent is the VAE's, not yet in patches. `context` is T5's, `[batch, tokens, width]`,
+    /// and `pooled` is CLIP's, `[batch, width]`. FLUX.1 dev takes `guidance`, and schnell does not.
+    pub fn forward(
+        &self,
+        latent: &Tensor,
+        timestep: f64,
+        context: &Tensor,
+        pooled: &Tensor,
+        guidance: Option<f64>,
+    ) -> Result<Tensor> {
+        let x = channels_last(latent)?;
+        let grid = patch_grid(Size::of(x.dims()));
+        let pe = self
+            .pe_embedder
+            .forward(context.dim(1)?, &[grid], Circular::default())?;
+        let guidance = guidance.map(|value| batch_tensor(&self.embed_timestep(value), latent));
+        let conditions = Conditions {
+            pooled: Some(pooled.clone()),
+            guidance: guidance.transpose()?,
+            positions: Some(f32_tensor(pe, latent)?),
+            ..Conditions::new(context.clone())
+        };
+        let timestep = batch_tensor(&self.embed_timestep(timestep), latent)?;
+        channels_first(&self.run(&x, &timestep, &conditions)?)
+    }
+
+    fn run<T: Ops>(&self, x: &T, timestep_emb: &T, conditions: &Conditions<T>) -> Result<T> {
+        let num_txt_tokens = conditions.context.dims()[1];
+        let mut vec = embed_guidance(self.guidance_in.as_ref(), conditions)?;
+        if let Some(y) = &conditions.pooled {
+            vec = Some(self.vector_in.forward(y, vec.as_ref())?);
+        }
+        let vec = self.time_in.forward(timestep_emb, vec.as_ref())?;
+        let vec = vec.activate(Activation::Silu)?;
+
+        let mut streams = Streams {
+            img: patchify(x)?.linear(&self.img_in)?.keep_f32(),
+            txt: conditions.context.linear(&self.txt_in)?.keep_f32(),
+        };
+        let pe = conditions.positions.clone().map(T::keep_f32);
+        for (block, modulation) in self.double_blocks.iter().zip(&self.double_block_mods) {
+            let mod_img = modulation.img.forward(&vec)?;
+            let mod_txt = modulation.txt.forward(&vec)?;
+            streams = block.forward(streams, pe.as_ref(), &mod_img, &mod_txt)?;
+        }
+        let mut img = T::concat(&[&streams.txt, &streams.img], 1)?;
+        for (block, modulation) in self.single_blocks.iter().zip(&self.single_block_mods) {
+            img = block.forward(&img, pe.as_ref(), &modulation.forward(&vec)?[0])?;
+        }
+
+        let img = img.narrow(1, num_txt_tokens..img.dims()[1])?;
+        let img = self.final_layer.forward(&img, &vec)?;
+        let size = Size::of(x.dims());
+        let patches = img.reshape(&patch_grid(size).dims(x.dims()[0], self.config.out_channels))?;
+        crop(&patches.pixel_shuffle(2)?, size)
     }
 }
 
-/// In each pair the text's is first.
-struct DoubleBlock {
-    modulators: Vec<Modulator>,
-    qkv: [Qkv; 2],
-    tails: [Tail; 2],
-}
-
-impl DoubleBlock {
-    fn load(style: &Style, params: &Params, modulates: bool) -> Result<Self> {
-        let names = ["norm1_context.linear", "norm1.linear"].into_iter().filter(|_| modulates);
-        Ok(Self {
-            modulators: names.map(|name| style.modulator(&params.at(name), 6)).collect::<Result<_>>()?,
-            qkv: [Qkv::text(style, &params.at("attn"))?, Qkv::picture(style, &params.at("attn"))?],
-            tails: [Tail::text(style, params)?, Tail::picture(style, params)?],
-        })
+impl DenoiserNetwork for Flux {
+    fn min_dtype(&self) -> DType {
+        DType::Bf16
     }
-}
 
-/// Attention and the MLP side by side (Dehghani et al. 2023).
-struct SingleBlock {
-    modulator: Option<Modulator>,
-    qkv: Qkv,
-    expand: Expansion,
-    out: Linear,
-}
+    fn latent_channels(&self) -> usize {
+        self.config.in_channels / 4
+    }
 
-impl SingleBlock {
-    fn load(style: &Style, params: &Params, modulates: bool) -> Result<Self> {
-        Ok(Self {
-            modulator: modulates.then(|| style.modulator(&params.at("norm.linear"), 3)).transpose()?,
-            qkv: Qkv::picture(style, &params.at("attn"))?,
-            expand: Expansion::load(style, &params.at("proj_mlp"))?,
-            out: style.linear(&params.at("proj_out"), style.width + style.wide, style.width)?,
-        })
+    fn embed_timestep(&self, timestep: f64) -> Array {
+        timestep_embedding(1000.0 * timestep, self.time_in.in_dim())
+    }
+
+    fn add_conditions(
+        &self,
+        _: &dyn Runtime,
+        inputs: &DenoiserInputs,
+        conditions: &mut Conditions<Array>,
+    ) -> Result<()> {
+        let grids = [patch_grid(inputs.latent_size)];
+        let num_txt_tokens = conditions.context.dims[1];
+        let pe = self
+            .pe_embedder
+            .forward(num_txt_tokens, &grids, conditions.circular)?;
+        conditions.positions = Some(pe);
+        if self.guidance_in.is_some() {
+            conditions.guidance = Some(self.embed_timestep(inputs.distilled_guidance.into()));
+        }
+        Ok(())
+    }
+
+    fn trace(
+        &self,
+        _: &Tracer,
+        latent: &Traced,
+        timestep: &Traced,
+        conditions: &Conditions<Traced>,
+    ) -> Result<Traced> {
+        self.run(latent, timestep, conditions)
     }
 }

@@ -1,8 +1,18 @@
 //! The networks, and the families that tie them together.
 //!
-//! An [`Engine`](crate::Engine) finds and runs these by itself. They are public for candle users: each
-//! loads from a [`VarBuilder`](candle_nn::VarBuilder) over weights with diffusers' names, and runs as plain
-//! candle operations on that builder's device, in candle's `[batch, channels, height, width]` layout.
+//! An [`Engine`](crate::Engine) finds and runs these by itself. They are public for candle users.
+//! Each loads from a [`VarBuilder`](candle_nn::VarBuilder) over weights with the names of diffusers
+//! or transformers, and runs as plain candle ops on that builder's device and in its dtype. Images
+//! and latents are `[batch, channels, height, width]`. [`sampling`](crate::sampling) samples them.
+//!
+//! | Family | Denoiser | Text encoders |
+//! |---|---|---|
+//! | Stable Diffusion 1 and 2, SDXL, Marigold | [`UNet`], [`ControlNet`] | [`Clip`] |
+//! | Stable Diffusion 3 and 3.5 | [`Mmdit`] | [`Clip`], [`T5Encoder`] |
+//! | FLUX.1 | [`Flux`] | [`Clip`], [`T5Encoder`] |
+//! | FLUX.2 Klein | [`Flux2`] | [`Qwen3Encoder`] |
+//!
+//! Every family has a [`Vae`], which a [`Taesd`] can stand in for.
 //!
 //! ```
 //! # #[cfg(feature = "demo")] {
@@ -10,24 +20,31 @@
 //! use rushlight::candle_nn::VarBuilder;
 //! use rushlight::models::{Vae, VaeConfig};
 //!
-//! let config = VaeConfig::from_json(&std::fs::read_to_string("assets/demo/textures/vae/config.json")?)?;
+//! let json = std::fs::read_to_string("assets/demo/textures/vae/config.json")?;
 //! let file = std::fs::read("assets/demo/textures/vae/diffusion_pytorch_model.safetensors")?;
-//! let vae = Vae::new(&config, &VarBuilder::from_buffered_safetensors(file, DType::F32, &Device::Cpu)?)?;
+//! let weights = VarBuilder::from_buffered_safetensors(file, DType::F32, &Device::Cpu)?;
+//! let vae = Vae::new(&VaeConfig::from_json(&json)?, &weights)?;
 //! let pixels = vae.decode(&Tensor::zeros((1, 4, 8, 8), DType::F32, &Device::Cpu)?)?;
 //! assert_eq!(pixels.dims(), [1, 3, 64, 64]);
 //! # }
 //! # Ok::<(), anyhow::Error>(())
 //! ```
 
+mod autoencoder;
 mod blocks;
 mod clip;
 mod clip_encoder;
-mod codec;
+mod conditioning;
 mod config;
 mod control_net;
+mod defaults;
+mod denoiser;
+mod dit;
+mod eager;
+mod embeddings;
 mod families;
 mod flux;
-mod joint;
+mod flux2;
 mod mmdit;
 mod model;
 mod qwen3;
@@ -41,10 +58,20 @@ mod unet_config;
 mod vae;
 
 pub use clip::{Clip, ClipConfig};
-pub(crate) use codec::{Codec, Coder};
-pub(crate) use families::{family, load, visit};
-pub use model::Task;
-pub(crate) use model::{Condition, Defaults, Denoiser, Guides, Model, Predictor, TextEncoder};
+pub use control_net::ControlNet;
+pub use defaults::Task;
+pub use flux::Flux;
+pub use flux2::Flux2;
+pub use mmdit::Mmdit;
+pub use qwen3::Qwen3Encoder;
+pub use t5::T5Encoder;
+pub use taesd::Taesd;
 pub use unet::UNet;
 pub use unet_config::UNetConfig;
 pub use vae::{Vae, VaeConfig};
+
+pub(crate) use autoencoder::{Autoencoder, Direction};
+pub(crate) use conditioning::{Conditioning, Control, DenoiserInputs};
+pub(crate) use defaults::Defaults;
+pub(crate) use families::{family_name, load, load_each_network};
+pub(crate) use model::Model;

@@ -1,99 +1,214 @@
-//! Qwen3 (Yang et al. 2025) as FLUX.2 Klein's text encoder: three of its layers' outputs, side by side.
+//! Qwen3 (Yang et al. 2025) as FLUX.2 Klein's text encoder.
 
-use super::blocks::{GatedMlp, turns};
+use candle_core::Tensor;
+use candle_nn::VarBuilder;
+
+use super::blocks::Mlp;
+use super::eager::{embed_tokens, f32_tensor};
+use super::embeddings::{RopeAxis, rope_table};
 use crate::error::Result;
-use crate::ops::{Activation, Array, Heads, Linear, Norm, Ops, Pairing};
-use crate::plan::{Device, Module, Tracer};
-use crate::text::{Prompt, Tokenizer, apply_weights, chat};
+use crate::ops::{Activation, Array, AttentionConfig, Dims, Linear, Norm, Ops, RopeLayout};
+use crate::plan::{DType, Graph, GraphCache, Module, Runtime, Tracer};
+use crate::text::{Prompt, Tokenizer, apply_weights, qwen_chat_chunk};
 use crate::weights::{Component, Params, Weight};
 
 const EPS: f32 = 1e-6;
-const THETA: f64 = 1e6;
-/// The outputs of layers 9, 18 and 27 are used, so the rest are never loaded.
-const TAP_EVERY: usize = 9;
-const TAPS: usize = 3;
+const ROPE_THETA: f64 = 1e6;
+/// The layers whose outputs are used, counted from 1. Those after the last are never loaded.
+const OUTPUT_LAYERS: [usize; 3] = [9, 18, 27];
+const DEPTH: usize = OUTPUT_LAYERS[2];
 /// Prompts are padded to this many tokens, and the denoiser sees the padding.
-const LEAST_TOKENS: usize = 512;
+const MIN_TOKENS: usize = 512;
+/// Keys are computed for a multiple of this many tokens, so that most prompts share one graph.
+const KEY_BUCKET: usize = 64;
+/// Added to a padding key's score. It is finite in every dtype.
+const MASKED: f32 = -30_000.0;
 
-pub(super) struct Qwen3 {
-    tokenizer: Tokenizer,
-    tokens: Weight,
-    layers: Vec<Layer>,
-    head_size: usize,
+/// The text encoder of FLUX.2 Klein. Its activations overflow f16.
+#[derive(Debug)]
+pub struct Qwen3Encoder {
+    embed_tokens: Weight,
+    layers: Vec<DecoderLayer>,
+    head_dim: usize,
 }
 
-impl Qwen3 {
-    pub fn load(weights: &Component) -> Result<Self> {
-        let (params, table) = (weights.params(), "model.embed_tokens.weight");
-        let (width, head_size) =
-            (weights.length(table, 1)?, weights.length("model.layers.0.self_attn.q_norm.weight", 0)?);
-        let later = (TAP_EVERY * TAPS..weights.count(|index| format!("model.layers.{index}")))
-            .map(|index| format!("model.layers.{index}"));
-        later.chain(["model.norm".into(), "lm_head".into()]).for_each(|module| weights.skip(&module));
+impl Qwen3Encoder {
+    /// Loads the first 27 layers of transformers' `Qwen3ForCausalLM`. Its sizes are taken from the
+    /// weights' shapes.
+    pub fn new(weights: &VarBuilder) -> Result<Self> {
+        Self::load(&Params::new(weights))
+    }
+
+    /// The outputs of layers 9, 18 and 27 side by side, `[batch, tokens, 3 · hidden size]`.
+    ///
+    /// `ids` are integers, `[batch, tokens]`. `attention_mask` has the same shape, with 1 for a
+    /// token and 0 for the padding that follows.
+    pub fn forward(&self, ids: &Tensor, attention_mask: &Tensor) -> Result<Tensor> {
+        let (batch, tokens) = ids.dims2()?;
+        let masked = f64::from(MASKED);
+        let mask = attention_mask
+            .to_dtype(candle_core::DType::F32)?
+            .affine(-masked, masked)?;
+        let mask = Tensor::reshape(&mask, (batch, 1, 1, tokens))?;
+        let rope = f32_tensor(self.rope_table(tokens), ids)?;
+        self.run(embed_tokens(&self.embed_tokens, ids)?, &rope, &mask)
+    }
+
+    fn load(params: &Params) -> Result<Self> {
+        let table = "model.embed_tokens.weight";
+        let vocab_size = params.dim(table, 0)?;
+        let hidden_size = params.dim(table, 1)?;
+        let head_dim = params.dim("model.layers.0.self_attn.q_norm.weight", 0)?;
+        let layer = |params: &Params, _| DecoderLayer::load(params, hidden_size, head_dim);
         Ok(Self {
-            tokens: params.get(table, &[weights.length(table, 0)?, width])?,
-            layers: params.list("model.layers", TAP_EVERY * TAPS, |layer, _| Layer::load(layer, width, head_size))?,
-            tokenizer: Tokenizer::qwen(&weights.label, weights.vocabulary.as_deref())?,
-            head_size,
+            embed_tokens: params.get(table, &[vocab_size, hidden_size])?,
+            layers: params.list("model.layers", DEPTH, layer)?,
+            head_dim,
         })
     }
 
-    /// The width of its output.
-    pub fn width(&self) -> usize {
-        TAPS * self.tokens.columns()
+    fn rope_table(&self, tokens: usize) -> Array {
+        let ids: Vec<[usize; 1]> = (0..tokens).map(|position| [position]).collect();
+        let axis = RopeAxis {
+            dim: self.head_dim,
+            period: None,
+        };
+        rope_table(&ids, &[axis], ROPE_THETA)
     }
 
-    pub fn encode(&self, device: &dyn Device, prompt: &Prompt) -> Result<Array> {
-        let (tracer, (chunk, real)) =
-            (Tracer::new(Module::Text).overflowing(true), chat(&self.tokenizer, prompt, LEAST_TOKENS)?);
-        let turns =
-            |count| tracer.constant(turns((0..count).map(|position| vec![position]), &[(self.head_size, None)], THETA));
-        let turns = [turns(chunk.ids.len()), turns(real)];
-        let mut x = tracer.constant(Array::lookup(&self.tokens, chunk.ids.iter().map(|&id| id as usize))?);
-        let mut taps = Vec::new();
-        for layers in self.layers.chunks(TAP_EVERY) {
-            x = layers.iter().try_fold(x, |x, layer| layer.forward(&x, &turns))?;
-            taps.push(x.clone());
+    /// `mask` is `[batch, 1, 1, keys]`. The tokens after the first `keys` are all padding.
+    fn run<T: Ops>(&self, embeddings: T, rope: &T, mask: &T) -> Result<T> {
+        let mut x = embeddings.keep_f32();
+        let mut outputs = Vec::new();
+        for (number, layer) in (1..).zip(&self.layers) {
+            x = layer.forward(&x, rope, mask)?;
+            if OUTPUT_LAYERS.contains(&number) {
+                outputs.push(x.clone());
+            }
         }
-        let joined = taps[1..].iter().try_fold(taps[0].clone(), |joined, tap| joined.concat(tap, 2))?;
-        Ok(apply_weights(device.evaluate(tracer.finish(&[&joined]))?, &chunk.weights))
+        T::concat(&Vec::from_iter(&outputs), 2)
     }
 }
 
-struct Layer {
-    norms: [Norm; 2],
-    query: (Linear, Norm),
-    key: (Linear, Norm),
-    value: Linear,
-    out: Linear,
-    heads: Heads,
-    mlp: GatedMlp,
+#[derive(Debug)]
+struct DecoderLayer {
+    input_layernorm: Norm,
+    q_proj: Linear,
+    k_proj: Linear,
+    v_proj: Linear,
+    q_norm: Norm,
+    k_norm: Norm,
+    o_proj: Linear,
+    attention: AttentionConfig,
+    post_attention_layernorm: Norm,
+    mlp: Mlp,
 }
 
-impl Layer {
-    fn load(params: &Params, width: usize, head_size: usize) -> Result<Self> {
+impl DecoderLayer {
+    fn load(params: &Params, hidden_size: usize, head_dim: usize) -> Result<Self> {
         let attention = params.at("self_attn");
-        let (queries, keys) = (attention.length("o_proj.weight", 1)?, attention.length("k_proj.weight", 0)?);
-        let project = |name, outputs| Linear::load_unbiased(&attention.at(name), width, outputs);
-        let norm = |name, width| Norm::rms(&params.at(name), width, EPS);
+        let mlp = params.at("mlp");
+        let q_dim = attention.dim("o_proj.weight", 1)?;
+        let kv_dim = attention.dim("k_proj.weight", 0)?;
+        let projection = |name, dim| Linear::load_no_bias(&attention.at(name), hidden_size, dim);
+        let layernorm = |name| Norm::rms(&params.at(name), hidden_size, EPS);
         Ok(Self {
-            norms: [norm("input_layernorm", width)?, norm("post_attention_layernorm", width)?],
-            query: (project("q_proj", queries)?, norm("self_attn.q_norm", head_size)?),
-            key: (project("k_proj", keys)?, norm("self_attn.k_norm", head_size)?),
-            value: project("v_proj", keys)?,
-            out: Linear::load_unbiased(&attention.at("o_proj"), queries, width)?,
-            heads: Heads::new(queries / head_size).causal(),
-            mlp: GatedMlp::load(&params.at("mlp"), ["gate_proj", "up_proj", "down_proj"], width, Activation::Silu)?,
+            input_layernorm: layernorm("input_layernorm")?,
+            q_proj: projection("q_proj", q_dim)?,
+            k_proj: projection("k_proj", kv_dim)?,
+            v_proj: projection("v_proj", kv_dim)?,
+            q_norm: Norm::rms(&attention.at("q_norm"), head_dim, EPS)?,
+            k_norm: Norm::rms(&attention.at("k_norm"), head_dim, EPS)?,
+            o_proj: Linear::load_no_bias(&attention.at("o_proj"), q_dim, hidden_size)?,
+            attention: AttentionConfig::new(q_dim / head_dim).causal(),
+            post_attention_layernorm: layernorm("post_attention_layernorm")?,
+            mlp: Mlp::load_gated(
+                &mlp.at("gate_proj"),
+                &mlp.at("up_proj"),
+                &mlp.at("down_proj"),
+                hidden_size,
+                Activation::Silu,
+            )?,
         })
     }
 
-    /// The turns are for all positions, and for those before the padding. Padding is masked by having no keys.
-    fn forward<T: Ops>(&self, x: &T, [all, real]: &[T; 2]) -> Result<T> {
-        let h = x.norm(&self.norms[0])?;
-        let unpadded = h.positions(0..real.dims()[0])?;
-        let queries = h.linear(&self.query.0)?.norm(&self.query.1)?.rope(all, Pairing::Halves)?;
-        let keys = unpadded.linear(&self.key.0)?.norm(&self.key.1)?.rope(real, Pairing::Halves)?;
-        let x = queries.attend(&keys, &unpadded.linear(&self.value)?, self.heads)?.linear_add(&self.out, x)?;
-        self.mlp.forward(&x.norm(&self.norms[1])?, &x)
+    fn forward<T: Ops>(&self, x: &T, rope: &T, mask: &T) -> Result<T> {
+        let h = x.norm(&self.input_layernorm)?;
+        let q = h.linear(&self.q_proj)?.norm(&self.q_norm)?;
+        let q = q.rope(rope, RopeLayout::HalfSplit)?;
+
+        let keys = 0..mask.dims().width();
+        let h = h.narrow(1, keys.clone())?;
+        let k = h.linear(&self.k_proj)?.norm(&self.k_norm)?;
+        let k = k.rope(&rope.narrow(0, keys)?, RopeLayout::HalfSplit)?;
+        let v = h.linear(&self.v_proj)?;
+
+        let attn = q.attention(&k, &v, Some(mask), self.attention)?;
+        let x = attn.linear_add(&self.o_proj, x)?;
+        self.mlp
+            .forward(&x.norm(&self.post_attention_layernorm)?, &x)
+    }
+}
+
+#[derive(PartialEq)]
+struct GraphKey {
+    tokens: usize,
+    keys: usize,
+}
+
+/// A prompt through Qwen3.
+pub(super) struct Qwen3PromptEncoder {
+    tokenizer: Tokenizer,
+    qwen: Qwen3Encoder,
+    graphs: GraphCache<GraphKey>,
+}
+
+impl Qwen3PromptEncoder {
+    pub fn load(weights: &Component) -> Result<Self> {
+        for index in DEPTH..weights.count(|index| format!("model.layers.{index}")) {
+            weights.skip(&format!("model.layers.{index}"));
+        }
+        weights.skip("model.norm");
+        weights.skip("lm_head");
+        Ok(Self {
+            qwen: Qwen3Encoder::load(&weights.params())?,
+            tokenizer: Tokenizer::qwen(&weights.label, weights.vocabulary.as_deref())?,
+            graphs: GraphCache::default(),
+        })
+    }
+
+    pub fn output_dim(&self) -> usize {
+        OUTPUT_LAYERS.len() * self.qwen.embed_tokens.columns()
+    }
+
+    pub fn encode(&self, runtime: &dyn Runtime, prompt: &Prompt) -> Result<Array> {
+        let (chunk, unpadded_len) = qwen_chat_chunk(&self.tokenizer, prompt, MIN_TOKENS)?;
+        let tokens = chunk.ids.len();
+        let keys = unpadded_len.next_multiple_of(KEY_BUCKET).min(tokens);
+        let graph = self
+            .graphs
+            .get_or_trace(GraphKey { tokens, keys }, |key| self.trace(key))?;
+        let mut mask = Array::filled(&[1, 1, 1, keys], 0.0);
+        mask.data[unpadded_len..].fill(MASKED);
+        let mut session = runtime.bind(&graph, vec![self.qwen.rope_table(tokens), mask])?;
+
+        let rows: Vec<usize> = chunk.ids.iter().map(|&id| id as usize).collect();
+        let embeddings = runtime.gather_rows(&self.qwen.embed_tokens, &rows)?;
+        Ok(apply_weights(
+            session.call(0, &[&embeddings])?,
+            &chunk.weights,
+        ))
+    }
+
+    fn trace(&self, key: &GraphKey) -> Result<Graph> {
+        let tracer = Tracer::new(Module::TEXT_ENCODER);
+        tracer.set_min_dtype(DType::Bf16);
+        let rope = tracer
+            .constant(&[key.tokens, self.qwen.head_dim / 2 * 2])
+            .keep_f32();
+        let mask = tracer.constant(&[1, 1, 1, key.keys]);
+        let embeddings = tracer.input(&[1, key.tokens, self.qwen.embed_tokens.columns()]);
+        tracer.end_entry_point(&[&self.qwen.run(embeddings, &rope, &mask)?]);
+        tracer.finish()
     }
 }

@@ -1,106 +1,195 @@
 //! The encoder of T5 version 1.1 (Raffel et al. 2020).
 
-use super::blocks::GatedMlp;
+use candle_core::Tensor;
+use candle_nn::VarBuilder;
+
+use super::blocks::{Attention, Mlp};
+use super::eager::{embed_tokens, f32_tensor};
 use crate::error::Result;
-use crate::ops::{Activation, Array, Heads, Linear, Norm, Op, Ops};
-use crate::plan::{Device, Module, Tracer};
-use crate::text::{Chunk, Prompt, Tokenizer, apply_weights, t5_chunks};
+use crate::ops::{Activation, Array, AttentionConfig, Linear, Norm, Ops};
+use crate::plan::{DType, Graph, GraphCache, Module, Runtime, Tracer};
+use crate::text::{Prompt, Tokenizer, apply_weights, t5_chunks};
 use crate::weights::{Component, Params, Weight};
 
 const EPS: f32 = 1e-6;
 const BUCKETS: usize = 32;
 
-pub(super) struct T5 {
+/// The text encoder of Stable Diffusion 3 and FLUX.1. Its activations overflow f16.
+#[derive(Debug)]
+pub struct T5Encoder {
+    shared: Weight,
+    /// `[buckets, heads]`. The first block holds it, and all use it.
+    relative_attention_bias: Weight,
+    blocks: Vec<Block>,
+    final_layer_norm: Norm,
+}
+
+impl T5Encoder {
+    /// Loads the weights of transformers' `T5EncoderModel`, for T5 1.1 or Flan-T5. Its sizes are
+    /// taken from their shapes.
+    pub fn new(weights: &VarBuilder) -> Result<Self> {
+        Self::load(&Params::new(weights))
+    }
+
+    /// Encodes integer `ids`, `[batch, tokens]`, as `[batch, tokens, width]`. Padding is not
+    /// masked, as in the diffusion models that use it.
+    pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        let table = self.relative_attention_bias.tensor(ids.device())?;
+        let table = table
+            .to_dtype(candle_core::DType::F32)?
+            .flatten_all()?
+            .to_vec1()?;
+        let position_bias = f32_tensor(position_bias(&table, ids.dim(1)?), ids)?;
+        self.run(embed_tokens(&self.shared, ids)?, &position_bias)
+    }
+
+    fn load(params: &Params) -> Result<Self> {
+        let bias = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight";
+        let vocab_size = params.dim("shared.weight", 0)?;
+        let d_model = params.dim("shared.weight", 1)?;
+        let heads = params.dim(bias, 1)?;
+        let probes = ["layer.0.layer_norm.weight", "layer.1.layer_norm.weight"];
+        let depth = params.count("encoder.block", &probes);
+        let block = |params: &Params, _| Block::load(params, d_model, heads);
+        Ok(Self {
+            shared: params.get("shared.weight", &[vocab_size, d_model])?,
+            relative_attention_bias: params.get(bias, &[BUCKETS, heads])?,
+            blocks: params.list("encoder.block", depth, block)?,
+            final_layer_norm: Norm::rms(&params.at("encoder.final_layer_norm"), d_model, EPS)?,
+        })
+    }
+
+    fn run<T: Ops>(&self, embeddings: T, position_bias: &T) -> Result<T> {
+        let mut x = embeddings.keep_f32();
+        for block in &self.blocks {
+            x = block.forward(&x, position_bias)?;
+        }
+        Ok(x.norm(&self.final_layer_norm)?.keep_f32())
+    }
+}
+
+/// Distances under 8 have a bucket each, and from there each is √2 times as wide as the last.
+fn relative_position_bucket(query: usize, key: usize) -> usize {
+    let distance = query.abs_diff(key);
+    let bucket = match distance {
+        0..8 => distance,
+        _ => (8 + (distance * distance / 64).ilog2() as usize).min(BUCKETS / 2 - 1),
+    };
+    if key > query {
+        bucket + BUCKETS / 2
+    } else {
+        bucket
+    }
+}
+
+/// `[1, heads, len, len]`, from a table of `[buckets, heads]`.
+fn position_bias(table: &[f32], len: usize) -> Array {
+    let heads = table.len() / BUCKETS;
+    let buckets: Vec<usize> = (0..len * len)
+        .map(|i| relative_position_bucket(i / len, i % len))
+        .collect();
+    let mut bias = Vec::with_capacity(heads * buckets.len());
+    for head in 0..heads {
+        bias.extend(buckets.iter().map(|bucket| table[bucket * heads + head]));
+    }
+    Array::new(&[1, heads, len, len], bias)
+}
+
+#[derive(Debug)]
+struct Block {
+    attention_norm: Norm,
+    self_attention: Attention,
+    mlp_norm: Norm,
+    dense_relu_dense: Mlp,
+}
+
+impl Block {
+    fn load(params: &Params, d_model: usize, heads: usize) -> Result<Self> {
+        let attention = params.at("layer.0.SelfAttention");
+        let mlp = params.at("layer.1.DenseReluDense");
+        let inner_dim = attention.dim("o.weight", 1)?;
+        let projection = |name| Linear::load_no_bias(&attention.at(name), d_model, inner_dim);
+        Ok(Self {
+            attention_norm: Norm::rms(&params.at("layer.0.layer_norm"), d_model, EPS)?,
+            self_attention: Attention {
+                to_q: projection("q")?,
+                to_k: projection("k")?,
+                to_v: projection("v")?,
+                to_out: Linear::load_no_bias(&attention.at("o"), inner_dim, d_model)?,
+                config: AttentionConfig {
+                    scaled: false,
+                    ..AttentionConfig::new(heads)
+                },
+            },
+            mlp_norm: Norm::rms(&params.at("layer.1.layer_norm"), d_model, EPS)?,
+            dense_relu_dense: Mlp::load_gated(
+                &mlp.at("wi_0"),
+                &mlp.at("wi_1"),
+                &mlp.at("wo"),
+                d_model,
+                Activation::GeluTanh,
+            )?,
+        })
+    }
+
+    fn forward<T: Ops>(&self, x: &T, position_bias: &T) -> Result<T> {
+        let h = x.norm(&self.attention_norm)?;
+        let x = self
+            .self_attention
+            .forward(&h, &h, Some(position_bias), x)?;
+        self.dense_relu_dense.forward(&x.norm(&self.mlp_norm)?, &x)
+    }
+}
+
+/// A prompt through T5.
+pub(super) struct T5PromptEncoder {
     tokenizer: Tokenizer,
-    tokens: Weight,
-    /// `[buckets, heads]`. The first layer holds it, and all use it.
-    position_bias: Weight,
-    layers: Vec<Layer>,
-    final_norm: Norm,
-    pub width: usize,
+    t5: T5Encoder,
+    /// By chunk length.
+    graphs: GraphCache<usize>,
 }
 
-impl T5 {
+impl T5PromptEncoder {
     pub fn load(weights: &Component) -> Result<Self> {
-        let (params, bias) = (weights.params(), "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight");
-        let (width, heads) = (weights.length("shared.weight", 1)?, weights.length(bias, 1)?);
-        let count = weights.count(|index| format!("encoder.block.{index}"));
-        ["decoder", "lm_head", "shared"].into_iter().for_each(|module| weights.skip(module));
+        for module in ["decoder", "lm_head", "shared"] {
+            weights.skip(module);
+        }
         Ok(Self {
-            tokens: params.get("shared.weight", &[weights.length("shared.weight", 0)?, width])?,
-            position_bias: params.get(bias, &[BUCKETS, heads])?,
-            layers: params.list("encoder.block", count, |block, _| Layer::load(block, width, heads))?,
-            final_norm: Norm::rms(&params.at("encoder.final_layer_norm"), width, EPS)?,
+            t5: T5Encoder::load(&weights.params())?,
             tokenizer: Tokenizer::t5(&weights.label, weights.vocabulary.as_deref())?,
-            width,
+            graphs: GraphCache::default(),
         })
     }
 
-    /// The prompt in chunks of `len` tokens, whose padding is not masked.
-    pub fn encode(&self, device: &dyn Device, prompt: &Prompt, len: usize) -> Result<Array> {
-        let tracer = Tracer::new(Module::Text).overflowing(true);
-        let (embedded, bias) = (tracer.input(&[1, len, self.width]), tracer.constant(self.bias(len)?));
-        let hidden =
-            self.layers.iter().try_fold(embedded, |x, layer| layer.forward(&x, &bias))?.norm(&self.final_norm)?;
-        let mut session = device.start(tracer.finish(&[&hidden]))?;
-        let encode = |chunk: Chunk| {
-            let embedded = Array::lookup(&self.tokens, chunk.ids.iter().map(|&id| id as usize))?;
-            Ok(apply_weights(session.run_one(&[&embedded])?, &chunk.weights))
-        };
-        Ok(Array::concat(
-            &t5_chunks(&self.tokenizer, prompt, len)?.into_iter().map(encode).collect::<Result<Vec<_>>>()?,
-            1,
-        ))
+    pub fn hidden_size(&self) -> usize {
+        self.t5.shared.columns()
     }
 
-    /// `[heads, queries, keys]`. Distances under 8 have a bucket each, and from there each is √2 times as wide as the last.
-    fn bias(&self, len: usize) -> Result<Array> {
-        let (table, heads) = (self.position_bias.to_vec()?, self.position_bias.columns());
-        let value = |i: usize| {
-            let (head, query, key) = (i / (len * len), i / len % len, i % len);
-            let distance = query.abs_diff(key);
-            let bucket =
-                if distance < 8 { distance } else { (8 + (distance * distance / 64).ilog2() as usize).min(15) };
-            table[(bucket + if key > query { BUCKETS / 2 } else { 0 }) * heads + head]
-        };
-        Ok(Array::new(&[heads, len, len], (0..heads * len * len).map(value).collect()))
-    }
-}
-
-struct Layer {
-    norms: [Norm; 2],
-    projections: [Linear; 3],
-    out: Linear,
-    heads: Heads,
-    mlp: GatedMlp,
-}
-
-impl Layer {
-    fn load(params: &Params, width: usize, heads: usize) -> Result<Self> {
-        let (attention, mlp) = (params.at("layer.0.SelfAttention"), params.at("layer.1.DenseReluDense"));
-        let inner = attention.length("o.weight", 1)?;
-        let [q, k, v] = ["q", "k", "v"].map(|name| Linear::load_unbiased(&attention.at(name), width, inner));
-        let norm = |name| Norm::rms(&params.at(name), width, EPS);
-        Ok(Self {
-            norms: [norm("layer.0.layer_norm")?, norm("layer.1.layer_norm")?],
-            projections: [q?, k?, v?],
-            out: Linear::load_unbiased(&attention.at("o"), inner, width)?,
-            heads: Heads { scaled: false, ..Heads::new(heads) },
-            mlp: GatedMlp::load(&mlp, ["wi_0", "wi_1", "wo"], width, Activation::GeluTanh)?,
-        })
+    /// The prompt in chunks of `len` tokens.
+    pub fn encode(&self, runtime: &dyn Runtime, prompt: &Prompt, len: usize) -> Result<Array> {
+        let graph = self.graphs.get_or_trace(len, |_| self.trace(len))?;
+        let table = &self.t5.relative_attention_bias;
+        let table = runtime.gather_rows(table, &Vec::from_iter(0..BUCKETS))?;
+        let mut session = runtime.bind(&graph, vec![position_bias(&table.data, len)])?;
+        let mut encoded = Vec::new();
+        for chunk in t5_chunks(&self.tokenizer, prompt, len)? {
+            let rows: Vec<usize> = chunk.ids.iter().map(|&id| id as usize).collect();
+            let embeddings = runtime.gather_rows(&self.t5.shared, &rows)?;
+            encoded.push(apply_weights(
+                session.call(0, &[&embeddings])?,
+                &chunk.weights,
+            ));
+        }
+        Ok(Array::concat(&encoded, 1))
     }
 
-    fn forward<T: Ops>(&self, x: &T, bias: &T) -> Result<T> {
-        let h = x.norm(&self.norms[0])?;
-        let [queries, keys, values] = self.projections.each_ref().map(|layer| h.linear(layer));
-        let attended = T::apply(Op::Attention {
-            queries: &queries?,
-            keys: &keys?,
-            values: &values?,
-            bias: Some(bias),
-            heads: self.heads,
-        })?;
-        let x = attended.linear_add(&self.out, x)?;
-        self.mlp.forward(&x.norm(&self.norms[1])?, &x)
+    fn trace(&self, len: usize) -> Result<Graph> {
+        let tracer = Tracer::new(Module::TEXT_ENCODER);
+        tracer.set_min_dtype(DType::Bf16);
+        let heads = self.t5.relative_attention_bias.columns();
+        let position_bias = tracer.constant(&[1, heads, len, len]).keep_f32();
+        let embeddings = tracer.input(&[1, len, self.hidden_size()]);
+        tracer.end_entry_point(&[&self.t5.run(embeddings, &position_bias)?]);
+        tracer.finish()
     }
 }

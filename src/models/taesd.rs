@@ -1,70 +1,123 @@
-//! The tiny autoencoder (TAESD): convolutions only, between pixels in [0, 1] and the denoiser's own latents.
+//! The tiny autoencoder for Stable Diffusion (TAESD), which has convolutions only.
+
+use candle_core::Tensor;
+use candle_nn::VarBuilder;
 
 use crate::error::Result;
-use crate::ops::{Activation, Conv, Finish, Ops};
-use crate::weights::{Component, Params};
+use crate::ops::reference::{channels_first, channels_last};
+use crate::ops::{Activation, Conv, Epilogue, Ops};
+use crate::weights::Params;
 
-pub(super) struct Taesd {
+/// The decoder's input is soft-clamped to this.
+pub(super) const LATENT_MAGNITUDE: f32 = 3.0;
+
+/// A fast approximation of a [`Vae`](super::Vae). Its latents are the denoiser's own, already
+/// scaled, and an eighth of the image's size.
+#[derive(Debug)]
+pub struct Taesd {
     encoder: Vec<Layer>,
     decoder_in: Conv,
     decoder: Vec<Layer>,
 }
 
+#[derive(Debug)]
 enum Layer {
     Conv(Box<Conv>),
-    Residual(Box<[Conv; 3]>),
+    Block(Vec<Conv>),
+}
+
+impl From<Conv> for Layer {
+    fn from(conv: Conv) -> Self {
+        Self::Conv(Box::new(conv))
+    }
 }
 
 impl Taesd {
-    pub fn load(weights: &Component) -> Result<Self> {
-        let first = "decoder.layers.0.weight";
-        let (width, channels) = (weights.length(first, 0)?, weights.length(first, 1)?);
-        let [encoder, decoder] = ["encoder.layers", "decoder.layers"].map(|list| weights.params().at(list));
-        let plain = |conv| Layer::Conv(Box::new(conv));
-        let residual = |params: Params| {
-            let [a, b, c] = [0, 2, 4].map(|index| Conv::load(&params.at("conv").at(index), width, width));
-            Ok(Layer::Residual(Box::new([a?, b?, c?])))
+    /// Loads the weights of diffusers' `AutoencoderTiny`. Its sizes are taken from their shapes.
+    pub fn new(weights: &VarBuilder) -> Result<Self> {
+        Self::load(&Params::new(weights))
+    }
+
+    /// Takes `[batch, 3, height, width]` in [−1, 1].
+    pub fn encode(&self, pixels: &Tensor) -> Result<Tensor> {
+        let pixels = channels_last(&pixels.affine(0.5, 0.5)?)?;
+        channels_first(&self.run_encoder(&pixels)?)
+    }
+
+    /// Takes `[batch, channels, height, width]`. Gives pixels in about [−1, 1].
+    pub fn decode(&self, latent: &Tensor) -> Result<Tensor> {
+        let magnitude = f64::from(LATENT_MAGNITUDE);
+        let clamped = ((latent / magnitude)?.tanh()? * magnitude)?;
+        let pixels = self.run_decoder(&channels_last(&clamped)?)?;
+        channels_first(&pixels.affine(2.0, -1.0)?)
+    }
+
+    pub(super) fn load(params: &Params) -> Result<Self> {
+        let width = params.dim("decoder.layers.0.weight", 0)?;
+        let channels = params.dim("decoder.layers.0.weight", 1)?;
+        let block = |layer: &Params| -> Result<Layer> {
+            let conv = |index| Conv::load(&layer.at("conv").at(index), width, width);
+            Ok(Layer::Block(vec![conv(0)?, conv(2)?, conv(4)?]))
         };
-        // The numbers are places in the original's lists, in which activations and upsampling have places too.
-        let down = |index| match (encoder.at(index), index) {
-            (params, 0) => Conv::load(&params, 3, width).map(plain),
-            (params, 2 | 6 | 10) => Conv::load_unbiased(&params, width, width).map(|conv| plain(conv.halving(1))),
-            (params, 14) => Conv::load(&params, width, channels).map(plain),
-            (params, _) => residual(params),
-        };
-        let up = |index| match (decoder.at(index), index) {
-            (params, 6 | 11 | 16) => Conv::load_unbiased(&params, width, width).map(|conv| plain(conv.doubling())),
-            (params, 18) => Conv::load(&params, width, 3).map(plain),
-            (params, _) => residual(params),
-        };
+        // The numbers are places in the original's lists, which also hold activations and
+        // upsampling.
+        let encoder = params.list("encoder.layers", 15, |layer, index| match index {
+            0 => Ok(Conv::load(layer, 3, width)?.into()),
+            2 | 6 | 10 => Ok(Conv::load_no_bias(layer, width, width)?
+                .with_stride(2)
+                .into()),
+            14 => Ok(Conv::load(layer, width, channels)?.into()),
+            _ => block(layer),
+        })?;
+        let decoder_in = Conv::load(&params.at("decoder.layers.0"), channels, width)?;
+        let mut decoder = Vec::new();
+        for index in 2..=18 {
+            let layer = &params.at("decoder.layers").at(index);
+            decoder.push(match index {
+                5 | 10 | 15 => continue,
+                6 | 11 | 16 => Conv::load_no_bias(layer, width, width)?
+                    .with_upsampling()
+                    .into(),
+                18 => Conv::load(layer, width, 3)?.into(),
+                _ => block(layer)?,
+            });
+        }
         Ok(Self {
-            encoder: (0..=14).map(down).collect::<Result<_>>()?,
-            decoder_in: Conv::load(&decoder.at(0), channels, width)?,
-            decoder: (2..=18).filter(|index| index % 5 != 0).map(up).collect::<Result<_>>()?,
+            encoder,
+            decoder_in,
+            decoder,
         })
     }
 
-    pub fn channels(&self) -> usize {
-        self.decoder_in.weight.dims()[1]
+    pub(super) fn latent_channels(&self) -> usize {
+        self.decoder_in.inputs()
     }
 
-    pub fn encode<T: Ops>(&self, pixels: &T) -> Result<T> {
+    /// Takes pixels in [0, 1].
+    pub(super) fn run_encoder<T: Ops>(&self, pixels: &T) -> Result<T> {
         run(&self.encoder, pixels.clone())
     }
 
-    pub fn decode<T: Ops>(&self, latent: &T) -> Result<T> {
-        run(&self.decoder, latent.conv_then(&self.decoder_in, Finish::activate(Activation::Relu))?)
+    /// Takes a clamped latent, and gives pixels in [0, 1].
+    pub(super) fn run_decoder<T: Ops>(&self, latent: &T) -> Result<T> {
+        run(&self.decoder, conv_relu(latent, &self.decoder_in)?)
     }
 }
 
-fn run<T: Ops>(layers: &[Layer], x: T) -> Result<T> {
-    let relu = || Finish::activate(Activation::Relu);
-    layers.iter().try_fold(x, |x, layer| match layer {
-        Layer::Conv(conv) => x.conv(conv),
-        Layer::Residual(convs) => x
-            .conv_then(&convs[0], relu())?
-            .conv_then(&convs[1], relu())?
-            .conv_add(&convs[2], &x)?
-            .activate(Activation::Relu),
-    })
+fn conv_relu<T: Ops>(x: &T, conv: &Conv) -> Result<T> {
+    x.conv_with(conv, Epilogue::activation(Activation::Relu))
+}
+
+fn run<T: Ops>(layers: &[Layer], mut x: T) -> Result<T> {
+    for layer in layers {
+        x = match layer {
+            Layer::Conv(conv) => x.conv(conv)?,
+            Layer::Block(convs) => {
+                let h = conv_relu(&x, &convs[0])?;
+                let h = conv_relu(&h, &convs[1])?;
+                h.conv_add(&convs[2], &x)?.activate(Activation::Relu)?
+            }
+        };
+    }
+    Ok(x)
 }

@@ -1,108 +1,136 @@
 //! The blocks of the UNet.
 
-use super::UNetConfig;
-use super::blocks::{Attention, GatedMlp, ResBlock};
+use super::blocks::{Attention, Mlp, MlpIn, ResnetBlock};
+use super::unet_config::UNetConfig;
 use crate::error::Result;
-use crate::ops::{Activation, GroupNorm, Heads, Linear, Norm, Ops};
+use crate::ops::{Activation, AttentionConfig, GroupNorm, Linear, Norm, Ops};
 use crate::weights::Params;
+
+/// Where a [`Layer`] is.
+pub(super) struct LayerSpec {
+    /// Its place in its block's lists of `resnets` and `attentions`.
+    pub index: usize,
+    pub level: usize,
+    pub in_channels: usize,
+    pub has_attention: bool,
+}
 
 /// A residual block that takes the timestep, and at most levels a transformer.
 #[derive(Debug)]
-pub(super) struct Block {
-    time: Linear,
-    residual: ResBlock,
-    transformer: Option<Transformer>,
+pub(super) struct Layer {
+    time_emb_proj: Linear,
+    resnet: ResnetBlock,
+    attention: Option<Transformer2D>,
 }
 
-impl Block {
-    pub fn load(
-        config: &UNetConfig,
-        params: &Params,
-        index: usize,
-        inputs: usize,
-        level: usize,
-        attends: bool,
-    ) -> Result<Self> {
-        let (residual, outputs) = (params.at("resnets").at(index), config.block_out_channels[level]);
+impl Layer {
+    pub fn load(config: &UNetConfig, block: &Params, spec: LayerSpec) -> Result<Self> {
+        let resnet = block.at("resnets").at(spec.index);
+        let attention = block.at("attentions").at(spec.index);
+        let channels = config.block_out_channels[spec.level];
+        let transformer = || Transformer2D::load(config, &attention, spec.level);
         Ok(Self {
-            residual: ResBlock::load(&residual, inputs, outputs, config.norm_num_groups, config.norm_eps)?,
-            time: Linear::load(&residual.at("time_emb_proj"), 4 * config.block_out_channels[0], outputs)?,
-            transformer: attends
-                .then(|| Transformer::load(config, &params.at("attentions").at(index), level))
-                .transpose()?,
+            resnet: ResnetBlock::load(&resnet, spec.in_channels, channels, config.group_norm())?,
+            time_emb_proj: Linear::load(
+                &resnet.at("time_emb_proj"),
+                config.time_embed_dim(),
+                channels,
+            )?,
+            attention: spec.has_attention.then(transformer).transpose()?,
         })
     }
 
-    /// `time` has been through its SiLU.
-    pub fn forward<T: Ops>(&self, x: &T, time: &T, context: &T) -> Result<T> {
-        let x = self.residual.forward(x, Some(&time.linear(&self.time)?))?;
-        self.transformer.iter().try_fold(x, |x, transformer| transformer.forward(&x, context))
+    /// `temb` has been through its SiLU.
+    pub fn forward<T: Ops>(&self, x: &T, temb: &T, context: &T) -> Result<T> {
+        let temb = temb.linear(&self.time_emb_proj)?.keep_f32();
+        let x = self.resnet.forward(x, Some(&temb))?;
+        match &self.attention {
+            Some(attention) => attention.forward(&x, context),
+            None => Ok(x),
+        }
     }
 }
 
 /// A transformer over the pixels.
 #[derive(Debug)]
-struct Transformer {
+struct Transformer2D {
     norm: GroupNorm,
-    project_in: Linear,
-    layers: Vec<TransformerLayer>,
-    project_out: Linear,
+    proj_in: Linear,
+    transformer_blocks: Vec<BasicTransformerBlock>,
+    proj_out: Linear,
 }
 
-impl Transformer {
+impl Transformer2D {
     fn load(config: &UNetConfig, params: &Params, level: usize) -> Result<Self> {
-        let (width, heads) = (config.block_out_channels[level], Heads::new(config.attention_head_dim.at(level)));
-        let layer = |params: &Params, _| TransformerLayer::load(params, width, config.cross_attention_dim, heads);
+        let dim = config.block_out_channels[level];
+        let depth = config.transformer_layers_per_block.at(level);
+        let block = |params: &Params, _| BasicTransformerBlock::load(config, params, level);
         Ok(Self {
-            norm: GroupNorm::load(&params.at("norm"), width, config.norm_num_groups, 1e-6)?,
-            project_in: Linear::load(&params.at("proj_in"), width, width)?,
-            layers: params.list("transformer_blocks", config.transformer_layers_per_block.at(level), layer)?,
-            project_out: Linear::load(&params.at("proj_out"), width, width)?,
+            norm: GroupNorm::load(&params.at("norm"), dim, config.norm_num_groups, 1e-6)?,
+            proj_in: Linear::load(&params.at("proj_in"), dim, dim)?,
+            transformer_blocks: params.list("transformer_blocks", depth, block)?,
+            proj_out: Linear::load(&params.at("proj_out"), dim, dim)?,
         })
     }
 
     fn forward<T: Ops>(&self, x: &T, context: &T) -> Result<T> {
-        let h = x.group_norm(&self.norm)?.linear(&self.project_in)?;
-        self.layers.iter().try_fold(h, |h, layer| layer.forward(&h, context))?.linear_add(&self.project_out, x)
+        let mut h = x.group_norm(&self.norm)?.linear(&self.proj_in)?;
+        for block in &self.transformer_blocks {
+            h = block.forward(&h, context)?;
+        }
+        h.linear_add(&self.proj_out, x)
     }
 }
 
-/// Self-attention, attention to the text, and a GEGLU feed-forward (Shazeer 2020).
+/// Self-attention, cross-attention to the text, and a GEGLU feed-forward layer.
 #[derive(Debug)]
-struct TransformerLayer {
-    norms: [Norm; 3],
-    own: Attention,
-    cross: Attention,
-    mlp: GatedMlp,
+struct BasicTransformerBlock {
+    norm1: Norm,
+    attn1: Attention,
+    norm2: Norm,
+    attn2: Attention,
+    norm3: Norm,
+    ff: Mlp,
 }
 
-impl TransformerLayer {
-    fn load(params: &Params, width: usize, context: usize, heads: Heads) -> Result<Self> {
-        let norm = |name| Norm::layer(&params.at(name), width, 1e-5);
-        let attention = |params: Params, context| -> Result<_> {
+impl BasicTransformerBlock {
+    fn load(config: &UNetConfig, params: &Params, level: usize) -> Result<Self> {
+        let dim = config.block_out_channels[level];
+        let norm = |name| Norm::layer(&params.at(name), dim, 1e-5);
+        let attention = |params: Params, context_dim| -> Result<Attention> {
             Ok(Attention {
-                query: Linear::load_unbiased(&params.at("to_q"), width, width)?,
-                key: Linear::load_unbiased(&params.at("to_k"), context, width)?,
-                value: Linear::load_unbiased(&params.at("to_v"), context, width)?,
-                out: Linear::load(&params.at("to_out.0"), width, width)?,
-                heads,
+                to_q: Linear::load_no_bias(&params.at("to_q"), dim, dim)?,
+                to_k: Linear::load_no_bias(&params.at("to_k"), context_dim, dim)?,
+                to_v: Linear::load_no_bias(&params.at("to_v"), context_dim, dim)?,
+                to_out: Linear::load(&params.at("to_out.0"), dim, dim)?,
+                config: AttentionConfig::new(config.attention_head_dim.at(level)),
             })
         };
-        let wide = params.length("ff.net.2.weight", 1)?;
-        let halves = Linear::load(&params.at("ff.net.0.proj"), width, 2 * wide)?.split(2)?;
-        let contract = Linear::load(&params.at("ff.net.2"), wide, width)?;
+        let inner_dim = params.dim("ff.net.2.weight", 1)?;
+        let geglu = Linear::load(&params.at("ff.net.0.proj"), dim, 2 * inner_dim)?;
         Ok(Self {
-            norms: [norm("norm1")?, norm("norm2")?, norm("norm3")?],
-            own: attention(params.at("attn1"), width)?,
-            cross: attention(params.at("attn2"), context)?,
-            mlp: GatedMlp { value: halves[0].clone(), gate: halves[1].clone(), contract, activation: Activation::Gelu },
+            norm1: norm("norm1")?,
+            attn1: attention(params.at("attn1"), dim)?,
+            norm2: norm("norm2")?,
+            attn2: attention(params.at("attn2"), config.cross_attention_dim)?,
+            norm3: norm("norm3")?,
+            ff: Mlp {
+                mlp_in: MlpIn {
+                    up_proj: Some(geglu.chunk(0, 2)?),
+                    gate_proj: geglu.chunk(1, 2)?,
+                    activation: Activation::Gelu,
+                },
+                down_proj: Linear::load(&params.at("ff.net.2"), inner_dim, dim)?,
+            },
         })
     }
 
     fn forward<T: Ops>(&self, x: &T, context: &T) -> Result<T> {
-        let h = x.norm(&self.norms[0])?;
-        let x = self.own.forward(&h, &h, x)?;
-        let x = self.cross.forward(&x.norm(&self.norms[1])?, context, &x)?;
-        self.mlp.forward(&x.norm(&self.norms[2])?, &x)
+        let h = x.norm(&self.norm1)?;
+        let x = self.attn1.forward(&h, &h, None, x)?;
+        let x = self
+            .attn2
+            .forward(&x.norm(&self.norm2)?, context, None, &x)?;
+        self.ff.forward(&x.norm(&self.norm3)?, &x)
     }
 }

@@ -2,11 +2,13 @@
 
 use serde::Deserialize;
 
+use super::blocks::GroupNormConfig;
 use super::config::{Config, PerLevel};
 use crate::error::Result;
 use crate::weights::{Component, Part};
 
-/// The sizes of a [`UNet`](super::UNet). The default is Stable Diffusion 1.5's.
+/// The sizes of a [`UNet`](super::UNet) or a [`ControlNet`](super::ControlNet). The default is
+/// Stable Diffusion 1.5's.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
 pub struct UNetConfig {
@@ -33,7 +35,7 @@ pub(super) enum DownBlock {
     #[serde(rename = "DownBlock2D")]
     Plain,
     #[serde(rename = "CrossAttnDownBlock2D")]
-    Attending,
+    CrossAttn,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
@@ -41,7 +43,7 @@ pub(super) enum UpBlock {
     #[serde(rename = "UpBlock2D")]
     Plain,
     #[serde(rename = "CrossAttnUpBlock2D")]
-    Attending,
+    CrossAttn,
 }
 
 impl Default for UNetConfig {
@@ -50,8 +52,18 @@ impl Default for UNetConfig {
             in_channels: 4,
             out_channels: 4,
             block_out_channels: vec![320, 640, 1280, 1280],
-            down_block_types: vec![DownBlock::Attending, DownBlock::Attending, DownBlock::Attending, DownBlock::Plain],
-            up_block_types: vec![UpBlock::Plain, UpBlock::Attending, UpBlock::Attending, UpBlock::Attending],
+            down_block_types: vec![
+                DownBlock::CrossAttn,
+                DownBlock::CrossAttn,
+                DownBlock::CrossAttn,
+                DownBlock::Plain,
+            ],
+            up_block_types: vec![
+                UpBlock::Plain,
+                UpBlock::CrossAttn,
+                UpBlock::CrossAttn,
+                UpBlock::CrossAttn,
+            ],
             layers_per_block: 2,
             transformer_layers_per_block: PerLevel::All(1),
             attention_head_dim: PerLevel::All(8),
@@ -69,10 +81,21 @@ impl UNetConfig {
     pub fn from_json(json: &str) -> Result<Self> {
         Self::from_text(json)
     }
+
+    pub(super) fn group_norm(&self) -> GroupNormConfig {
+        GroupNormConfig {
+            groups: self.norm_num_groups,
+            eps: self.norm_eps,
+        }
+    }
+
+    pub(super) fn time_embed_dim(&self) -> usize {
+        4 * self.block_out_channels[0]
+    }
 }
 
 impl Config for UNetConfig {
-    const FIXED: &[(&str, &str)] = &[
+    const FIXED_OPTIONS: &[(&str, &str)] = &[
         ("act_fn", "\"silu\""),
         ("addition_embed_type", "\"text_time\""),
         ("controlnet_conditioning_channel_order", "\"rgb\""),
@@ -100,36 +123,51 @@ impl Config for UNetConfig {
     ];
 
     fn from_shapes(weights: &Component) -> Result<Self> {
-        let levels = 0..weights.count(|level| format!("down_blocks.{level}.resnets.0.conv1"));
-        let depth = |block: String| weights.count(|index| format!("{block}.attentions.0.transformer_blocks.{index}"));
-        let mut depths: Vec<usize> = levels.clone().map(|level| depth(format!("down_blocks.{level}"))).collect();
-        let down = |&depth: &usize| if depth > 0 { DownBlock::Attending } else { DownBlock::Plain };
-        let up = |&depth: &usize| if depth > 0 { UpBlock::Attending } else { UpBlock::Plain };
-        let (down_block_types, up_block_types) =
-            (depths.iter().map(down).collect(), depths.iter().rev().map(up).collect());
-        if let Some(last) = depths.last_mut() {
-            *last = depth("mid_block".into());
+        let params = weights.params();
+        let depth = |block: &str| {
+            let list = format!("{block}.attentions.0.transformer_blocks");
+            params.count(&list, &["norm1.weight"])
+        };
+        let mut widths = Vec::new();
+        let mut depths = Vec::new();
+        let mut down_block_types = Vec::new();
+        let mut up_block_types = Vec::new();
+        for level in 0..weights.count(|level| format!("down_blocks.{level}.resnets.0.conv1")) {
+            let block = format!("down_blocks.{level}");
+            widths.push(params.at(&block).dim("resnets.0.conv1.bias", 0)?);
+            depths.push(depth(&block));
+            if depths[level] > 0 {
+                down_block_types.push(DownBlock::CrossAttn);
+                up_block_types.insert(0, UpBlock::CrossAttn);
+            } else {
+                down_block_types.push(DownBlock::Plain);
+                up_block_types.insert(0, UpBlock::Plain);
+            }
         }
-        let widths = levels.map(|level| weights.length(&format!("down_blocks.{level}.resnets.0.conv1.bias"), 0));
-        let widths: Vec<usize> = widths.collect::<Result<_>>()?;
-        let context = weights.length("mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight", 1)?;
-        let extra_large = weights.has("add_embedding.linear_1");
+        if let Some(last) = depths.last_mut() {
+            *last = depth("mid_block");
+        }
+        let to_k = "mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight";
+        let context_dim = params.dim(to_k, 1)?;
+        // No shape shows the heads. Stable Diffusion 1 has eight, and its successors, with wider
+        // contexts, have heads of 64.
+        let heads = |width: &usize| if context_dim < 1024 { 8 } else { width / 64 };
+        let is_xl = weights.has("add_embedding.linear_1");
         Ok(Self {
-            in_channels: weights.length("conv_in.weight", 1)?,
-            // A ControlNet has no way up.
-            out_channels: if weights.part == Part::ControlNet { 0 } else { weights.length("conv_out.weight", 0)? },
+            in_channels: params.dim("conv_in.weight", 1)?,
+            out_channels: match weights.part {
+                Part::ControlNet => 0,
+                _ => params.dim("conv_out.weight", 0)?,
+            },
             down_block_types,
             up_block_types,
-            layers_per_block: weights.count(|index| format!("down_blocks.0.resnets.{index}.conv1")),
+            layers_per_block: weights.count(|i| format!("down_blocks.0.resnets.{i}.conv1")),
             transformer_layers_per_block: PerLevel::Each(depths),
-            // No shape shows the heads. Stable Diffusion 1 has eight, and its successors, with wider contexts, have heads of 64.
-            attention_head_dim: PerLevel::Each(
-                widths.iter().map(|width| if context < 1024 { 8 } else { width / 64 }).collect(),
-            ),
+            attention_head_dim: PerLevel::Each(widths.iter().map(heads).collect()),
             block_out_channels: widths,
-            cross_attention_dim: context,
-            addition_embed_type: extra_large.then(|| "text_time".into()),
-            sample_size: PerLevel::All(if extra_large { 128 } else { 64 }),
+            cross_attention_dim: context_dim,
+            addition_embed_type: is_xl.then(|| "text_time".into()),
+            sample_size: PerLevel::All(if is_xl { 128 } else { 64 }),
             ..Self::default()
         })
     }

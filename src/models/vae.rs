@@ -1,17 +1,15 @@
-//! The KL-regularised autoencoder between pictures and latents (Rombach et al. 2022).
+//! The KL-regularised autoencoder between images and latents (Rombach et al. 2022).
 
 use candle_core::Tensor;
 use candle_nn::VarBuilder;
 use serde::Deserialize;
 
-use super::blocks::{Attention, ResBlock};
+use super::blocks::{Attention, GroupNormConfig, ResnetBlock};
 use super::config::Config;
 use crate::error::Result;
 use crate::ops::reference::{channels_first, channels_last};
-use crate::ops::{Conv, GroupNorm, Heads, Linear, Ops};
+use crate::ops::{AttentionConfig, Conv, GroupNorm, Linear, Ops};
 use crate::weights::{Component, Params, Weight};
-
-const EPS: f32 = 1e-6;
 
 /// The sizes of a [`Vae`]. The default is Stable Diffusion 1.5's.
 #[derive(Clone, Debug, Deserialize)]
@@ -26,6 +24,8 @@ pub struct VaeConfig {
     /// How latents are scaled and shifted for the denoiser, if the file says.
     pub(super) scaling_factor: Option<f32>,
     pub(super) shift_factor: Option<f32>,
+    /// False in a VAE that was fine-tuned to run in f16.
+    pub(super) force_upcast: bool,
 }
 
 impl Default for VaeConfig {
@@ -39,6 +39,7 @@ impl Default for VaeConfig {
             use_post_quant_conv: true,
             scaling_factor: None,
             shift_factor: None,
+            force_upcast: true,
         }
     }
 }
@@ -48,10 +49,17 @@ impl VaeConfig {
     pub fn from_json(json: &str) -> Result<Self> {
         Self::from_text(json)
     }
+
+    fn group_norm(&self) -> GroupNormConfig {
+        GroupNormConfig {
+            groups: self.norm_num_groups,
+            eps: 1e-6,
+        }
+    }
 }
 
 impl Config for VaeConfig {
-    const FIXED: &[(&str, &str)] = &[
+    const FIXED_OPTIONS: &[(&str, &str)] = &[
         ("act_fn", "\"silu\""),
         ("down_block_types", "\"DownEncoderBlock2D\""),
         ("up_block_types", "\"UpDecoderBlock2D\""),
@@ -61,31 +69,42 @@ impl Config for VaeConfig {
 
     fn from_shapes(weights: &Component) -> Result<Self> {
         let levels = 0..weights.count(|level| format!("decoder.up_blocks.{level}"));
-        let widths =
-            levels.map(|level| weights.length(&format!("encoder.down_blocks.{level}.resnets.0.conv1.bias"), 0));
-        let latent_channels = weights.length("decoder.conv_in.weight", 1)?;
+        let width = |level| {
+            weights.dim(
+                &format!("encoder.down_blocks.{level}.resnets.0.conv1.bias"),
+                0,
+            )
+        };
+        let latent_channels = weights.dim("decoder.conv_in.weight", 1)?;
         // Only the autoencoders of 16 channels go without them.
-        let projected = latent_channels != 16 || weights.has("quant_conv");
+        let has_quant_convs = latent_channels != 16 || weights.has("quant_conv");
         Ok(Self {
-            block_out_channels: widths.collect::<Result<_>>()?,
-            layers_per_block: weights.count(|index| format!("encoder.down_blocks.0.resnets.{index}")),
+            block_out_channels: levels.map(width).collect::<Result<_>>()?,
+            layers_per_block: weights.count(|i| format!("encoder.down_blocks.0.resnets.{i}")),
             latent_channels,
-            use_quant_conv: projected,
-            use_post_quant_conv: projected,
+            use_quant_conv: has_quant_convs,
+            use_post_quant_conv: has_quant_convs,
             ..Self::default()
         })
     }
 }
 
-/// The autoencoder of Stable Diffusion. Its latents are as it was trained, without the denoiser's scaling.
+/// The autoencoder of Stable Diffusion and FLUX. Its latents are as it was trained, without the
+/// denoiser's scaling.
 #[derive(Debug)]
 pub struct Vae {
-    encoder: Half,
-    to_moments: Option<Linear>,
-    from_latent: Option<Linear>,
-    decoder: Half,
-    /// FLUX.2's: the mean and the variance of each channel of a 2×2 patch.
-    pub(super) statistics: Option<[Weight; 2]>,
+    encoder: Encoder,
+    quant_conv: Option<Linear>,
+    post_quant_conv: Option<Linear>,
+    decoder: Decoder,
+    pub(super) bn: Option<BatchNorm>,
+}
+
+/// FLUX.2's statistics of each channel of a 2×2 patch.
+#[derive(Debug)]
+pub(super) struct BatchNorm {
+    pub running_mean: Weight,
+    pub running_var: Weight,
 }
 
 impl Vae {
@@ -97,120 +116,222 @@ impl Vae {
     /// Takes `[batch, 3, height, width]` in [−1, 1]. Gives the latent's mean, and in as many more
     /// channels the logarithm of its variance.
     pub fn encode(&self, pixels: &Tensor) -> Result<Tensor> {
-        channels_first(&self.moments(&channels_last(pixels)?)?)
+        channels_first(&self.run_encoder(&channels_last(pixels)?)?)
     }
 
     /// Takes `[batch, channels, height, width]`. Gives pixels in about [−1, 1].
     pub fn decode(&self, latent: &Tensor) -> Result<Tensor> {
-        channels_first(&self.pixels(&channels_last(latent)?)?)
+        channels_first(&self.run_decoder(&channels_last(latent)?)?)
     }
 
-    /// Pixels to a latent cell, along each side.
-    pub(super) fn scale(&self) -> usize {
-        1 << (self.decoder.levels.len() - 1)
+    pub(super) fn scale_factor(&self) -> usize {
+        1 << (self.decoder.up_blocks.len() - 1)
     }
 
-    pub(super) fn moments<T: Ops>(&self, pixels: &T) -> Result<T> {
-        let encoder = &self.encoder;
-        let x = encoder.finish(&encoder.middle(&encoder.resample(pixels.conv(&encoder.conv_in)?)?)?)?;
-        self.to_moments.iter().try_fold(x, |x, layer| x.linear(layer))
+    pub(super) fn run_encoder<T: Ops>(&self, pixels: &T) -> Result<T> {
+        let moments = self.encoder.forward(pixels)?;
+        match &self.quant_conv {
+            Some(quant_conv) => moments.linear(quant_conv),
+            None => Ok(moments),
+        }
     }
 
-    pub(super) fn pixels<T: Ops>(&self, latent: &T) -> Result<T> {
-        let (decoder, x) =
-            (&self.decoder, self.from_latent.iter().try_fold(latent.clone(), |x, layer| x.linear(layer))?);
-        decoder.finish(&decoder.resample(decoder.middle(&x.conv(&decoder.conv_in)?)?)?)
+    pub(super) fn run_decoder<T: Ops>(&self, latent: &T) -> Result<T> {
+        match &self.post_quant_conv {
+            Some(post_quant_conv) => self.decoder.forward(&latent.linear(post_quant_conv)?),
+            None => self.decoder.forward(latent),
+        }
     }
 
     pub(super) fn load(config: &VaeConfig, params: &Params) -> Result<Self> {
+        if !(1..=8).contains(&config.block_out_channels.len()) {
+            return Err(params.error("the VAE has no levels, or more than 8"));
+        }
         let channels = config.latent_channels;
-        let statistic = |name| params.get(name, &[4 * channels]);
-        let statistics = || -> Result<_> { Ok([statistic("bn.running_mean")?, statistic("bn.running_var")?]) };
-        let square = |name, width| Linear::load(&params.at(name), width, width);
+        let conv_1x1 = |name, channels| Linear::load(&params.at(name), channels, channels);
+        let quant_conv = || conv_1x1("quant_conv", 2 * channels);
+        let post_quant_conv = || conv_1x1("post_quant_conv", channels);
+        let bn = || -> Result<BatchNorm> {
+            Ok(BatchNorm {
+                running_mean: params.get("bn.running_mean", &[4 * channels])?,
+                running_var: params.get("bn.running_var", &[4 * channels])?,
+            })
+        };
         Ok(Self {
-            encoder: Half::load(config, &params.at("encoder"), Direction::Down)?,
-            to_moments: config.use_quant_conv.then(|| square("quant_conv", 2 * channels)).transpose()?,
-            from_latent: config.use_post_quant_conv.then(|| square("post_quant_conv", channels)).transpose()?,
-            decoder: Half::load(config, &params.at("decoder"), Direction::Up)?,
-            statistics: params.contains("bn.running_mean").then(statistics).transpose()?,
+            encoder: Encoder::load(config, &params.at("encoder"))?,
+            quant_conv: config.use_quant_conv.then(quant_conv).transpose()?,
+            post_quant_conv: config
+                .use_post_quant_conv
+                .then(post_quant_conv)
+                .transpose()?,
+            decoder: Decoder::load(config, &params.at("decoder"))?,
+            bn: params.contains("bn.running_mean").then(bn).transpose()?,
         })
     }
 }
 
-#[derive(Clone, Copy)]
-enum Direction {
-    Down,
-    Up,
-}
-
-/// The encoder or the decoder. They have the same parts, in opposite order.
 #[derive(Debug)]
-struct Half {
+struct Encoder {
     conv_in: Conv,
-    levels: Vec<(Vec<ResBlock>, Option<Conv>)>,
-    middle: Vec<ResBlock>,
-    attention_norm: GroupNorm,
-    attention: Attention,
-    norm_out: GroupNorm,
+    down_blocks: Vec<Block>,
+    mid_block: MidBlock,
+    conv_norm_out: GroupNorm,
     conv_out: Conv,
 }
 
-impl Half {
-    fn load(config: &VaeConfig, params: &Params, direction: Direction) -> Result<Self> {
-        let (mut widths, groups) = (config.block_out_channels.clone(), config.norm_num_groups);
-        let deepest =
-            *widths.last().filter(|_| widths.len() <= 8).ok_or_else(|| params.error("the VAE has no levels"))?;
-        let (list, layers, inputs, outputs) = match direction {
-            Direction::Down => ("down_blocks", config.layers_per_block, 3, 2 * config.latent_channels),
-            Direction::Up => {
-                widths.reverse();
-                ("up_blocks", config.layers_per_block + 1, config.latent_channels, 3)
+impl Encoder {
+    fn load(config: &VaeConfig, params: &Params) -> Result<Self> {
+        let widths = &config.block_out_channels;
+        let deepest = widths[widths.len() - 1];
+        let down_block = |block: &Params, level: usize| {
+            let resnets = load_resnets(config, block, config.layers_per_block, widths, level)?;
+            let mut resampler = None;
+            if level + 1 < widths.len() {
+                let conv = Conv::load(
+                    &block.at("downsamplers.0.conv"),
+                    widths[level],
+                    widths[level],
+                )?;
+                resampler = Some(conv.with_stride(2).without_padding_before());
             }
+            Ok(Block { resnets, resampler })
         };
-        let blocks = |params: &Params, count, from, to| {
-            params.list("resnets", count, |block, index| {
-                ResBlock::load(block, if index == 0 { from } else { to }, to, groups, EPS)
-            })
-        };
-        let level = |params: &Params, level: usize| {
-            let width = widths[level];
-            let resample = || match direction {
-                Direction::Down => {
-                    Conv::load(&params.at("downsamplers.0.conv"), width, width).map(|conv| conv.halving(0))
-                }
-                Direction::Up => Conv::load(&params.at("upsamplers.0.conv"), width, width).map(Conv::doubling),
-            };
-            Ok((
-                blocks(params, layers, widths[level.saturating_sub(1)], width)?,
-                (level + 1 < widths.len()).then(resample).transpose()?,
-            ))
-        };
-        let (attention, last) = (params.at("mid_block.attentions.0"), widths[widths.len() - 1]);
         Ok(Self {
-            conv_in: Conv::load(&params.at("conv_in"), inputs, widths[0])?,
-            levels: params.list(list, widths.len(), level)?,
-            middle: blocks(&params.at("mid_block"), 2, deepest, deepest)?,
-            attention_norm: GroupNorm::load(&attention.at("group_norm"), deepest, groups, EPS)?,
-            attention: Attention::load(&attention, ["to_q", "to_k", "to_v", "to_out.0"], deepest, Heads::new(1))?,
-            norm_out: GroupNorm::load(&params.at("conv_norm_out"), last, groups, EPS)?,
-            conv_out: Conv::load(&params.at("conv_out"), last, outputs)?,
+            conv_in: Conv::load(&params.at("conv_in"), 3, widths[0])?,
+            down_blocks: params.list("down_blocks", widths.len(), down_block)?,
+            mid_block: MidBlock::load(config, &params.at("mid_block"), deepest)?,
+            conv_norm_out: config
+                .group_norm()
+                .load(&params.at("conv_norm_out"), deepest)?,
+            conv_out: Conv::load(&params.at("conv_out"), deepest, 2 * config.latent_channels)?,
         })
     }
 
-    fn resample<T: Ops>(&self, x: T) -> Result<T> {
-        self.levels.iter().try_fold(x, |x, (blocks, resample)| {
-            let x = blocks.iter().try_fold(x, |x, block| block.forward(&x, None))?;
-            resample.iter().try_fold(x, |x, conv| x.conv(conv))
+    fn forward<T: Ops>(&self, pixels: &T) -> Result<T> {
+        let mut x = pixels.conv(&self.conv_in)?;
+        for block in &self.down_blocks {
+            x = block.forward(x)?;
+        }
+        let x = self.mid_block.forward(&x)?;
+        x.group_norm_silu(&self.conv_norm_out)?.conv(&self.conv_out)
+    }
+}
+
+#[derive(Debug)]
+struct Decoder {
+    conv_in: Conv,
+    mid_block: MidBlock,
+    up_blocks: Vec<Block>,
+    conv_norm_out: GroupNorm,
+    conv_out: Conv,
+}
+
+impl Decoder {
+    fn load(config: &VaeConfig, params: &Params) -> Result<Self> {
+        let widths: Vec<usize> = config.block_out_channels.iter().rev().copied().collect();
+        let last = widths[widths.len() - 1];
+        let up_block = |block: &Params, level: usize| {
+            let resnets = load_resnets(config, block, config.layers_per_block + 1, &widths, level)?;
+            let mut resampler = None;
+            if level + 1 < widths.len() {
+                let conv =
+                    Conv::load(&block.at("upsamplers.0.conv"), widths[level], widths[level])?;
+                resampler = Some(conv.with_upsampling());
+            }
+            Ok(Block { resnets, resampler })
+        };
+        Ok(Self {
+            conv_in: Conv::load(&params.at("conv_in"), config.latent_channels, widths[0])?,
+            up_blocks: params.list("up_blocks", widths.len(), up_block)?,
+            mid_block: MidBlock::load(config, &params.at("mid_block"), widths[0])?,
+            conv_norm_out: config
+                .group_norm()
+                .load(&params.at("conv_norm_out"), last)?,
+            conv_out: Conv::load(&params.at("conv_out"), last, 3)?,
         })
     }
 
-    fn middle<T: Ops>(&self, x: &T) -> Result<T> {
-        let x = self.middle[0].forward(x, None)?;
-        let h = x.group_norm(&self.attention_norm)?;
-        self.middle[1].forward(&self.attention.forward(&h, &h, &x)?, None)
+    fn forward<T: Ops>(&self, latent: &T) -> Result<T> {
+        let mut x = self.mid_block.forward(&latent.conv(&self.conv_in)?)?;
+        for block in &self.up_blocks {
+            x = block.forward(x)?;
+        }
+        x.group_norm_silu(&self.conv_norm_out)?.conv(&self.conv_out)
+    }
+}
+
+/// The first takes the channels of the level before.
+fn load_resnets(
+    config: &VaeConfig,
+    block: &Params,
+    count: usize,
+    widths: &[usize],
+    level: usize,
+) -> Result<Vec<ResnetBlock>> {
+    block.list("resnets", count, |resnet, index| {
+        let from_level = if index == 0 {
+            level.saturating_sub(1)
+        } else {
+            level
+        };
+        ResnetBlock::load(
+            resnet,
+            widths[from_level],
+            widths[level],
+            config.group_norm(),
+        )
+    })
+}
+
+/// The layers at one resolution, and the downsampler or upsampler to the next.
+#[derive(Debug)]
+struct Block {
+    resnets: Vec<ResnetBlock>,
+    resampler: Option<Conv>,
+}
+
+impl Block {
+    fn forward<T: Ops>(&self, mut x: T) -> Result<T> {
+        for resnet in &self.resnets {
+            x = resnet.forward(&x, None)?;
+        }
+        match &self.resampler {
+            Some(resampler) => x.conv(resampler),
+            None => Ok(x),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct MidBlock {
+    resnets: Vec<ResnetBlock>,
+    group_norm: GroupNorm,
+    attention: Attention,
+}
+
+impl MidBlock {
+    fn load(config: &VaeConfig, params: &Params, channels: usize) -> Result<Self> {
+        let attention = params.at("attentions.0");
+        let projection = |name| Linear::load(&attention.at(name), channels, channels);
+        Ok(Self {
+            resnets: load_resnets(config, params, 2, &[channels], 0)?,
+            group_norm: config
+                .group_norm()
+                .load(&attention.at("group_norm"), channels)?,
+            attention: Attention {
+                to_q: projection("to_q")?,
+                to_k: projection("to_k")?,
+                to_v: projection("to_v")?,
+                to_out: projection("to_out.0")?,
+                config: AttentionConfig::new(1),
+            },
+        })
     }
 
-    fn finish<T: Ops>(&self, x: &T) -> Result<T> {
-        x.group_norm_silu(&self.norm_out)?.conv(&self.conv_out)
+    fn forward<T: Ops>(&self, x: &T) -> Result<T> {
+        let x = self.resnets[0].forward(x, None)?;
+        let h = x.group_norm(&self.group_norm)?;
+        let x = self.attention.forward(&h, &h, None, &x)?;
+        self.resnets[1].forward(&x, None)
     }
 }

@@ -1,96 +1,77 @@
-//! Reading what a host points to: typed, versioned and chained structs, arrays and text.
+//! Reading what a host passes in: chained structs, arrays, strings and numbers.
 
 use std::ffi::CStr;
 
-use super::abi::{Base, Text, Uid};
-use super::{Outcome, invalid};
+use super::abi::CStrPtr;
+use super::error::{Result, invalid_parameter};
+use super::typed::{Base, Typed};
 
-/// The nodes of a chain that are looked at, which also ends a circular one.
-const LONGEST_CHAIN: usize = 16;
-const LONGEST_ARRAY: usize = 1024;
+/// How many nodes of a chain are read. The limit also ends a circular chain.
+const MAX_CHAIN_LENGTH: usize = 16;
+const MAX_ARRAY_LENGTH: usize = 1024;
 
-pub trait Typed: Copy + Default {
-    const UID: Uid;
-
-    /// The fields that the struct's version has, and the defaults of the others.
-    unsafe fn read(base: *const Base) -> Self;
-
-    fn as_base(&self) -> *const Base {
-        std::ptr::from_ref(self).cast()
-    }
-}
-
-/// Declares `Name(uid, version) { [since] field: Type = default, … }`. A struct that is only read may stop early.
-macro_rules! typed {
-    ($($name:ident($uid:literal, $version:literal) {
-        $($([$since:literal])? $field:ident: $type:ty $(= $default:expr)?,)*
-    })*) => {$(
-        #[derive(Clone, Copy)]
-        #[repr(C)]
-        pub struct $name {
-            pub base: Base,
-            $(pub $field: $type,)*
-        }
-
-        // SAFETY: it is plain data, and following any pointer in it is unsafe in its own right.
-        unsafe impl Send for $name {}
-        // SAFETY: as above.
-        unsafe impl Sync for $name {}
-
-        impl Default for $name {
-            fn default() -> Self {
-                let base = Base { next: std::ptr::null(), kind: Uid::new($uid), version: $version };
-                Self { base, $($field: None$(.or(Some($default)))?.unwrap_or_default(),)* }
-            }
-        }
-
-        impl super::chain::Typed for $name {
-            const UID: Uid = Uid::new($uid);
-
-            unsafe fn read(base: *const Base) -> Self {
-                let (mut own, theirs) = (Self::default(), base.cast::<Self>());
-                // SAFETY: the host's struct reaches at least to the last field of its version.
-                unsafe {
-                    $(if (*base).version >= 1$(.max($since))? {
-                        own.$field = (*theirs).$field;
-                    })*
-                }
-                own
-            }
-        }
-    )*};
-}
-pub(super) use typed;
-
-/// The struct itself, if it is a `T`.
+/// A copy of the struct, if it is a `T`.
 pub unsafe fn cast<T: Typed>(base: *const Base) -> Option<T> {
-    // SAFETY: a struct with this UID is a `T`.
-    unsafe { (base.as_ref()?.kind == T::UID).then(|| T::read(base)) }
-}
-
-/// The first `T` in a chain.
-pub unsafe fn find<T: Typed>(head: *const Base) -> Option<T> {
-    // SAFETY: each link is null or points to a struct.
+    // SAFETY: the pointer is null or valid, and a struct with this UID is a `T`.
     unsafe {
-        std::iter::successors(Some(head), |node| Some(node.as_ref()?.next))
-            .take(LONGEST_CHAIN)
-            .find_map(|node| cast(node))
+        let type_id = base.as_ref()?.type_id;
+        (type_id == T::UID).then(|| T::read(base))
     }
 }
 
-pub unsafe fn array<'a, T>(name: &str, items: *const T, count: usize) -> Outcome<&'a [T]> {
-    match count {
-        0 => Ok(&[]),
-        _ if items.is_null() => Err(invalid(format!("{name} has a count but no items"))),
-        // SAFETY: there are that many.
-        1..=LONGEST_ARRAY => Ok(unsafe { std::slice::from_raw_parts(items, count) }),
-        _ => Err(invalid(format!("{name} has {count} items, and the limit is {LONGEST_ARRAY}"))),
+/// A copy of the first `T` in a chain.
+pub unsafe fn find<T: Typed>(head: *const Base) -> Option<T> {
+    let mut node = head;
+    for _ in 0..MAX_CHAIN_LENGTH {
+        // SAFETY: each link is null or points to a struct.
+        unsafe {
+            if let Some(found) = cast(node) {
+                return Some(found);
+            }
+            node = node.as_ref()?.next;
+        }
     }
+    None
 }
 
-/// `None` if it is null or empty.
-pub unsafe fn text<'a>(name: &str, text: Text) -> Outcome<Option<&'a str>> {
+pub unsafe fn array<'a, T>(name: &str, items: *const T, count: usize) -> Result<&'a [T]> {
+    if count == 0 {
+        return Ok(&[]);
+    }
+    if items.is_null() {
+        return Err(invalid_parameter(format!(
+            "{name} has a count but no items"
+        )));
+    }
+    if count > MAX_ARRAY_LENGTH {
+        return Err(invalid_parameter(format!(
+            "{name} has {count} items, and the limit is {MAX_ARRAY_LENGTH}"
+        )));
+    }
+    // SAFETY: the host's array has `count` items.
+    Ok(unsafe { std::slice::from_raw_parts(items, count) })
+}
+
+/// `None` if the string is null or empty.
+pub unsafe fn string<'a>(name: &str, pointer: CStrPtr) -> Result<Option<&'a str>> {
+    if pointer.is_null() {
+        return Ok(None);
+    }
     // SAFETY: it ends with a zero byte.
-    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }).filter(|text| !text.is_empty());
-    text.map(CStr::to_str).transpose().map_err(|_| invalid(format!("{name} is not UTF-8")))
+    match unsafe { CStr::from_ptr(pointer) }.to_str() {
+        Ok("") => Ok(None),
+        Ok(text) => Ok(Some(text)),
+        Err(_) => Err(invalid_parameter(format!("{name} is not UTF-8"))),
+    }
+}
+
+/// An output parameter, which must be null or writable.
+pub unsafe fn out_parameter<'a, T>(pointer: *mut T) -> Result<&'a mut T> {
+    // SAFETY: it is null or writable.
+    unsafe { pointer.as_mut() }.ok_or_else(|| invalid_parameter("the out pointer is null"))
+}
+
+/// Rejects a negative number. The library checks its other limits.
+pub fn non_negative(name: &str, value: i32) -> Result<u32> {
+    u32::try_from(value).map_err(|_| invalid_parameter(format!("{name} cannot be {value}")))
 }

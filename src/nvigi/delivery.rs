@@ -1,155 +1,217 @@
-//! Putting pictures where a host looks for them.
+//! Putting results in a host's output slots.
 
 use std::ffi::CStr;
 
 use image::DynamicImage;
 
 use super::abi::{
-    Base, Code, Context, CpuData, InferenceDataImage, InferenceDataSlot, InferenceDataSlotArray, OUTPUTS, Status, Uid,
+    Context, CpuData, ExecutionState, InferenceDataImage, InferenceDataSlot,
+    InferenceDataSlotArray, OUTPUT_SLOTS, ResultCode,
 };
-use super::chain::{self, Typed};
-use super::{Failure, Outcome};
+use super::error::{AbiError, Result};
+use super::slots;
+use super::typed::Typed;
 
-/// The slots of an array, which may be null.
-pub unsafe fn slots<'a>(name: &str, array: *const InferenceDataSlotArray) -> Outcome<&'a [InferenceDataSlot]> {
-    // SAFETY: the array is the host's.
-    unsafe { array.as_ref().map_or(Ok(&[]), |array| chain::array(name, array.items, array.count)) }
-}
-
-unsafe fn has_key(slot: &InferenceDataSlot, key: &CStr) -> bool {
-    // SAFETY: a key ends with a zero byte.
-    !slot.key.is_null() && unsafe { CStr::from_ptr(slot.key) } == key
-}
-
-/// The data of the first slot with this key and type, or null.
-pub unsafe fn slot(slots: &[InferenceDataSlot], key: &CStr, kind: Uid) -> *const Base {
-    // SAFETY: the slots are the host's.
-    let is_it = |slot: &&InferenceDataSlot| unsafe {
-        has_key(slot, key) && slot.data.as_ref().is_some_and(|data| data.kind == kind)
-    };
-    slots.iter().find(is_it).map_or(std::ptr::null(), |slot| slot.data)
-}
-
-/// The height, width and channels.
-fn geometry(picture: &DynamicImage) -> (i32, i32, i32) {
-    (picture.height() as i32, picture.width() as i32, picture.color().channel_count().into())
-}
-
-/// A picture of ours, as a host sees one.
-pub struct Shown {
+/// An `InferenceDataImage` that owns its pixels.
+pub struct OwnedImage {
     pub abi: Box<InferenceDataImage>,
-    _held: (Box<CpuData>, Vec<u8>),
+    _data: Box<CpuData>,
+    _pixels: Vec<u8>,
 }
 
-impl Shown {
-    pub fn new(picture: DynamicImage) -> Self {
-        let ((h, w, c), mut bytes) = (geometry(&picture), picture.into_bytes());
-        let data = Box::new(CpuData { buffer: bytes.as_mut_ptr(), size_in_bytes: bytes.len(), ..Default::default() });
+impl OwnedImage {
+    pub fn new(image: DynamicImage) -> Self {
+        let mut abi = Box::new(InferenceDataImage::default());
+        set_dimensions(&mut abi, &image);
+        let mut pixels = image.into_bytes();
+        let data = Box::new(CpuData {
+            buffer: pixels.as_mut_ptr(),
+            size_in_bytes: pixels.len(),
+            ..Default::default()
+        });
+        abi.bytes = data.as_base();
         Self {
-            abi: Box::new(InferenceDataImage { bytes: data.as_base(), h, w, c, ..Default::default() }),
-            _held: (data, bytes),
+            abi,
+            _data: data,
+            _pixels: pixels,
+        }
+    }
+}
+
+fn set_dimensions(target: &mut InferenceDataImage, image: &DynamicImage) {
+    target.h = image.height() as i32;
+    target.w = image.width() as i32;
+    target.c = image.color().channel_count().into();
+}
+
+/// A copy into a host's output buffer, which has been checked to be large enough.
+struct PendingCopy {
+    image: DynamicImage,
+    target: *mut InferenceDataImage,
+    buffer: *mut u8,
+}
+
+impl PendingCopy {
+    unsafe fn new(
+        key: &CStr,
+        image: DynamicImage,
+        target: *mut InferenceDataImage,
+    ) -> Result<Self> {
+        let length = image.as_bytes().len();
+        // SAFETY: the target is the host's.
+        match unsafe { slots::cpu_data((*target).bytes) } {
+            Some(data) if data.size_in_bytes >= length => Ok(Self {
+                image,
+                target,
+                buffer: data.buffer,
+            }),
+            _ => Err(AbiError::new(
+                ResultCode::InsufficientResources,
+                format!("the buffer of the output {key:?} is too small: it needs {length} bytes"),
+            )),
+        }
+    }
+
+    unsafe fn write(self) {
+        let pixels = self.image.as_bytes();
+        // SAFETY: the target is the host's, and `new` checked its buffer's size.
+        unsafe {
+            self.buffer.copy_from(pixels.as_ptr(), pixels.len());
+            set_dimensions(&mut *self.target, &self.image);
         }
     }
 }
 
 /// A host's execution context.
 #[derive(Clone, Copy)]
-pub struct Host(*mut Context);
+pub struct HostContext(*mut Context);
 
 // SAFETY: a host lets its context be used from the thread that delivers.
-unsafe impl Send for Host {}
+unsafe impl Send for HostContext {}
 
-impl Host {
+impl HostContext {
     /// The context must be valid for as long as this is used.
     pub unsafe fn new(context: *mut Context) -> Self {
         Self(context)
     }
 
-    pub fn calls_back(self) -> bool {
+    pub fn has_callback(self) -> bool {
         // SAFETY: see `new`.
         unsafe { (*self.0).callback.is_some() }
     }
 
-    /// Gives the host's answer.
-    pub fn call_back(self, delivery: &mut Delivery) -> Status {
-        delivery.show(self);
+    /// Passes a delivery to the host's callback, and returns the host's response.
+    pub fn invoke_callback(self, delivery: &mut Delivery) -> ExecutionState {
+        delivery.attach(self);
         // SAFETY: see `new`.
-        let answer = unsafe {
-            (*self.0).callback.map(|callback| callback(self.0, delivery.status, (*self.0).callback_user_data))
+        let response = unsafe {
+            match (*self.0).callback {
+                Some(callback) => callback(self.0, delivery.state, (*self.0).callback_user_data),
+                None => delivery.state,
+            }
         };
-        delivery.hide(self);
-        answer.unwrap_or(delivery.status)
+        delivery.detach(self);
+        response
     }
 
-    /// Copies pictures into the buffers that the host has supplied, all or none, and keeps the others.
-    pub fn prepare(self, status: Status, pictures: Vec<DynamicImage>) -> Outcome<Delivery> {
+    /// Copies images into the buffers that the host has supplied, all or none. The delivery owns
+    /// the images that have no such buffer.
+    pub fn prepare(self, state: ExecutionState, images: Vec<DynamicImage>) -> Result<Delivery> {
         // SAFETY: see `new`. Each buffer is checked to be long enough before any is written.
         unsafe {
-            let theirs = slots("outputs", (*self.0).outputs)?;
-            let (mut copies, mut own, mut slots) = (Vec::new(), Vec::new(), theirs.to_vec());
-            for (key, picture) in OUTPUTS.into_iter().zip(pictures) {
-                let image = slot(theirs, key, InferenceDataImage::UID).cast::<InferenceDataImage>().cast_mut();
-                if image.is_null() {
-                    let shown = Shown::new(picture);
-                    slots.retain(|slot| !(has_key(slot, key) && slot.data.is_null()));
-                    slots.push(InferenceDataSlot {
-                        key: key.as_ptr(),
-                        data: shown.abi.as_base(),
-                        ..Default::default()
-                    });
-                    own.push(shown);
+            let host_slots = slots::as_slice("outputs", (*self.0).outputs)?;
+            let mut all_slots = host_slots.to_vec();
+            let mut owned_images = Vec::new();
+            let mut copies = Vec::new();
+            for (key, image) in OUTPUT_SLOTS.into_iter().zip(images) {
+                let target = slots::find::<InferenceDataImage>(host_slots, key);
+                if !target.is_null() {
+                    copies.push(PendingCopy::new(key, image, target.cast_mut().cast())?);
                     continue;
                 }
-                let (data, len) =
-                    (chain::cast::<CpuData>((*image).bytes).unwrap_or_default(), picture.as_bytes().len());
-                if data.buffer.is_null() || data.size_in_bytes < len {
-                    let why = format!("the buffer of the output {key:?} is too small: it needs {len} bytes");
-                    return Err(Failure(Code::InsufficientResources, why));
-                }
-                copies.push((image, data.buffer, picture));
+                let image = OwnedImage::new(image);
+                all_slots.retain(|slot| !(slots::has_key(slot, key) && slot.data.is_null()));
+                all_slots.push(InferenceDataSlot {
+                    key: key.as_ptr(),
+                    data: image.abi.as_base(),
+                    ..Default::default()
+                });
+                owned_images.push(image);
             }
-            for (image, buffer, picture) in copies {
-                buffer.copy_from(picture.as_bytes().as_ptr(), picture.as_bytes().len());
-                ((*image).h, (*image).w, (*image).c) = geometry(&picture);
+            for copy in copies {
+                copy.write();
             }
-            let array = InferenceDataSlotArray { count: slots.len(), items: slots.as_ptr(), ..Default::default() };
-            Ok(Delivery {
-                status,
-                array: (!own.is_empty()).then(|| Box::new(array)),
-                replaced: None,
-                _held: (slots, own),
-            })
+
+            let mut delivery = Delivery::empty(state);
+            if !owned_images.is_empty() {
+                delivery.outputs = Some(OwnedOutputs::new(all_slots, owned_images));
+            }
+            Ok(delivery)
         }
     }
 }
 
-/// One callback's worth of results.
-pub struct Delivery {
-    pub status: Status,
-    /// `None` if the host's own array has it all.
-    array: Option<Box<InferenceDataSlotArray>>,
-    /// The host's pointer, while the context has ours.
-    replaced: Option<*const InferenceDataSlotArray>,
-    _held: (Vec<InferenceDataSlot>, Vec<Shown>),
+/// An output array with the host's slots and the plugin's own.
+struct OwnedOutputs {
+    abi: Box<InferenceDataSlotArray>,
+    _slots: Vec<InferenceDataSlot>,
+    _images: Vec<OwnedImage>,
 }
 
-// SAFETY: it points into its own allocations, and to what a `Host` does.
+impl OwnedOutputs {
+    fn new(slots: Vec<InferenceDataSlot>, images: Vec<OwnedImage>) -> Self {
+        let abi = Box::new(InferenceDataSlotArray {
+            count: slots.len(),
+            items: slots.as_ptr(),
+            ..Default::default()
+        });
+        Self {
+            abi,
+            _slots: slots,
+            _images: images,
+        }
+    }
+}
+
+/// The results for one callback or one `getResults`.
+pub struct Delivery {
+    pub state: ExecutionState,
+    /// `None` if the host's own array holds every output.
+    outputs: Option<OwnedOutputs>,
+    /// The host's `outputs` pointer, while the context points to this delivery's.
+    saved_outputs: Option<*const InferenceDataSlotArray>,
+}
+
+// SAFETY: it points into its own allocations, and to what a `HostContext` does.
 unsafe impl Send for Delivery {}
 
 impl Delivery {
-    pub fn without_pictures(status: Status) -> Self {
-        Self { status, array: None, replaced: None, _held: Default::default() }
-    }
-
-    pub fn show(&mut self, host: Host) {
-        if let (Some(array), None) = (&self.array, self.replaced) {
-            // SAFETY: see `Host::new`.
-            self.replaced = Some(unsafe { (&raw mut (*host.0).outputs).replace(&**array) });
+    pub fn empty(state: ExecutionState) -> Self {
+        Self {
+            state,
+            outputs: None,
+            saved_outputs: None,
         }
     }
 
-    pub fn hide(&mut self, host: Host) {
-        // SAFETY: see `Host::new`.
-        self.replaced.take().into_iter().for_each(|theirs| unsafe { (*host.0).outputs = theirs });
+    /// Points the context at this delivery's outputs, unless it already does.
+    pub fn attach(&mut self, context: HostContext) {
+        if let Some(outputs) = &self.outputs
+            && self.saved_outputs.is_none()
+        {
+            // SAFETY: see `HostContext::new`.
+            unsafe {
+                self.saved_outputs = Some((*context.0).outputs);
+                (*context.0).outputs = &*outputs.abi;
+            }
+        }
+    }
+
+    /// Restores the host's `outputs` pointer.
+    pub fn detach(&mut self, context: HostContext) {
+        if let Some(saved) = self.saved_outputs.take() {
+            // SAFETY: see `HostContext::new`.
+            unsafe { (*context.0).outputs = saved };
+        }
     }
 }

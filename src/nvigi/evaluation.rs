@@ -1,210 +1,356 @@
-//! An instance's one job at a time: running it, delivering its pictures, and stopping it.
+//! Running an instance's jobs, one at a time: delivering their results, and cancelling them.
 
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle, ThreadId};
 use std::time::Duration;
 
-use super::abi::{CANCEL, Code, DATA_PENDING, DONE, INVALID, Status};
-use super::delivery::{Delivery, Host};
-use super::work::Work;
-use super::{Failure, Outcome, attempt, lock, log, out_of_order};
+use super::abi::{
+    ExecutionState, ResultCode, STATE_CANCEL, STATE_DATA_PENDING, STATE_DONE, STATE_INVALID,
+};
+use super::batch::Batch;
+use super::delivery::{Delivery, HostContext};
+use super::error::{AbiError, Result, invalid_state};
+use super::guard::catch_panic;
+use super::log;
+use super::sync::{ignore_poison, lock};
 
-const CANCEL_LIMIT: Duration = Duration::from_secs(60);
-/// A host that hears from its callback that a job is over may start the next before that callback has returned.
-const CALLBACK_GRACE: Duration = Duration::from_millis(250);
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a new job waits for the last one's callback to return. A host that learns from its
+/// callback that a job is over may start the next from another thread before then.
+const CALLBACK_TIMEOUT: Duration = Duration::from_millis(250);
+const NO_TIMEOUT: Duration = Duration::MAX;
 
 #[derive(Default)]
-pub struct Evaluation {
+pub struct Evaluator {
     state: Mutex<State>,
     changed: Condvar,
 }
 
+type StateGuard<'a> = MutexGuard<'a, State>;
+
 #[derive(Default)]
 struct State {
-    running: Option<Running>,
-    parked: Option<Parked>,
-    /// A picture that a cancel took away from a host that was looking at it, and may still be on another thread.
+    job: Option<RunningJob>,
+    pending: Option<PendingDelivery>,
+    /// A delivery that a cancel took from a host that had polled it. It stays allocated, since the
+    /// host may still be reading it on another thread.
     withdrawn: Option<Delivery>,
-    /// The last background job's.
-    thread: Option<JoinHandle<()>>,
+    /// The thread of the last asynchronous job.
+    worker: Option<JoinHandle<()>>,
 }
 
-struct Running {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum JobKind {
+    Blocking,
+    Async,
+}
+
+struct RunningJob {
     thread: ThreadId,
-    background: bool,
-    /// The status that its callback is being given.
-    calling: Option<Status>,
+    kind: JobKind,
+    /// The state that was passed to the host's callback, while that callback runs.
+    callback_state: Option<ExecutionState>,
     cancelled: bool,
-    /// The host has answered a parked delivery with a stop.
+    /// The host has released a pending delivery with a response that stops the job.
     stopped: bool,
 }
 
-struct Parked {
-    delivery: Delivery,
-    /// The context that was last polled for it, while that is sure to be alive.
-    shown_on: Option<Host>,
+impl RunningJob {
+    fn new(thread: ThreadId, kind: JobKind) -> Self {
+        Self {
+            thread,
+            kind,
+            callback_state: None,
+            cancelled: false,
+            stopped: false,
+        }
+    }
 }
 
-impl Running {
-    fn on(thread: ThreadId, background: bool) -> Option<Self> {
-        Some(Self { thread, background, calling: None, cancelled: false, stopped: false })
-    }
+/// A delivery that a polling host has not released yet.
+struct PendingDelivery {
+    delivery: Delivery,
+    /// The context that last polled it, for as long as that context is sure to be alive.
+    polled_by: Option<HostContext>,
 }
 
 impl State {
-    fn job(&self, holds: impl FnOnce(&Running) -> bool) -> bool {
-        self.running.as_ref().is_some_and(holds)
+    fn is_cancelled(&self) -> bool {
+        self.job.as_ref().is_some_and(|job| job.cancelled)
     }
 
-    fn in_own_callback(&self) -> bool {
-        self.job(|job| job.thread == thread::current().id())
+    fn is_stopped(&self) -> bool {
+        self.job.as_ref().is_some_and(|job| job.stopped)
     }
 
-    fn unpark(&mut self) -> Option<Delivery> {
-        let Parked { mut delivery, shown_on } = self.parked.take()?;
-        shown_on.into_iter().for_each(|host| delivery.hide(host));
-        shown_on.and(Some(delivery))
+    fn is_in_callback(&self) -> bool {
+        self.job
+            .as_ref()
+            .is_some_and(|job| job.callback_state.is_some())
+    }
+
+    /// Whether the caller is one of the job's own callbacks, which must not wait for the job.
+    fn is_on_job_thread(&self) -> bool {
+        self.job
+            .as_ref()
+            .is_some_and(|job| job.thread == thread::current().id())
+    }
+
+    fn set_callback_state(&mut self, callback_state: Option<ExecutionState>) {
+        if let Some(job) = &mut self.job {
+            job.callback_state = callback_state;
+        }
+    }
+
+    /// Removes the pending delivery, and returns it if the host had polled it.
+    fn withdraw_pending(&mut self) -> Option<Delivery> {
+        let mut pending = self.pending.take()?;
+        pending.delivery.detach(pending.polled_by?);
+        Some(pending.delivery)
+    }
+
+    fn join_worker(&mut self) {
+        if let Some(worker) = self.worker.take() {
+            // A panic has already been logged.
+            let _ = worker.join();
+        }
     }
 }
 
-type Guard<'a> = MutexGuard<'a, State>;
-
-impl Evaluation {
-    fn wait<'a>(&self, state: Guard<'a>, limit: Duration, mut waits: impl FnMut(&State) -> bool) -> Guard<'a> {
-        self.changed.notify_all();
-        self.changed.wait_timeout_while(state, limit, |state| waits(state)).unwrap_or_else(PoisonError::into_inner).0
+impl Evaluator {
+    /// Runs a batch on this thread.
+    pub fn run(&self, batch: Batch, context: HostContext) -> Result<ResultCode> {
+        let mut state = self.lock_idle()?;
+        state.job = Some(RunningJob::new(thread::current().id(), JobKind::Blocking));
+        drop(state);
+        self.run_batch(&batch, context, JobKind::Blocking)
     }
 
-    /// The state, once it is ready for a new job.
-    fn idle(&self) -> Outcome<Guard<'_>> {
-        let waits = |state: &State| state.job(|job| job.calling.is_some()) && !state.in_own_callback();
-        let mut state = self.wait(lock(&self.state), CALLBACK_GRACE, waits);
-        if state.running.is_some() || state.parked.as_ref().is_some_and(|parked| parked.delivery.status == DONE) {
-            return Err(Failure(Code::NotReady, "a job is running, or its picture has not been released".into()));
+    /// Starts a batch on a new thread.
+    pub fn spawn(self: &Arc<Self>, batch: Batch, context: HostContext) -> Result<ResultCode> {
+        let mut state = self.lock_idle()?;
+        let evaluator = self.clone();
+        let worker = thread::Builder::new()
+            .name("rushlight-nvigi".into())
+            .spawn(move || {
+                // The host learns the outcome from the deliveries.
+                let _ = evaluator.run_batch(&batch, context, JobKind::Async);
+            })
+            .map_err(|error| {
+                AbiError::new(
+                    ResultCode::InsufficientResources,
+                    format!("no thread: {error}"),
+                )
+            })?;
+        state.job = Some(RunningJob::new(worker.thread().id(), JobKind::Async));
+        state.worker = Some(worker);
+        Ok(ResultCode::Ok)
+    }
+
+    /// Attaches the pending delivery to `context`, and returns its state.
+    pub fn poll(&self, context: HostContext, wait: bool) -> Option<ExecutionState> {
+        let mut state = self.wait_while(lock(&self.state), NO_TIMEOUT, |state| {
+            wait && state.pending.is_none() && state.job.is_some() && !state.is_on_job_thread()
+        });
+        let pending = state.pending.as_mut()?;
+        pending.delivery.attach(context);
+        pending.polled_by = Some(context);
+        Some(pending.delivery.state)
+    }
+
+    /// Ends the pending delivery. If `response` stops the job, this waits until it has stopped.
+    pub fn release(&self, context: HostContext, response: ExecutionState) -> Result<ResultCode> {
+        let mut state = lock(&self.state);
+        let pending_was_polled = state
+            .pending
+            .as_ref()
+            .is_some_and(|pending| pending.polled_by.is_some());
+        if state.withdrawn.take().is_some() && !pending_was_polled {
+            // The host is releasing the withdrawn delivery.
+            return Ok(ResultCode::Ok);
         }
-        (state.parked, state.withdrawn) = (None, None);
-        state.thread.take().map(JoinHandle::join);
-        Ok(state)
-    }
-
-    pub fn run(&self, work: Work, host: Host) -> Outcome<Code> {
-        self.idle()?.running = Running::on(thread::current().id(), false);
-        self.deliver(&work, host, false)
-    }
-
-    pub fn spawn(self: &Arc<Self>, work: Work, host: Host) -> Outcome<Code> {
-        let (mut state, this) = (self.idle()?, self.clone());
-        let thread =
-            thread::Builder::new().name("rushlight-nvigi".into()).spawn(move || drop(this.deliver(&work, host, true)));
-        let thread = thread.map_err(|error| Failure(Code::InsufficientResources, format!("no thread: {error}")))?;
-        (state.running, state.thread) = (Running::on(thread.thread().id(), true), Some(thread));
-        Ok(Code::Ok)
-    }
-
-    /// Makes and delivers each picture, and ends the job. In the background a failure is a delivery too.
-    fn deliver(&self, work: &Work, host: Host, background: bool) -> Outcome<Code> {
-        let cancelled = || lock(&self.state).job(|job| job.cancelled);
-        let mut index = 0;
-        let (mut state, outcome) = loop {
-            let status = if index + 1 == work.count { DONE } else { DATA_PENDING };
-            let made = attempt(|| host.prepare(status, work.make(index, &cancelled)?));
-            let (delivery, code) = match made {
-                Ok(delivery) => (delivery, Code::Ok),
-                Err(Failure(Code::Canceled, _)) => (Delivery::without_pictures(CANCEL), Code::Canceled),
-                Err(failure) if background => {
-                    (Delivery::without_pictures(INVALID), log::failure("evaluateAsync", failure))
-                }
-                Err(failure) => break (lock(&self.state), Err(failure)),
-            };
-            let (state, goes_on) = self.hand_over(delivery, host);
-            if !goes_on {
-                break (state, Ok(code));
-            }
-            self.changed.notify_all();
-            index += 1;
+        let Some(mut pending) = state.pending.take() else {
+            return Err(invalid_state("there are no results to release"));
         };
-        state.running = None;
-        self.changed.notify_all();
-        outcome
-    }
-
-    /// Makes one delivery, and says whether another is to follow. The state stays locked from that decision on.
-    fn hand_over(&self, mut delivery: Delivery, host: Host) -> (Guard<'_>, bool) {
-        let mut state = lock(&self.state);
-        if state.job(|job| job.cancelled) {
-            delivery = Delivery::without_pictures(CANCEL);
+        pending.delivery.detach(context);
+        if let Some(job) = &mut state.job {
+            job.stopped = stops_job(response);
         }
-        let status = delivery.status;
-        let mut stopped = false;
-        if host.calls_back() {
-            state.running.iter_mut().for_each(|job| job.calling = Some(status));
-            drop(state);
-            stopped = is_stop(host.call_back(&mut delivery));
-            state = lock(&self.state);
-            state.running.iter_mut().for_each(|job| job.calling = None);
-        } else {
-            state.parked = Some(Parked { delivery, shown_on: None });
-            if status == DATA_PENDING {
-                state =
-                    self.wait(state, Duration::MAX, |state| state.parked.is_some() && !state.job(|job| job.cancelled));
-                (state.withdrawn, stopped) = (state.unpark(), state.job(|job| job.stopped));
-            }
-        }
-        (state, status == DATA_PENDING && !stopped)
+        drop(self.wait_while(state, NO_TIMEOUT, State::is_stopped));
+        Ok(ResultCode::Ok)
     }
 
-    /// The parked delivery's status.
-    pub fn poll(&self, host: Host, wait: bool) -> Option<Status> {
-        let waits =
-            |state: &State| wait && state.parked.is_none() && state.running.is_some() && !state.in_own_callback();
-        let mut state = self.wait(lock(&self.state), Duration::MAX, waits);
-        let parked = state.parked.as_mut()?;
-        parked.delivery.show(host);
-        parked.shown_on = Some(host);
-        Some(parked.delivery.status)
-    }
-
-    pub fn release(&self, host: Host, answer: Status) -> Outcome<Code> {
+    /// Cancels an asynchronous job and, unless called from its callback, waits for it to stop.
+    pub fn cancel(&self) -> Result<ResultCode> {
         let mut state = lock(&self.state);
-        let seen = state.parked.as_ref().is_some_and(|parked| parked.shown_on.is_some());
-        if state.withdrawn.take().is_some() && !seen {
-            return Ok(Code::Ok);
-        }
-        state.parked.take().ok_or_else(|| out_of_order("there are no results to release"))?.delivery.hide(host);
-        state.running.iter_mut().for_each(|job| job.stopped = is_stop(answer));
-        drop(self.wait(state, Duration::MAX, |state| state.job(|job| job.stopped)));
-        Ok(Code::Ok)
-    }
-
-    pub fn cancel(&self) -> Outcome<Code> {
-        let mut state = lock(&self.state);
-        let (own, mut was_running) = (state.in_own_callback(), false);
-        if let Some(job) = state.running.as_mut().filter(|job| job.background) {
-            (job.cancelled, was_running) = (true, own || job.calling.is_none_or(|status| status == DATA_PENDING));
-            state = self.wait(state, CANCEL_LIMIT, |state| !own && state.job(|job| job.cancelled));
-            if !own && state.job(|job| job.cancelled) {
-                return Err(Failure(Code::TimedOut, "the job did not stop within a minute".into()));
+        let on_job_thread = state.is_on_job_thread();
+        let mut was_running = false;
+        if let Some(job) = &mut state.job
+            && job.kind == JobKind::Async
+        {
+            job.cancelled = true;
+            let in_last_callback = job
+                .callback_state
+                .is_some_and(|state| state != STATE_DATA_PENDING);
+            was_running = on_job_thread || !in_last_callback;
+            if !on_job_thread {
+                state = self.wait_while(state, CANCEL_TIMEOUT, State::is_cancelled);
+                if state.is_cancelled() {
+                    return Err(AbiError::new(
+                        ResultCode::TimedOut,
+                        "the job did not stop within a minute",
+                    ));
+                }
             }
         }
         // From here on the host may free its context.
-        state.parked.iter_mut().for_each(|parked| parked.shown_on = None);
-        if was_running { Ok(Code::Canceled) } else { Err(Failure(Code::NoImplementation, "no job is running".into())) }
+        if let Some(pending) = &mut state.pending {
+            pending.polled_by = None;
+        }
+        if !was_running {
+            return Err(AbiError::new(
+                ResultCode::NoImplementation,
+                "no job is running",
+            ));
+        }
+        Ok(ResultCode::Canceled)
     }
 
-    /// Cancels, waits for as long as it takes, and drops what is parked.
-    pub fn shut_down(&self) -> Outcome {
+    /// Cancels any job, waits for it without a timeout, and drops the pending delivery.
+    pub fn shut_down(&self) -> Result<()> {
         let mut state = lock(&self.state);
-        if state.in_own_callback() {
-            return Err(out_of_order("an instance cannot be destroyed from its own callback"));
+        if state.is_on_job_thread() {
+            return Err(invalid_state(
+                "an instance cannot be destroyed from its own callback",
+            ));
         }
-        state.running.iter_mut().for_each(|job| job.cancelled = true);
-        state = self.wait(state, Duration::MAX, |state| state.running.is_some());
-        state.unpark();
-        state.thread.take().map(JoinHandle::join);
+        if let Some(job) = &mut state.job {
+            job.cancelled = true;
+        }
+        state = self.wait_while(state, NO_TIMEOUT, |state| state.job.is_some());
+        state.withdraw_pending();
+        state.join_worker();
         Ok(())
+    }
+
+    /// Wakes the other waiters, which may depend on the caller's changes, and then waits.
+    fn wait_while<'a>(
+        &self,
+        state: StateGuard<'a>,
+        timeout: Duration,
+        condition: impl Fn(&State) -> bool,
+    ) -> StateGuard<'a> {
+        self.changed.notify_all();
+        let result = self
+            .changed
+            .wait_timeout_while(state, timeout, |state| condition(state));
+        let (state, _) = ignore_poison(result);
+        state
+    }
+
+    /// Locks the state and clears what the last job left, or fails if a new job cannot start.
+    fn lock_idle(&self) -> Result<StateGuard<'_>> {
+        let mut state = self.wait_while(lock(&self.state), CALLBACK_TIMEOUT, |state| {
+            state.is_in_callback() && !state.is_on_job_thread()
+        });
+        let has_unreleased_image = state
+            .pending
+            .as_ref()
+            .is_some_and(|pending| pending.delivery.state == STATE_DONE);
+        if state.job.is_some() || has_unreleased_image {
+            return Err(AbiError::new(
+                ResultCode::NotReady,
+                "a job is running, or its picture has not been released",
+            ));
+        }
+        state.pending = None;
+        state.withdrawn = None;
+        state.join_worker();
+        Ok(state)
+    }
+
+    /// Generates and delivers each item, and ends the job. An asynchronous job delivers its failure
+    /// too.
+    fn run_batch(&self, batch: &Batch, context: HostContext, kind: JobKind) -> Result<ResultCode> {
+        let mut index = 0;
+        loop {
+            let (delivery, code) = match self.generate(batch, index, context) {
+                Ok(delivery) => (delivery, ResultCode::Ok),
+                Err(error) if error.code == ResultCode::Canceled => {
+                    (Delivery::empty(STATE_CANCEL), error.code)
+                }
+                Err(error) if kind == JobKind::Async => {
+                    log::error("evaluateAsync", &error);
+                    (Delivery::empty(STATE_INVALID), error.code)
+                }
+                Err(error) => {
+                    self.end_job(lock(&self.state));
+                    return Err(error);
+                }
+            };
+            let (state, should_continue) = self.deliver(delivery, context);
+            if !should_continue {
+                self.end_job(state);
+                return Ok(code);
+            }
+            self.changed.notify_all();
+            index += 1;
+        }
+    }
+
+    fn generate(&self, batch: &Batch, index: u32, context: HostContext) -> Result<Delivery> {
+        let is_last = index + 1 == batch.request.count;
+        let execution_state = if is_last {
+            STATE_DONE
+        } else {
+            STATE_DATA_PENDING
+        };
+        catch_panic(|| {
+            let images = batch.generate(index, &|| lock(&self.state).is_cancelled())?;
+            context.prepare(execution_state, images)
+        })
+    }
+
+    /// Makes one delivery, and returns whether another is to follow. The state stays locked from
+    /// that decision on.
+    fn deliver(&self, mut delivery: Delivery, context: HostContext) -> (StateGuard<'_>, bool) {
+        let mut state = lock(&self.state);
+        if state.is_cancelled() {
+            delivery = Delivery::empty(STATE_CANCEL);
+        }
+        let has_more = delivery.state == STATE_DATA_PENDING;
+
+        if context.has_callback() {
+            state.set_callback_state(Some(delivery.state));
+            drop(state);
+            let response = context.invoke_callback(&mut delivery);
+            let mut state = lock(&self.state);
+            state.set_callback_state(None);
+            return (state, has_more && !stops_job(response));
+        }
+
+        state.pending = Some(PendingDelivery {
+            delivery,
+            polled_by: None,
+        });
+        if !has_more {
+            return (state, false);
+        }
+        state = self.wait_while(state, NO_TIMEOUT, |state| {
+            state.pending.is_some() && !state.is_cancelled()
+        });
+        state.withdrawn = state.withdraw_pending();
+        let should_continue = !state.is_stopped();
+        (state, should_continue)
+    }
+
+    fn end_job(&self, mut state: StateGuard) {
+        state.job = None;
+        self.changed.notify_all();
     }
 }
 
-fn is_stop(answer: Status) -> bool {
-    [CANCEL, INVALID].contains(&answer)
+/// Whether a host's response to a delivery stops the job.
+fn stops_job(response: ExecutionState) -> bool {
+    response == STATE_CANCEL || response == STATE_INVALID
 }

@@ -1,88 +1,152 @@
-//! Sending the library's log to the host's.
+//! Forwarding the library's log to the host's.
 
-use std::ffi::CString;
+use std::backtrace::Backtrace;
+use std::fmt::Debug;
 use std::fs::File;
 use std::io::Write;
 use std::sync::{Arc, LazyLock, Mutex};
 
+use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Dispatch, Event, Level, Metadata, Subscriber};
 
-use super::Failure;
-use super::abi::{Code, LogCallback, Logva};
-use super::lock;
+use super::abi::{self, LogCallback, Logva, c_string};
+use super::error::AbiError;
+use super::sync::lock;
 
+/// Where log lines go.
 pub enum Sink {
-    /// The host's preferences, where this library is the core. `level` is a `LogLevel`.
-    Host { level: u32, console: bool, file: Option<File>, callback: Option<LogCallback> },
-    /// NVIDIA's core, which does its own filtering.
+    /// This library is the core, and follows the host's preferences.
+    Host(HostSink),
+    /// This library is a plugin under NVIDIA's core, which does its own filtering.
     Core(Logva),
+}
+
+pub struct HostSink {
+    /// A `LogLevel`.
+    pub level: u32,
+    pub console: bool,
+    pub file: Option<File>,
+    pub callback: Option<LogCallback>,
 }
 
 static SINK: Mutex<Option<Arc<Sink>>> = Mutex::new(None);
 
-pub fn send_to(sink: Option<Sink>) {
-    *lock(&SINK) = sink.map(Arc::new);
+pub fn set_sink(sink: Sink) {
+    *lock(&SINK) = Some(Arc::new(sink));
 }
 
-/// Runs `work` with its events, and those of the jobs that it starts, going to the sink.
-pub fn capture<T>(work: impl FnOnce() -> T) -> T {
+pub fn clear_sink() {
+    *lock(&SINK) = None;
+}
+
+/// Runs `body` with its events, and those of the jobs that it starts, going to the sink.
+pub fn capture<T>(body: impl FnOnce() -> T) -> T {
     static DISPATCH: LazyLock<Dispatch> = LazyLock::new(|| {
-        let earlier = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| {
-            write(Level::ERROR, &format!("{panic}\n{}", std::backtrace::Backtrace::force_capture()));
-            earlier(panic);
-        }));
-        Dispatch::new(Forward)
+        install_panic_hook();
+        Dispatch::new(SinkSubscriber)
     });
-    tracing::dispatcher::with_default(&DISPATCH, work)
+    tracing::dispatcher::with_default(&DISPATCH, body)
 }
 
-pub fn failure(call: &str, Failure(code, why): Failure) -> Code {
-    write(Level::ERROR, &format!("{call}: {why}"));
-    code
+/// Logs the error of the ABI function named `function`.
+pub fn error(function: &str, error: &AbiError) {
+    write(Level::ERROR, &format!("{function}: {}", error.message));
+}
+
+fn install_panic_hook() {
+    let previous_hook = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        let backtrace = Backtrace::force_capture();
+        write(Level::ERROR, &format!("{panic}\n{backtrace}"));
+        previous_hook(panic);
+    }));
 }
 
 fn write(level: Level, message: &str) {
-    let Some(sink) = lock(&SINK).clone() else { return };
-    let (kind, name, verbosity) = match level {
-        Level::ERROR => (2, "error", 1),
-        Level::WARN => (1, "warning", 1),
-        Level::INFO => (0, "info", 1),
-        _ => (0, "detail", 2),
+    let Some(sink) = lock(&SINK).clone() else {
+        return;
     };
-    let terminated = |line: &str| CString::new(line.replace('\0', " ")).unwrap_or_default();
     for line in message.lines() {
         match &*sink {
-            Sink::Host { level, .. } if *level < verbosity => {}
-            Sink::Host { console, file, callback, .. } => {
-                let line = terminated(&format!("[rushlight][{name}] {line}\n"));
-                // A log that cannot be written has nowhere to say so.
-                let _ = console.then(|| std::io::stderr().write_all(line.as_bytes()));
-                let _ = file.as_ref().map(|mut file| file.write_all(line.as_bytes()));
-                // SAFETY: the host's callback takes these, from any thread.
-                callback.iter().for_each(|callback| unsafe { callback(kind, line.as_ptr()) });
-            }
-            // SAFETY: the format takes one string.
-            Sink::Core(logva) => unsafe {
-                let (place, line) = (c"rushlight".as_ptr(), terminated(line));
-                logva(verbosity, 7, place, 0, place, kind as i32, std::ptr::null(), c"%s".as_ptr(), line.as_ptr());
-            },
+            Sink::Host(host) => write_to_host(host, level, line),
+            Sink::Core(logva) => write_to_core(*logva, level, line),
         }
     }
 }
 
-struct Forward;
+fn write_to_host(host: &HostSink, level: Level, line: &str) {
+    if host.level < required_log_level(level) {
+        return;
+    }
+    let label = match level {
+        Level::ERROR => "error",
+        Level::WARN => "warning",
+        Level::INFO => "info",
+        _ => "detail",
+    };
+    let line = c_string(&format!("[rushlight][{label}] {line}\n"));
+    // There is nowhere to report a failed write to the log.
+    if host.console {
+        let _ = std::io::stderr().write_all(line.as_bytes());
+    }
+    if let Some(mut file) = host.file.as_ref() {
+        let _ = file.write_all(line.as_bytes());
+    }
+    if let Some(callback) = host.callback {
+        // SAFETY: the host's callback takes these arguments, from any thread.
+        unsafe { callback(log_type(level), line.as_ptr()) };
+    }
+}
 
-impl Subscriber for Forward {
+fn write_to_core(logva: Logva, level: Level, line: &str) {
+    const CONSOLE_COLOR: i32 = 7;
+    // It stands for both the file and the function.
+    let origin = c"rushlight".as_ptr();
+    let line = c_string(line);
+    // SAFETY: the format takes one string.
+    unsafe {
+        logva(
+            required_log_level(level),
+            CONSOLE_COLOR,
+            origin,
+            0,
+            origin,
+            log_type(level) as i32,
+            std::ptr::null(),
+            c"%s".as_ptr(),
+            line.as_ptr(),
+        );
+    }
+}
+
+/// The lowest `LogLevel` that shows an event.
+fn required_log_level(level: Level) -> u32 {
+    match level {
+        Level::ERROR | Level::WARN | Level::INFO => abi::LOG_LEVEL_DEFAULT,
+        _ => abi::LOG_LEVEL_VERBOSE,
+    }
+}
+
+fn log_type(level: Level) -> u32 {
+    match level {
+        Level::ERROR => abi::LOG_TYPE_ERROR,
+        Level::WARN => abi::LOG_TYPE_WARN,
+        _ => abi::LOG_TYPE_INFO,
+    }
+}
+
+/// Writes this crate's events to the sink, and ignores spans.
+struct SinkSubscriber;
+
+impl Subscriber for SinkSubscriber {
     fn enabled(&self, metadata: &Metadata) -> bool {
         metadata.target().starts_with("rushlight")
     }
 
     fn event(&self, event: &Event) {
-        event.record(&mut |_: &tracing::field::Field, message: &dyn std::fmt::Debug| {
-            write(*event.metadata().level(), &format!("{message:?}"))
-        });
+        let level = *event.metadata().level();
+        event.record(&mut |_: &Field, message: &dyn Debug| write(level, &format!("{message:?}")));
     }
 
     fn new_span(&self, _: &Attributes) -> Id {
@@ -93,18 +157,4 @@ impl Subscriber for Forward {
     fn record_follows_from(&self, _: &Id, _: &Id) {}
     fn enter(&self, _: &Id) {}
     fn exit(&self, _: &Id) {}
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_panic_is_an_exception_and_logs_its_backtrace() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        send_to(Some(Sink::Host { level: 1, console: false, file: file.reopen().ok(), callback: None }));
-        assert_eq!(super::super::guard("a call", || panic!("on purpose")), Code::Exception);
-        let log = std::fs::read_to_string(file.path()).unwrap();
-        assert!(["on purpose", "nvigi::guard", "a call: it panicked"].iter().all(|part| log.contains(part)), "{log}");
-    }
 }

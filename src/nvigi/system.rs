@@ -1,91 +1,173 @@
 //! What `nvigiInit` tells a host about the plugins and the machine.
 
-use super::abi::{AdapterSpec, Code, PLUGIN_API, PluginAndSystemInformation, PluginSpec, Uid, Version};
+use super::abi::{
+    AdapterSpec, PLUGIN_API, PluginAndSystemInformation, PluginSpec, ResultCode, Version,
+};
+use super::plugin_api;
 use super::plugins::{PLUGINS, Plugin};
-use crate::{DeviceInfo, DeviceKind};
+use super::typed::Uid;
+use crate::DeviceKind;
 
-/// The struct, and all that it points to.
-pub struct Information {
+/// The first driver for CUDA 12.4.
+const MIN_CUDA_DRIVER: Version = Version::new(550, 0, 0);
+/// NVIDIA's number for Ampere.
+const MIN_CUDA_ARCHITECTURE: u32 = 0x170;
+
+/// A `PluginAndSystemInformation`, with the storage that it points to.
+pub struct SystemInformation {
     pub abi: Box<PluginAndSystemInformation>,
-    _plugins: (Vec<PluginSpec>, Vec<*const PluginSpec>, Vec<Vec<Uid>>),
-    _adapters: (Vec<AdapterSpec>, Vec<*const AdapterSpec>),
+    _plugins: PointerArray<PluginSpec>,
+    _adapters: PointerArray<AdapterSpec>,
+    _interface_ids: Vec<Vec<Uid>>,
 }
 
 // SAFETY: its pointers point into its own allocations.
-unsafe impl Send for Information {}
+unsafe impl Send for SystemInformation {}
 
-/// The first three numbers in a text.
-pub fn version(text: &str) -> Version {
-    let mut numbers = text.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
-    Version(std::array::from_fn(|_| numbers.next().unwrap_or(0)))
+/// An array of pointers, with the items that they point to.
+struct PointerArray<T> {
+    pointers: Vec<*const T>,
+    _items: Vec<T>,
 }
 
-/// `SystemFlags`, whose first bit is for Windows' GPU scheduling and is not reported.
-fn instruction_sets() -> u64 {
-    #[cfg(target_arch = "x86_64")]
-    {
-        macro_rules! present { ($($set:tt)*) => { [$(is_x86_feature_detected!($set)),*] }; }
-        let sets = present!("sse" "sse2" "sse3" "ssse3" "sse4a" "sse4.1" "sse4.2" "avx" "avx2" "mmx");
-        sets.into_iter().zip(1..).map(|(present, bit)| u64::from(present) << bit).sum()
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    0
-}
-
-fn plugin_spec((plugin, interfaces): (&Plugin, &Vec<Uid>)) -> PluginSpec {
-    let device = plugin.device().inspect_err(|why| tracing::info!("{:?} cannot be used: {}", plugin.name, why.1));
-    PluginSpec {
-        id: plugin.id,
-        plugin_name: plugin.name.as_ptr(),
-        plugin_version: version(env!("CARGO_PKG_VERSION")),
-        plugin_api: PLUGIN_API,
-        required_adapter_vendor: plugin.vendor,
-        // The first driver for CUDA 12.4, and NVIDIA's number for Ampere.
-        required_adapter_driver_version: if plugin.kind == DeviceKind::Cuda {
-            Version([550, 0, 0])
-        } else {
-            Version::default()
-        },
-        required_adapter_architecture: if plugin.kind == DeviceKind::Cuda { 0x170 } else { 0 },
-        status: device.map_or_else(|why| why.0, |_| Code::Ok) as u32,
-        supported_interfaces: interfaces.as_ptr(),
-        num_supported_interfaces: interfaces.len(),
-        ..Default::default()
+impl<T> PointerArray<T> {
+    fn new(items: Vec<T>) -> Self {
+        Self {
+            pointers: items.iter().map(std::ptr::from_ref).collect(),
+            _items: items,
+        }
     }
 }
 
-/// Each card once, as the first API that sees any reports them.
-fn adapters() -> Vec<AdapterSpec> {
-    let spec = |device: DeviceInfo| AdapterSpec {
-        vendor: device.vendor,
-        dedicated_memory_in_mb: (device.total_memory >> 20) as usize,
-        driver_version: version(&device.driver),
-        ..Default::default()
-    };
-    let cards = |kind: DeviceKind| kind.devices().into_iter().flatten().filter(|device| !device.software).map(spec);
-    let mut lists =
-        [DeviceKind::D3d12, DeviceKind::Vulkan, DeviceKind::Cuda].into_iter().map(cards).map(Vec::from_iter);
-    lists.find(|list| !list.is_empty()).unwrap_or_default()
-}
-
-impl Information {
+impl SystemInformation {
     pub fn gather() -> Self {
-        let kinds = |plugin: &Plugin| plugin.interfaces().iter().map(|interface| interface.kind).collect();
-        let interfaces: Vec<Vec<Uid>> = PLUGINS.iter().map(kinds).collect();
-        let (plugins, adapters): (Vec<_>, _) = (PLUGINS.iter().zip(&interfaces).map(plugin_spec).collect(), adapters());
-        let to_plugins: Vec<_> = plugins.iter().map(std::ptr::from_ref).collect();
-        let to_adapters: Vec<_> = adapters.iter().map(std::ptr::from_ref).collect();
-        // Windows' kernel version is its build number alone.
-        let kernel = sysinfo::System::kernel_version().unwrap_or_default();
+        let mut specs = Vec::new();
+        let mut interface_ids = Vec::new();
+        for plugin in &PLUGINS {
+            let interfaces = plugin_api::interfaces(plugin);
+            let ids: Vec<Uid> = interfaces.iter().map(|base| base.type_id).collect();
+            specs.push(plugin_spec(plugin, &ids));
+            interface_ids.push(ids);
+        }
+        let plugins = PointerArray::new(specs);
+        let adapters = PointerArray::new(adapter_specs());
         let abi = Box::new(PluginAndSystemInformation {
-            num_detected_plugins: plugins.len(),
-            detected_plugins: to_plugins.as_ptr(),
-            num_detected_adapters: adapters.len(),
-            detected_adapters: to_adapters.as_ptr(),
-            os_version: version(&if cfg!(windows) { format!("10.0.{kernel}") } else { kernel }),
-            flags: instruction_sets(),
+            num_detected_plugins: plugins.pointers.len(),
+            detected_plugins: plugins.pointers.as_ptr(),
+            num_detected_adapters: adapters.pointers.len(),
+            detected_adapters: adapters.pointers.as_ptr(),
+            os_version: os_version(),
+            flags: system_flags(),
             ..Default::default()
         });
-        Self { abi, _plugins: (plugins, to_plugins, interfaces), _adapters: (adapters, to_adapters) }
+        Self {
+            abi,
+            _plugins: plugins,
+            _adapters: adapters,
+            _interface_ids: interface_ids,
+        }
     }
+}
+
+/// The result points into `interface_ids`.
+fn plugin_spec(plugin: &Plugin, interface_ids: &[Uid]) -> PluginSpec {
+    let status = match plugin.best_device() {
+        Ok(_) => ResultCode::Ok,
+        Err(error) => {
+            tracing::info!("{:?} cannot be used: {}", plugin.name, error.message);
+            error.code
+        }
+    };
+    let mut spec = PluginSpec {
+        id: plugin.id,
+        plugin_name: plugin.name.as_ptr(),
+        plugin_version: library_version(),
+        plugin_api: PLUGIN_API,
+        required_adapter_vendor: plugin.vendor,
+        status: status as u32,
+        supported_interfaces: interface_ids.as_ptr(),
+        num_supported_interfaces: interface_ids.len(),
+        ..Default::default()
+    };
+    if plugin.kind == DeviceKind::Cuda {
+        spec.required_adapter_driver_version = MIN_CUDA_DRIVER;
+        spec.required_adapter_architecture = MIN_CUDA_ARCHITECTURE;
+    }
+    spec
+}
+
+/// The GPUs of the first API that sees any, so that each is listed once.
+fn adapter_specs() -> Vec<AdapterSpec> {
+    for kind in [DeviceKind::D3d12, DeviceKind::Vulkan, DeviceKind::Cuda] {
+        let specs: Vec<_> = kind
+            .devices()
+            .into_iter()
+            .flatten()
+            .filter(|device| !device.software)
+            .map(|device| AdapterSpec {
+                vendor: device.vendor,
+                dedicated_memory_in_mb: (device.total_memory >> 20) as usize,
+                driver_version: parse_version(&device.driver),
+                ..Default::default()
+            })
+            .collect();
+        if !specs.is_empty() {
+            return specs;
+        }
+    }
+    Vec::new()
+}
+
+pub fn library_version() -> Version {
+    parse_version(env!("CARGO_PKG_VERSION"))
+}
+
+fn os_version() -> Version {
+    let kernel = sysinfo::System::kernel_version().unwrap_or_default();
+    if cfg!(windows) {
+        // Windows' kernel version is its build number alone.
+        parse_version(&format!("10.0.{kernel}"))
+    } else {
+        parse_version(&kernel)
+    }
+}
+
+/// The first three numbers in a string.
+fn parse_version(text: &str) -> Version {
+    let mut numbers = text
+        .split(|c: char| !c.is_ascii_digit())
+        .filter_map(|digits| digits.parse().ok());
+    let major = numbers.next().unwrap_or(0);
+    let minor = numbers.next().unwrap_or(0);
+    let build = numbers.next().unwrap_or(0);
+    Version::new(major, minor, build)
+}
+
+/// The CPU's instruction sets as `SystemFlags`. Bit 0, Windows' GPU scheduling, is not reported.
+#[cfg(target_arch = "x86_64")]
+fn system_flags() -> u64 {
+    let features = [
+        (1 << 1, is_x86_feature_detected!("sse")),
+        (1 << 2, is_x86_feature_detected!("sse2")),
+        (1 << 3, is_x86_feature_detected!("sse3")),
+        (1 << 4, is_x86_feature_detected!("ssse3")),
+        (1 << 5, is_x86_feature_detected!("sse4a")),
+        (1 << 6, is_x86_feature_detected!("sse4.1")),
+        (1 << 7, is_x86_feature_detected!("sse4.2")),
+        (1 << 8, is_x86_feature_detected!("avx")),
+        (1 << 9, is_x86_feature_detected!("avx2")),
+        (1 << 10, is_x86_feature_detected!("mmx")),
+    ];
+    let mut flags = 0;
+    for (flag, detected) in features {
+        if detected {
+            flags |= flag;
+        }
+    }
+    flags
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn system_flags() -> u64 {
+    0
 }

@@ -1,9 +1,10 @@
-//! Values on the host, between networks.
+//! Tensors on the host, between networks.
 
+use super::dims::{Dims, Size};
 use crate::error::{Error, Result};
-use crate::weights::Weight;
 
-/// A row-major f32 array. Latents and pictures pass between the stages in these.
+/// A row-major f32 tensor. Latents and images pass between the stages in these, and not in candle
+/// tensors, whose large ops run on a global thread pool that an engine can neither size nor stop.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Array {
     pub dims: Vec<usize>,
@@ -12,32 +13,35 @@ pub(crate) struct Array {
 
 impl Array {
     pub fn new(dims: &[usize], data: Vec<f32>) -> Self {
-        debug_assert_eq!(dims.iter().product::<usize>(), data.len());
-        Self { dims: dims.to_vec(), data }
+        debug_assert_eq!(dims.count(), data.len());
+        Self {
+            dims: dims.to_vec(),
+            data,
+        }
+    }
+
+    /// A shape without data, which only a dry run accepts.
+    pub fn placeholder(dims: &[usize]) -> Self {
+        Self {
+            dims: dims.to_vec(),
+            data: Vec::new(),
+        }
     }
 
     /// Fails, where `vec!` would abort the process, if the memory cannot be had.
     pub fn zeros(dims: &[usize]) -> Result<Self> {
-        let count = dims.iter().product();
+        let count = dims.count();
         let mut data = Vec::new();
-        data.try_reserve_exact(count).map_err(|_| Error::OutOfMemory { bytes: count as u64 * 4 })?;
+        if data.try_reserve_exact(count).is_err() {
+            let bytes = count as u64 * 4;
+            return Err(Error::OutOfMemory { bytes });
+        }
         data.resize(count, 0.0);
         Ok(Self::new(dims, data))
     }
 
-    /// Some rows of a table, as `[1, rows, width]`. Tables stay on the host, since a request reads few rows of one.
-    pub fn lookup(table: &Weight, rows: impl IntoIterator<Item = usize>) -> Result<Self> {
-        let data = rows.into_iter().map(|row| table.rows(row..row + 1)?.to_vec()).collect::<Result<Vec<_>>>()?;
-        table.release();
-        Ok(Self::new(&[1, data.len(), table.columns()], data.concat()))
-    }
-
     pub fn filled(dims: &[usize], value: f32) -> Self {
-        Self::new(dims, vec![value; dims.iter().product()])
-    }
-
-    pub fn reshaped(self, dims: &[usize]) -> Self {
-        Self::new(dims, self.data)
+        Self::new(dims, vec![value; dims.count()])
     }
 
     /// The same array `count` times along its first axis.
@@ -45,64 +49,64 @@ impl Array {
         Self::concat(vec![self; count], 0)
     }
 
-    /// Pictures with each 2×2 patch as one position, ordered by channel, row and column. An odd side is padded with zeros.
-    pub fn to_patches(&self) -> Self {
-        let [batch, height, width, channels] = [0, 1, 2, 3].map(|axis| self.dims[axis]);
-        let mut patches = Self::filled(&[batch, height.div_ceil(2), width.div_ceil(2), 4 * channels], 0.0);
-        patch_places(&self.dims, [4, 1]).zip(&self.data).for_each(|(place, value)| patches.data[place] = *value);
-        patches
-    }
-
-    /// The inverse of [`Array::to_patches`], for pictures of `size`. `channels_last` orders a patch by row, column and channel.
-    pub fn unpatched(&self, [height, width]: [usize; 2], channels_last: bool) -> Self {
-        let dims = [self.dims[0], height, width, self.width() / 4];
-        let places = patch_places(&dims, if channels_last { [1, dims[3]] } else { [4, 1] });
-        Self::new(&dims, places.map(|place| self.data[place]).collect())
-    }
-
     /// Joins one or more arrays that differ at most along `axis`.
     pub fn concat<'a>(arrays: impl IntoIterator<Item = &'a Self>, axis: usize) -> Self {
         let arrays: Vec<&Self> = arrays.into_iter().collect();
         let mut dims = arrays[0].dims.clone();
         dims[axis] = arrays.iter().map(|array| array.dims[axis]).sum();
-        let runs: usize = dims[..axis].iter().product();
-        let mut data = Vec::new();
-        for (run, array) in (0..runs).flat_map(|run| arrays.iter().map(move |array| (run, array))) {
-            let len = array.data.len() / runs;
-            data.extend_from_slice(&array.data[run * len..][..len]);
+        let mut data = Vec::with_capacity(dims.count());
+        for outer in 0..dims[..axis].count() {
+            for array in &arrays {
+                let len = array.dims[axis..].count();
+                data.extend_from_slice(&array.data[outer * len..][..len]);
+            }
         }
         Self::new(&dims, data)
     }
 
     /// The length of a row.
     pub fn width(&self) -> usize {
-        self.dims.last().copied().unwrap_or(1)
+        self.dims.width()
     }
 
-    /// Reads one picture from planes, the order in which noise is drawn, as `[1, height, width, channels]`.
-    pub fn from_planes(planes: &[f32], [height, width]: [usize; 2]) -> Self {
-        Self::new(&[1, height, width, planes.len() / (height * width)], transpose(planes, height * width))
+    /// The size of an image or a latent.
+    pub fn size(&self) -> Size {
+        Size::of(&self.dims)
     }
 
-    /// Each picture of the batch as `[channels, height, width]`.
-    pub fn to_planes(&self) -> Vec<Vec<f32>> {
-        self.data.chunks(self.data.len() / self.dims[0]).map(|picture| transpose(picture, self.width())).collect()
+    /// A batch of one, from channels-first data. That is the order in which noise is drawn.
+    pub fn from_channels_first(data: &[f32], size: Size) -> Self {
+        let channels = data.len() / size.positions();
+        Self::new(&size.dims(1, channels), transpose(data, size.positions()))
+    }
+
+    /// Each item of the batch, channels first.
+    pub fn to_channels_first(&self) -> Vec<Vec<f32>> {
+        let items = self.data.chunks(self.dims[1..].count());
+        items.map(|item| transpose(item, self.width())).collect()
     }
 
     pub fn map(mut self, f: impl Fn(f32) -> f32) -> Self {
-        self.data.iter_mut().for_each(|value| *value = f(*value));
+        for value in &mut self.data {
+            *value = f(*value);
+        }
         self
     }
 
-    /// A rectangle of each picture, which wraps around at the edges. `corner` and `size` give the row first.
-    pub fn crop(&self, corner: [usize; 2], size: [usize; 2]) -> Self {
-        let [batch, height, width, channels] = [0, 1, 2, 3].map(|axis| self.dims[axis]);
+    /// A rectangle of each image, which continues at the far side where it passes an edge.
+    pub fn crop(&self, top: usize, left: usize, size: Size) -> Self {
+        let whole = self.size();
+        let channels = self.width();
+        let row_len = whole.width * channels;
         let mut data = Vec::new();
-        for (picture, y) in (0..batch * size[0]).map(|line| (line / size[0], (corner[0] + line % size[0]) % height)) {
-            let line = &self.data[(picture * height + y) * width * channels..][..width * channels];
-            data.extend(line.iter().cycle().skip(corner[1] * channels).take(size[1] * channels));
+        for image in self.data.chunks(whole.height * row_len) {
+            for y in top..top + size.height {
+                let row = &image[y % whole.height * row_len..][..row_len];
+                let from_left = row.iter().cycle().skip(left * channels);
+                data.extend(from_left.take(size.width * channels));
+            }
         }
-        Self::new(&[batch, size[0], size[1], channels], data)
+        Self::new(&size.dims(self.dims[0], channels), data)
     }
 
     pub fn is_finite(&self) -> bool {
@@ -110,21 +114,19 @@ impl Array {
     }
 
     /// Passes on an array without NaN or infinity, and otherwise blames `stage`.
-    pub fn finite(self, stage: &'static str) -> Result<Self> {
-        if self.is_finite() { Ok(self) } else { Err(Error::NotFinite { stage }) }
+    pub fn check_finite(self, stage: &'static str) -> Result<Self> {
+        if self.is_finite() {
+            Ok(self)
+        } else {
+            Err(Error::NotFinite { stage })
+        }
     }
 }
 
-/// Where each value of pictures of these `dims` lies among their patches, given the strides of a channel and of a corner.
-fn patch_places(dims: &[usize], [channel, corner]: [usize; 2]) -> impl Iterator<Item = usize> {
-    let [batch, height, width, channels] = [0, 1, 2, 3].map(|axis| dims[axis]);
-    (0..batch * height * width).flat_map(move |pixel| {
-        let (picture, y, x) = (pixel / (height * width), pixel / width % height, pixel % width);
-        let patch = (picture * height.div_ceil(2) + y / 2) * width.div_ceil(2) + x / 2;
-        (0..channels).map(move |c| patch * 4 * channels + c * channel + (y % 2 * 2 + x % 2) * corner)
-    })
-}
-
 fn transpose(matrix: &[f32], columns: usize) -> Vec<f32> {
-    (0..columns).flat_map(|column| matrix[column..].iter().step_by(columns)).copied().collect()
+    let mut transposed = Vec::with_capacity(matrix.len());
+    for column in 0..columns {
+        transposed.extend(matrix[column..].iter().step_by(columns));
+    }
+    transposed
 }

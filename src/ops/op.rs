@@ -1,127 +1,149 @@
-//! Each operation as data, with its shape rule and its cost.
+//! Each op that computes, as data, with its shape rule and its cost.
 
-use std::ops::Range;
+use std::fmt;
 
-use super::layers::{Conv, GroupNorm, Linear, Norm};
+use super::conv::Conv;
+use super::dims::Dims;
+use super::layers::{GroupNorm, Linear, Norm};
 use crate::error::{Error, Result};
 use crate::weights::Weight;
 
+/// The GPU kernels have the same numbers, and 0 for none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Activation {
-    Silu,
+    Silu = 1,
     /// The exact form, `x·Φ(x)`.
-    Gelu,
+    Gelu = 2,
     /// CLIP's `x·sigmoid(1.702x)`.
-    QuickGelu,
+    QuickGelu = 3,
     /// The approximation by a hyperbolic tangent.
-    GeluTanh,
-    Relu,
+    GeluTanh = 4,
+    Relu = 5,
 }
 
-impl Activation {
-    /// What the cards' kernels call it.
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
-    pub fn number(activation: Option<Self>) -> usize {
-        activation.map_or(0, |activation| 1 + activation as usize)
-    }
-}
-
-/// What is done to a result `y` before it is stored: `addend + gate · activation(y)`.
+/// The fused GEMM epilogue: a result `y` is stored as `residual + gate · activation(y)`.
 ///
-/// `gate` and `addend` have rows as long as `y`'s, and may have fewer. Each of theirs then serves
-/// an equal run of `y`'s, so a `[batch, channels]` tensor applies to every pixel of its picture.
+/// `gate` and `residual` have rows as long as `y`'s, and may have fewer. Each of their rows is then
+/// broadcast over equally many of `y`'s, so a `[batch, channels]` tensor applies to every pixel.
 #[derive(Clone, Debug)]
-pub(crate) struct Finish<T> {
+pub(crate) struct Epilogue<T> {
     pub activation: Option<Activation>,
     pub gate: Option<T>,
-    pub addend: Option<T>,
+    pub residual: Option<T>,
 }
 
-impl<T> Finish<T> {
+impl<T> Epilogue<T> {
     pub fn none() -> Self {
-        Self { activation: None, gate: None, addend: None }
+        Self {
+            activation: None,
+            gate: None,
+            residual: None,
+        }
     }
 
-    pub fn activate(activation: Activation) -> Self {
-        Self { activation: Some(activation), ..Self::none() }
+    pub fn activation(activation: Activation) -> Self {
+        Self {
+            activation: Some(activation),
+            ..Self::none()
+        }
     }
 
-    pub fn times(self, gate: T) -> Self {
-        Self { gate: Some(gate), ..self }
+    pub fn with_gate(mut self, gate: T) -> Self {
+        self.gate = Some(gate);
+        self
     }
 
-    pub fn plus(self, addend: T) -> Self {
-        Self { addend: Some(addend), ..self }
+    pub fn with_residual(mut self, residual: impl Into<Option<T>>) -> Self {
+        self.residual = residual.into();
+        self
     }
 
-    fn map<'a, U>(&'a self, mut f: impl FnMut(&'a T) -> U) -> Finish<U> {
-        let gate = self.gate.as_ref().map(&mut f);
-        Finish { activation: self.activation, gate, addend: self.addend.as_ref().map(f) }
+    pub fn is_none(&self) -> bool {
+        self.activation.is_none() && self.gate.is_none() && self.residual.is_none()
+    }
+
+    fn map<'a, U>(&'a self, mut f: impl FnMut(&'a T) -> U) -> Epilogue<U> {
+        Epilogue {
+            activation: self.activation,
+            gate: self.gate.as_ref().map(&mut f),
+            residual: self.residual.as_ref().map(f),
+        }
     }
 }
 
-/// How attention divides its rows, and which keys a query sees.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Heads {
-    /// Of the queries. Keys and values may have fewer, each serving an equal run of these.
-    pub count: usize,
+pub(crate) struct AttentionConfig {
+    /// The queries' heads. Keys and values may have fewer, as in grouped-query attention.
+    pub heads: usize,
     /// Query `i` sees keys `0..=i` only.
     pub causal: bool,
-    /// Scores are divided by the root of a head's size.
+    /// Scores are divided by the square root of the head dimension. T5's are not.
     pub scaled: bool,
 }
 
-/// Which of a head's features a rotary embedding turns together.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Pairing {
-    Neighbours,
-    /// Feature `i` of the first half with feature `i` of the second.
-    Halves,
+impl AttentionConfig {
+    pub fn new(heads: usize) -> Self {
+        Self {
+            heads,
+            causal: false,
+            scaled: true,
+        }
+    }
+
+    pub fn causal(mut self) -> Self {
+        self.causal = true;
+        self
+    }
+
+    /// What the scores are multiplied by.
+    pub fn scale(&self, head_dim: usize) -> f32 {
+        if self.scaled {
+            (head_dim as f32).sqrt().recip()
+        } else {
+            1.0
+        }
+    }
 }
 
-/// `y · (1 + scale) + shift`. Both are spread over `y`'s rows as a [`Finish`]'s operands are.
+/// Which two of a head's features RoPE rotates together.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum RopeLayout {
+    /// Neighbours, as in GPT-J and FLUX.
+    Interleaved,
+    /// Feature `i` of each half, as in GPT-NeoX and Qwen.
+    HalfSplit,
+}
+
+/// adaLN: `y · (1 + scale) + shift`. Both are broadcast as an [`Epilogue`]'s operands are.
 #[derive(Clone, Debug)]
 pub(crate) struct Modulation<T> {
     pub scale: T,
     pub shift: T,
 }
 
-impl Heads {
-    pub fn new(count: usize) -> Self {
-        Self { count, causal: false, scaled: true }
-    }
-
-    /// What the scores of heads of this size are multiplied by.
-    pub fn scale(&self, size: usize) -> f32 {
-        if self.scaled { (size as f32).sqrt().recip() } else { 1.0 }
-    }
-
-    pub fn causal(self) -> Self {
-        Self { causal: true, ..self }
-    }
-}
-
-/// An operation and its operands, which are tensors, traced values or slices of memory.
+/// An op and its operands, which are tensors, shapes, a graph's values or views of memory.
 #[derive(Clone, Debug)]
 pub(crate) enum Op<T> {
     Linear {
         x: T,
         layer: Linear,
-        finish: Finish<T>,
+        epilogue: Epilogue<T>,
     },
     Conv {
         x: T,
         layer: Conv,
-        finish: Finish<T>,
+        epilogue: Epilogue<T>,
     },
-    /// Dot-product attention. Operands are `[batch, positions.., heads · size]`, and a bias on the
-    /// scores is `[heads, queries, keys]`.
+    /// Scaled dot-product attention over `[batch, positions.., heads · head_dim]`.
+    ///
+    /// `mask` is added to the scores. It is `[batch, heads, queries, keys]`, and each of its first
+    /// three axes may be 1. It may hold −∞, if it leaves each query a key.
     Attention {
-        queries: T,
-        keys: T,
-        values: T,
-        bias: Option<T>,
-        heads: Heads,
+        query: T,
+        key: T,
+        value: T,
+        mask: Option<T>,
+        config: AttentionConfig,
     },
     GroupNorm {
         x: T,
@@ -133,81 +155,72 @@ pub(crate) enum Op<T> {
         layer: Norm,
         modulation: Option<Modulation<T>>,
     },
-    /// A rotary embedding (Su et al. 2021) of each head of `[batch, positions, heads · size]`. `turns` is
-    /// `[positions, size]`: each pair's cosine, and then each pair's sine.
-    Rope {
-        x: T,
-        turns: T,
-        pairing: Pairing,
-    },
-    Elementwise {
-        x: T,
-        finish: Finish<T>,
-    },
-    Concat {
-        first: T,
-        second: T,
-        axis: usize,
-    },
-    /// A run of the second axis.
-    Narrow {
-        x: T,
-        range: Range<usize>,
-    },
+    /// RoPE, the rotary position embedding (Su et al. 2021), of each head of
+    /// `[batch, positions, heads · head_dim]`. `table` is `[positions, head_dim]`: each pair's
+    /// cosine, and then each pair's sine.
+    Rope { x: T, table: T, layout: RopeLayout },
+    /// An epilogue by itself.
+    Elementwise { x: T, epilogue: Epilogue<T> },
 }
 
 impl<T> Op<T> {
-    /// The same operation on other operands.
+    /// The same op on other operands. `f` sees them in the order of [`Op::operands`].
     pub fn map<'a, U>(&'a self, mut f: impl FnMut(&'a T) -> U) -> Op<U> {
         match self {
-            Self::Linear { x, layer, finish } => Op::Linear { x: f(x), layer: layer.clone(), finish: finish.map(f) },
-            Self::Conv { x, layer, finish } => Op::Conv { x: f(x), layer: layer.clone(), finish: finish.map(f) },
-            Self::Attention { queries, keys, values, bias, heads } => Op::Attention {
-                queries: f(queries),
-                keys: f(keys),
-                values: f(values),
-                bias: bias.as_ref().map(f),
-                heads: *heads,
-            },
-            Self::GroupNorm { x, layer, activation } => {
-                Op::GroupNorm { x: f(x), layer: layer.clone(), activation: *activation }
-            }
-            Self::Norm { x, layer, modulation } => Op::Norm {
+            Self::Linear { x, layer, epilogue } => Op::Linear {
                 x: f(x),
                 layer: layer.clone(),
-                modulation: modulation.as_ref().map(|by| Modulation { scale: f(&by.scale), shift: f(&by.shift) }),
+                epilogue: epilogue.map(f),
             },
-            Self::Rope { x, turns, pairing } => Op::Rope { x: f(x), turns: f(turns), pairing: *pairing },
-            Self::Elementwise { x, finish } => Op::Elementwise { x: f(x), finish: finish.map(f) },
-            Self::Concat { first, second, axis } => Op::Concat { first: f(first), second: f(second), axis: *axis },
-            Self::Narrow { x, range } => Op::Narrow { x: f(x), range: range.clone() },
+            Self::Conv { x, layer, epilogue } => Op::Conv {
+                x: f(x),
+                layer: layer.clone(),
+                epilogue: epilogue.map(f),
+            },
+            Self::Attention {
+                query,
+                key,
+                value,
+                mask,
+                config,
+            } => Op::Attention {
+                query: f(query),
+                key: f(key),
+                value: f(value),
+                mask: mask.as_ref().map(f),
+                config: *config,
+            },
+            Self::GroupNorm {
+                x,
+                layer,
+                activation,
+            } => Op::GroupNorm {
+                x: f(x),
+                layer: layer.clone(),
+                activation: *activation,
+            },
+            Self::Norm {
+                x,
+                layer,
+                modulation,
+            } => Op::Norm {
+                x: f(x),
+                layer: layer.clone(),
+                modulation: modulation.as_ref().map(|modulation| Modulation {
+                    scale: f(&modulation.scale),
+                    shift: f(&modulation.shift),
+                }),
+            },
+            Self::Rope { x, table, layout } => Op::Rope {
+                x: f(x),
+                table: f(table),
+                layout: *layout,
+            },
+            Self::Elementwise { x, epilogue } => Op::Elementwise {
+                x: f(x),
+                epilogue: epilogue.map(f),
+            },
         }
-    }
-
-    /// The weight that it multiplies by.
-    pub fn matrix(&self) -> Option<&Weight> {
-        match self {
-            Self::Linear { layer: Linear { weight, .. }, .. } | Self::Conv { layer: Conv { weight, .. }, .. } => {
-                Some(weight)
-            }
-            _ => None,
-        }
-    }
-
-    /// A norm's weight, and any bias.
-    pub fn vectors(&self) -> [Option<&Weight>; 2] {
-        match self {
-            Self::Linear { layer: Linear { bias, .. }, .. } | Self::Conv { layer: Conv { bias, .. }, .. } => {
-                [None, bias.as_ref()]
-            }
-            Self::GroupNorm { layer, .. } => [Some(&layer.weight), Some(&layer.bias)],
-            Self::Norm { layer, .. } => [layer.weight.as_ref(), layer.bias.as_ref()],
-            _ => [None, None],
-        }
-    }
-
-    pub fn weights(&self) -> Vec<&Weight> {
-        self.matrix().into_iter().chain(self.vectors().into_iter().flatten()).collect()
     }
 
     /// The operands, the main one first.
@@ -216,108 +229,184 @@ impl<T> Op<T> {
         self.map(|operand| operands.push(operand));
         operands
     }
+
+    /// How many of the first operands go into a GEMM, and so must be in the compute dtype.
+    pub fn gemm_operand_count(&self) -> usize {
+        match self {
+            Self::Linear { .. } | Self::Conv { .. } => 1,
+            Self::Attention { .. } => 3,
+            _ => 0,
+        }
+    }
+
+    pub fn epilogue(&self) -> Option<&Epilogue<T>> {
+        match self {
+            Self::Linear { epilogue, .. }
+            | Self::Conv { epilogue, .. }
+            | Self::Elementwise { epilogue, .. } => Some(epilogue),
+            _ => None,
+        }
+    }
+
+    /// The weight of a linear layer or a convolution.
+    pub fn matrix(&self) -> Option<&Weight> {
+        match self {
+            Self::Linear { layer, .. } => Some(&layer.weight),
+            Self::Conv { layer, .. } => Some(&layer.weight),
+            _ => None,
+        }
+    }
+
+    pub fn norm_weight(&self) -> Option<&Weight> {
+        match self {
+            Self::GroupNorm { layer, .. } => Some(&layer.weight),
+            Self::Norm { layer, .. } => layer.weight.as_ref(),
+            _ => None,
+        }
+    }
+
+    pub fn bias(&self) -> Option<&Weight> {
+        match self {
+            Self::Linear { layer, .. } => layer.bias.as_ref(),
+            Self::Conv { layer, .. } => layer.bias.as_ref(),
+            Self::GroupNorm { layer, .. } => Some(&layer.bias),
+            Self::Norm { layer, .. } => layer.bias.as_ref(),
+            _ => None,
+        }
+    }
+
+    pub fn weights(&self) -> impl Iterator<Item = &Weight> {
+        let weights = [self.matrix(), self.norm_weight(), self.bias()];
+        weights.into_iter().flatten()
+    }
 }
 
-fn width(dims: &[usize]) -> usize {
-    dims.last().copied().unwrap_or(1)
+/// Whether each row of `operand` can be broadcast over equally many rows of `out`.
+fn broadcasts(operand: &[usize], out: &[usize]) -> bool {
+    operand.width() == out.width() && out.rows().is_multiple_of(operand.rows())
 }
 
-fn rows(dims: &[usize]) -> usize {
-    dims.iter().rev().skip(1).product()
-}
-
-fn with_width(dims: &[usize], width: usize) -> Vec<usize> {
-    [&dims[..dims.len() - 1], &[width]].concat()
+fn attention_is_valid(
+    query: &[usize],
+    key: &[usize],
+    mask: Option<&[usize]>,
+    heads: usize,
+) -> bool {
+    if heads == 0 || !query.width().is_multiple_of(heads) || key[0] != query[0] {
+        return false;
+    }
+    let batch = query[0];
+    let head_dim = query.width() / heads;
+    let heads_fit =
+        key.width().is_multiple_of(head_dim) && query.width().is_multiple_of(key.width());
+    let mask_fits = match mask {
+        None => true,
+        Some(&[mask_batch, mask_heads, mask_queries, mask_keys]) => {
+            [1, batch].contains(&mask_batch)
+                && [1, heads].contains(&mask_heads)
+                && [1, query.rows() / batch].contains(&mask_queries)
+                && mask_keys == key.rows() / batch
+        }
+        Some(_) => false,
+    };
+    heads_fit && mask_fits
 }
 
 impl Op<&[usize]> {
     /// The result's shape. Kernels rely on every condition that is checked here.
-    pub fn shape(&self) -> Result<Vec<usize>> {
-        let filled = |dims: &[usize]| dims.len() >= 2 && !dims.contains(&0);
-        let shape = self.operands().iter().all(|dims| filled(dims)).then(|| self.checked_shape()).flatten();
-        shape.filter(|dims| filled(dims)).ok_or_else(|| Error::Shape(self.to_string()))
-    }
-
-    fn checked_shape(&self) -> Option<Vec<usize>> {
-        let spreads = |dims: &[usize], out: &[usize]| width(dims) == width(out) && rows(out).is_multiple_of(rows(dims));
-        let finished = |out: Vec<usize>, finish: &Finish<&[usize]>| {
-            finish.gate.iter().chain(&finish.addend).all(|dims| spreads(dims, &out)).then_some(out)
-        };
-        match *self {
-            Self::Linear { x, ref layer, ref finish } => match *layer.weight.dims() {
-                [outputs, inputs] if inputs == width(x) => finished(with_width(x, outputs), finish),
-                _ => None,
-            },
-            Self::Conv { x, ref layer, ref finish } => match (x, layer.weight.dims()) {
-                (&[batch, height, width, channels], &[outputs, inputs, 3, 3]) if channels == inputs => {
-                    finished(vec![batch, layer.output_length(height), layer.output_length(width), outputs], finish)
-                }
-                _ => None,
-            },
-            Self::Attention { queries, keys, values, bias, heads } => {
-                let size =
-                    width(queries).checked_div(heads.count).filter(|size| size * heads.count == width(queries))?;
-                let grouped = width(keys).is_multiple_of(size) && width(queries).is_multiple_of(width(keys));
-                let scores = [heads.count, rows(queries) / queries[0], rows(keys) / keys[0]];
-                (keys == values && keys[0] == queries[0] && grouped && bias.is_none_or(|bias| bias == scores))
-                    .then(|| queries.to_vec())
-            }
-            Self::GroupNorm { x, ref layer, .. } => {
-                (layer.weight.dims() == [width(x)] && width(x).is_multiple_of(layer.groups)).then(|| x.to_vec())
-            }
-            Self::Norm { x, ref layer, ref modulation } => {
-                let whole =
-                    |by: &Modulation<&[usize]>| layer.width == width(x) && spreads(by.scale, x) && spreads(by.shift, x);
-                (width(x).is_multiple_of(layer.width) && modulation.as_ref().is_none_or(whole)).then(|| x.to_vec())
-            }
-            Self::Rope { x, turns, .. } => {
-                let pairs = width(turns).is_multiple_of(2) && width(x).is_multiple_of(width(turns));
-                (x.len() == 3 && rows(turns) == x[1] && pairs).then(|| x.to_vec())
-            }
-            Self::Narrow { x, ref range } => (range.end <= x[1]).then(|| [&[x[0], range.len()], &x[2..]].concat()),
-            Self::Elementwise { x, ref finish } => finished(x.to_vec(), finish),
-            Self::Concat { first, second, axis } => {
-                let mut out = first.to_vec();
-                *out.get_mut(axis)? = *second.get(axis)?;
-                (out == second).then(|| {
-                    out[axis] += first[axis];
-                    out
-                })
-            }
+    pub fn output_dims(&self) -> Result<Vec<usize>> {
+        let is_matrix = |dims: &[usize]| dims.len() >= 2 && dims.count() > 0;
+        if self.operands().iter().all(|dims| is_matrix(dims))
+            && let Some(out) = self.checked_dims()
+            && is_matrix(&out)
+            && self.epilogue_fits(&out)
+        {
+            return Ok(out);
         }
+        Err(Error::Shape(self.to_string()))
     }
 
-    /// Multiplications and additions by the textbook method, for a result of shape `out`. Only products count.
+    fn epilogue_fits(&self, out: &[usize]) -> bool {
+        let Some(epilogue) = self.epilogue() else {
+            return true;
+        };
+        let mut operands = epilogue.gate.iter().chain(&epilogue.residual);
+        operands.all(|operand| broadcasts(operand, out))
+    }
+
+    fn checked_dims(&self) -> Option<Vec<usize>> {
+        let valid = match self {
+            Self::Linear { x, layer, .. } => {
+                return (layer.inputs() == x.width()).then(|| x.with_width(layer.outputs()));
+            }
+            Self::Conv { x, layer, .. } => return layer.output_dims(x),
+            Self::Attention {
+                query,
+                key,
+                value,
+                mask,
+                config,
+            } => key == value && attention_is_valid(query, key, *mask, config.heads),
+            Self::GroupNorm { x, layer, .. } => {
+                layer.weight.dims() == [x.width()] && x.width().is_multiple_of(layer.groups)
+            }
+            Self::Norm {
+                x,
+                layer,
+                modulation,
+            } => match modulation {
+                None => x.width().is_multiple_of(layer.size),
+                Some(Modulation { scale, shift }) => {
+                    layer.size == x.width() && broadcasts(scale, x) && broadcasts(shift, x)
+                }
+            },
+            Self::Rope { x, table, .. } => {
+                x.len() == 3
+                    && table.rows() == x[1]
+                    && table.width().is_multiple_of(2)
+                    && x.width().is_multiple_of(table.width())
+            }
+            Self::Elementwise { .. } => true,
+        };
+        valid.then(|| self.operands()[0].to_vec())
+    }
+
+    /// The FLOPs of its GEMMs by the textbook method, for a result of shape `out`.
     pub fn flops(&self, out: &[usize]) -> f64 {
         let terms = match self {
-            Self::Linear { x, .. } => width(x),
-            Self::Conv { x, .. } => 9 * width(x),
-            Self::Attention { keys, .. } => 2 * rows(keys) / keys[0],
+            Self::Linear { x, .. } => x.width(),
+            Self::Conv { x, layer, .. } => layer.taps() * x.width(),
+            Self::Attention { key, .. } => 2 * key.rows() / key[0],
             _ => 0,
         };
-        2.0 * terms as f64 * out.iter().product::<usize>() as f64
+        2.0 * terms as f64 * out.count() as f64
     }
 }
 
-/// The operation and its sizes, for errors and profiles.
-impl std::fmt::Display for Op<&[usize]> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+/// The op and its shapes, for errors and profiles.
+impl fmt::Display for Op<&[usize]> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Linear { x, layer, .. } => write!(f, "linear {x:?} by {:?}", layer.weight.dims()),
             Self::Conv { x, layer, .. } => {
-                let kind =
-                    if layer.upsample { "conv-up" } else { ["conv", "conv-down"][usize::from(layer.stride > 1)] };
-                write!(f, "{kind} {x:?} by {:?}", &layer.weight.dims()[..2])
+                let kind = if layer.x.upsample {
+                    "conv-up"
+                } else if layer.x.stride > 1 {
+                    "conv-down"
+                } else {
+                    "conv"
+                };
+                write!(f, "{kind} {x:?} by {:?}", layer.weight.dims())
             }
-            Self::Attention { queries, keys, heads, .. } => {
-                write!(f, "attention {queries:?} on {keys:?}, {} heads", heads.count)
+            Self::Attention {
+                query, key, config, ..
+            } => write!(f, "attention {query:?} on {key:?}, {} heads", config.heads),
+            Self::GroupNorm { x, layer, .. } => {
+                write!(f, "group-norm {x:?}, {} groups", layer.groups)
             }
-            Self::GroupNorm { x, layer, .. } => write!(f, "group-norm {x:?}, {} groups", layer.groups),
             Self::Norm { x, .. } => write!(f, "norm {x:?}"),
-            Self::Rope { x, turns, .. } => write!(f, "rope {x:?} by {turns:?}"),
-            Self::Narrow { x, range } => write!(f, "narrow {x:?} to {range:?}"),
+            Self::Rope { x, table, .. } => write!(f, "rope {x:?} by {table:?}"),
             Self::Elementwise { .. } => write!(f, "elementwise {:?}", self.operands()),
-            Self::Concat { first, second, .. } => write!(f, "concat {first:?} and {second:?}"),
         }
     }
 }

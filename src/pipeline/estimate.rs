@@ -1,167 +1,250 @@
-//! Running a Marigold model: material maps or normals from a picture, whole or in tiles.
+//! Running a Marigold model: material maps or normals from an image, whole or in tiles.
 
 use image::imageops::FilterType;
-use image::{DynamicImage, GrayImage, Luma, Rgb32FImage};
+use image::{DynamicImage, GrayImage, Luma, Rgb, Rgb32FImage, RgbImage};
 
-use super::autoencode::{Autoencoder, Pixels, Source};
+use super::material_request::MaterialRequest;
+use super::pixels::{dimensions, size_of_image, with_alpha_of};
 use super::settings::random_seed;
-use super::survey::Outline;
-use super::tiling::{Grid, Tiling};
-use super::{MaterialRequest, Pipeline, pixels};
+use super::stages::Pipeline;
+use super::tiled_vae::Source;
+use super::tiling::{TileGrid, Tiling};
 use crate::error::{Error, Result};
-use crate::models::{Guides, Task};
-use crate::ops::Array;
-use crate::picture::{resize_wrapping, to_srgb};
-use crate::plan::Workload;
+use crate::models::{Conditioning, DenoiserInputs, Task};
+use crate::ops::{Array, Circular, Size};
+use crate::picture::{resize_circular, to_srgb};
 use crate::progress::Stage;
-use crate::sampling::{Ddim, Noise, narrowed, widened};
+use crate::sampling::{Ddim, NoiseGenerator, to_f32, to_f64};
 use crate::text::Prompt;
+
+/// What a Marigold model predicts.
+pub(crate) struct Estimate {
+    /// In [0, 1], at the input's size. A normals model gives one: directions with X right and Y up,
+    /// not yet of unit length.
+    pub targets: Vec<Rgb32FImage>,
+    linear_albedo: bool,
+    processing_size: Size,
+    steps: u32,
+    seed: u64,
+}
 
 pub(crate) struct Maps {
     pub albedo: DynamicImage,
     pub roughness: GrayImage,
     pub metallic: GrayImage,
-    pub size: (u32, u32),
+    pub processing_size: (u32, u32),
     pub steps: u32,
     pub seed: u64,
 }
 
-/// The model's pictures in [0, 1] at the input's size, the processing size, the steps and the seed.
-type Estimate = (Vec<Rgb32FImage>, (u32, u32), u32, u64);
+impl Estimate {
+    /// An appearance model's two targets as 8-bit maps.
+    pub fn into_maps(self, request: &MaterialRequest) -> Maps {
+        let (width, height) = self.targets[0].dimensions();
+        let to_level = |value: f32| (255.0 * value).round() as u8;
+        let albedo_level = if self.linear_albedo {
+            to_srgb
+        } else {
+            to_level
+        };
+        let albedo = RgbImage::from_fn(width, height, |x, y| {
+            let Rgb(color) = self.targets[0][(x, y)];
+            Rgb(color.map(albedo_level))
+        });
+        let material = |channel: usize| {
+            GrayImage::from_fn(width, height, |x, y| {
+                Luma([to_level(self.targets[1][(x, y)][channel])])
+            })
+        };
+        Maps {
+            albedo: with_alpha_of(albedo, &request.image),
+            roughness: material(0),
+            metallic: material(1),
+            processing_size: dimensions(self.processing_size),
+            steps: self.steps,
+            seed: self.seed,
+        }
+    }
+}
 
-fn empty_prompt() -> [Prompt; 1] {
-    [Prompt { text: String::new(), literal: true, clip_skip: 1, negative: false, inversions: Vec::new() }]
+/// What every tile of one request has in common.
+struct Estimator<'a> {
+    ddim: &'a Ddim,
+    prompt: &'a Conditioning,
+    steps: usize,
+    targets: usize,
 }
 
 impl<'a> Pipeline<'a> {
-    /// The sampler, and the number of pictures that the model predicts.
-    fn estimator(&self, task: Task) -> Result<(&'a Ddim, usize)> {
-        let wanted = if task == Task::Normals { "normals-v1-1" } else { "iid-appearance-v1-1" };
-        let problem = || {
-            format!(
-                "{} does not predict these maps: they need a Marigold model, such as prs-eth/marigold-{wanted}",
-                self.defaults.family
+    fn ddim(&self, task: Task) -> Result<&'a Ddim> {
+        if let Some(ddim) = &self.defaults.ddim
+            && self.defaults.task == task
+        {
+            return Ok(ddim);
+        }
+        let family = self.defaults.family;
+        let name = if task == Task::Normals {
+            "normals"
+        } else {
+            "iid-appearance"
+        };
+        let problem = format!(
+            "{family} does not predict these maps: they need a Marigold model, such as \
+             prs-eth/marigold-{name}-v1-1"
+        );
+        Err(Error::setting("model", problem))
+    }
+
+    /// The parts of the image that the model sees one after another.
+    fn tile_grid(&self, request: &MaterialRequest, size: Size) -> TileGrid {
+        let model = self.defaults;
+        let scale = model.vae_scale_factor;
+        let latent_size = size.map_sides(|side| side / scale);
+        let mut grid = TileGrid::whole(latent_size);
+        if request.tiled {
+            let side = model.size.next_multiple_of(model.size_multiple) / scale as u32;
+            let tiling = Tiling::default().size(side, side).overlap(0.25);
+            grid = tiling.grid(latent_size, 1.0).wrapping(request.circular);
+        }
+        // Circular padding shifts these models' colours, so they see some of the far side instead.
+        let multiples = if size.width.min(size.height) >= 512 {
+            2
+        } else {
+            1
+        };
+        grid.overhanging(
+            request.circular,
+            multiples * (model.size_multiple as usize / scale),
+        )
+    }
+
+    /// On a dry run there are no targets.
+    pub fn estimate(&mut self, request: &MaterialRequest, task: Task) -> Result<Estimate> {
+        let model = self.defaults;
+        let ddim = self.ddim(task)?;
+        request.validate()?;
+        let size = request.resolve_size(model.size, model.size_multiple)?;
+        let input_size = size_of_image(&*request.image);
+        let grid = self.tile_grid(request, size);
+        let mut estimate = Estimate {
+            targets: Vec::new(),
+            linear_albedo: model.linear_albedo,
+            processing_size: size,
+            steps: request.steps.unwrap_or(model.steps),
+            seed: request.seed.unwrap_or_else(random_seed),
+        };
+
+        self.hold(
+            48 * size.positions() + 32 * input_size.positions(),
+            grid.tile_size(1),
+        );
+        let empty = Prompt {
+            text: String::new(),
+            literal: true,
+            clip_skip: 1,
+            negative: false,
+            inversions: Vec::new(),
+        };
+        let prompts = self.encode_text(&[empty])?;
+        let targets = if task == Task::Normals { 1 } else { 2 };
+        let estimator = Estimator {
+            ddim,
+            prompt: &prompts[0],
+            steps: estimate.steps as usize,
+            targets,
+        };
+        let tile_size = grid.tile_size(model.vae_scale_factor);
+        if self.runtime.is_dry_run() {
+            let image = Source::on_host(tile_size, || Ok(Array::placeholder(&[])));
+            let noise = Array::placeholder(&grid.tile_size(1).dims(1, 0));
+            self.estimate_tile(&estimator, image, &noise)?;
+            return Ok(estimate);
+        }
+
+        // Bilinear, and averaging where it shrinks, as in the model's training.
+        let resize = |image: &Rgb32FImage, size| {
+            resize_circular(
+                image,
+                dimensions(size),
+                request.circular,
+                FilterType::Triangle,
             )
         };
-        let ddim = self
-            .defaults
-            .ddim
-            .as_ref()
-            .filter(|_| self.defaults.task == task)
-            .ok_or_else(|| Error::setting("model", problem()))?;
-        Ok((ddim, if task == Task::Normals { 1 } else { 2 }))
-    }
-
-    /// The processing size, and the parts of it that the model sees in turn.
-    fn layout(&self, request: &MaterialRequest) -> Result<((u32, u32), Grid)> {
-        request.validate()?;
-        let (model, side) =
-            (self.defaults, self.defaults.size.next_multiple_of(self.defaults.multiple) / self.defaults.scale as u32);
-        let (width, height) = request.size(model.size, model.multiple)?;
-        let cells = [height, width].map(|side| side as usize / model.scale);
-        let tiles = || Tiling::default().size(side, side).overlap(0.25).grid(cells, 1.0).wrapping(request.wraps);
-        // Wrapped padding shifts these models' colours, so they are shown some of the far side instead.
-        let extra = (model.multiple as usize / model.scale) << usize::from(width.min(height) >= 512);
-        Ok((
-            (width, height),
-            if request.tiled { tiles() } else { Grid::whole(cells) }.overhanging(request.wraps, extra),
-        ))
-    }
-
-    /// All that the request would run.
-    pub fn survey_maps(&self, request: &MaterialRequest) -> Result<Workload> {
-        let (((width, height), grid), input) = (self.layout(request)?, &request.image);
-        let sources = [Source {
-            size: grid.tile_size(self.defaults.scale),
-            pixels: Pixels::Host(Box::new(|| Array::zeros(&[0]))),
-        }];
-        let guides = Guides { size: grid.tile_size(1), references: self.blank_latents(&sources), ..Guides::default() };
-        let result_bytes =
-            48 * width as usize * height as usize + 32 * input.width() as usize * input.height() as usize;
-        self.workload(Outline {
-            prompts: &empty_prompt(),
-            sources: &sources,
-            guides: &guides,
-            previews: false,
-            result_bytes,
-            on_surface: false,
-        })
-    }
-
-    fn estimate(&mut self, request: &MaterialRequest, task: Task) -> Result<Estimate> {
-        let (model, (ddim, targets), ((width, height), grid)) =
-            (self.defaults, self.estimator(task)?, self.layout(request)?);
-        let (steps, seed) = (request.steps.unwrap_or(model.steps), request.seed.unwrap_or_else(random_seed));
-        self.device.expect(self.survey_maps(request)?)?;
-        let conditions = self.encode_text(&empty_prompt())?;
-        // Bilinear, and averaging where it shrinks, as in the model's training.
-        let resized = |picture: &Rgb32FImage, size| resize_wrapping(picture, size, request.wraps, FilterType::Triangle);
-        let picture = Array::new(
-            &[1, height as usize, width as usize, 3],
-            resized(&request.image.to_rgb32f(), (width, height)).into_raw(),
-        );
+        let pixels = resize(&request.image.to_rgb32f(), size).into_raw();
+        let image = Array::new(&size.dims(1, 3), pixels).map(|value| 2.0 * value - 1.0);
         // One field of noise for all the tiles, so that they agree where they overlap.
-        let (cells, size, wraps) = (grid.size(), grid.tile_size(1), [false; 2]);
-        let noise = Array::from_planes(
-            &narrowed(&Noise::new(request.rng, seed).draw(targets * model.channels * cells[0] * cells[1]), 1.0),
-            cells,
-        );
-        let levels = grid.blend(|tile| {
-            let pixels = Pixels::Host(Box::new(|| Ok(grid.cut(&picture, tile).map(|level| 2.0 * level - 1.0))));
-            let (references, _) =
-                self.encode(&[Source { size: grid.tile_size(model.scale), pixels }], wraps, |moments| {
-                    moments[..moments.len() / 2].to_vec()
-                })?;
-            let latents = self.stage(Stage::Sampling, steps as usize, |this| {
-                let mut denoiser = this.model.denoiser.start(
-                    this.device,
-                    &[&conditions[0]],
-                    &Guides { size, references, ..Guides::default() },
-                )?;
-                ddim.run(
-                    widened(&grid.cut(&noise, tile).to_planes()[0]),
-                    steps as usize,
-                    model.noise.prediction,
-                    |latents, timestep| {
-                        let prediction = denoiser(&Array::from_planes(&narrowed(latents, 1.0), size), timestep)?
-                            .finite("denoiser")?;
-                        this.monitor.advance(1);
-                        Ok(widened(&prediction.to_planes()[0]))
-                    },
-                )
-            })?;
-            let mut decoder = Autoencoder::decoder(self, self.coder, size, wraps);
-            self.stage(Stage::Decoding, targets * decoder.tiles(), |this| {
-                let decode = |latent: &[f64]| {
-                    decoder.decode(&Array::from_planes(&narrowed(latent, 1.0), size), &|| this.monitor.advance(1))
-                };
-                let pictures = latents.chunks(latents.len() / targets).map(decode).collect::<Result<Vec<_>>>()?;
-                Ok(Array::concat(&pictures, 3).map(|value| ((value + 1.0) / 2.0).clamp(0.0, 1.0)))
-            })
+        let noise_len = targets * model.latent_channels * grid.size().positions();
+        let noise = NoiseGenerator::new(request.rng, estimate.seed).draw(noise_len);
+        let noise = Array::from_channels_first(&to_f32(&noise, 1.0), grid.size());
+        let blended = grid.blend(|tile| {
+            let source = Source::on_host(tile_size, || Ok(grid.crop(&image, tile)));
+            self.estimate_tile(&estimator, source, &grid.crop(&noise, tile))
         })?;
-        let target = |target: usize| {
-            let at = |x, y| {
-                image::Rgb(levels.data.as_chunks().0[(y as usize * width as usize + x as usize) * targets + target])
+
+        let (width, height) = dimensions(size);
+        let (colors, _) = blended.data.as_chunks();
+        for target in 0..targets {
+            let pixel =
+                |x, y| Rgb(colors[(y as usize * size.width + x as usize) * targets + target]);
+            let map = Rgb32FImage::from_fn(width, height, pixel);
+            estimate.targets.push(resize(&map, input_size));
+        }
+        Ok(estimate)
+    }
+
+    /// The targets side by side in the channels, in [0, 1].
+    fn estimate_tile(
+        &mut self,
+        estimator: &Estimator,
+        image: Source,
+        noise: &Array,
+    ) -> Result<Array> {
+        let size = noise.size();
+        let pixels = image.size.positions();
+        let circular = Circular::default();
+        let means = |moments: &[f32]| moments[..moments.len() / 2].to_vec();
+        let mut inputs = DenoiserInputs::new(size);
+        inputs.references = self.encode_images(&[image], circular, means)?.latents;
+
+        self.declare_pixels(0);
+        let latents = self.stage(Stage::Sampling, estimator.steps, |this| {
+            let prompts = [estimator.prompt];
+            let mut denoiser =
+                this.model
+                    .denoiser
+                    .bind(this.runtime, &prompts, &inputs, circular)?;
+            if this.runtime.is_dry_run() {
+                return Ok(Vec::new());
+            }
+            let network = |latents: &[f64], timestep| {
+                let latents = Array::from_channels_first(&to_f32(latents, 1.0), size);
+                let prediction = denoiser.predict(&latents, timestep)?;
+                this.monitor.advance(1);
+                Ok(to_f64(&prediction.to_channels_first()[0]))
             };
-            resized(&Rgb32FImage::from_fn(width, height, at), (request.image.width(), request.image.height()))
-        };
-        Ok(((0..targets).map(target).collect(), (width, height), steps, seed))
-    }
+            let noise = to_f64(&noise.to_channels_first()[0]);
+            let prediction = this.defaults.noise_model.prediction;
+            estimator
+                .ddim
+                .run(noise, estimator.steps, prediction, network)
+        })?;
 
-    pub fn materials(&mut self, request: &MaterialRequest) -> Result<Maps> {
-        let ((pictures, size, steps, seed), input) = (self.estimate(request, Task::Materials)?, &*request.image);
-        let level = |value: f32| (255.0 * value).round() as u8;
-        let channel = |channel| {
-            GrayImage::from_fn(input.width(), input.height(), |x, y| Luma([level(pictures[1][(x, y)][channel])]))
-        };
-        let colour =
-            |x, y| image::Rgb(pictures[0][(x, y)].0.map(if self.defaults.linear_albedo { to_srgb } else { level }));
-        let albedo = pixels::with_alpha_of(image::RgbImage::from_fn(input.width(), input.height(), colour), input);
-        Ok(Maps { albedo, roughness: channel(0), metallic: channel(1), size, steps, seed })
-    }
-
-    /// Directions with X right and Y up, mapped to [0, 1]. They are not yet of unit length.
-    pub fn normals(&mut self, request: &MaterialRequest) -> Result<Rgb32FImage> {
-        Ok(self.estimate(request, Task::Normals)?.0.swap_remove(0))
+        self.declare_pixels(pixels);
+        let mut decoder = self.vae(self.autoencoder, size, circular);
+        if self.runtime.is_dry_run() {
+            return decoder.bind(None).map(|()| Array::placeholder(&[]));
+        }
+        self.stage(
+            Stage::Decoding,
+            estimator.targets * decoder.tile_count(),
+            |this| {
+                let mut images = Vec::new();
+                for latent in latents.chunks(latents.len() / estimator.targets) {
+                    let latent = Array::from_channels_first(&to_f32(latent, 1.0), size);
+                    images.push(decoder.decode(&latent, &|| this.monitor.advance(1))?);
+                }
+                Ok(Array::concat(&images, 3).map(|value| ((value + 1.0) / 2.0).clamp(0.0, 1.0)))
+            },
+        )
     }
 }

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use image::DynamicImage;
 
-use super::Hires;
+use super::hires::Hires;
 use crate::error::Result;
+use crate::ops::Circular;
 use crate::plan::Surface;
 use crate::sampling::{Rng, Sampler, Scheduler};
-use crate::text::{Tags, take_loras};
+use crate::text::{LoraTag, take_loras};
 use crate::weights::ModelSource;
 
 /// A picture to make. Whatever is not set comes from the model.
@@ -18,8 +19,12 @@ use crate::weights::ModelSource;
 /// ```
 /// use rushlight::{Request, Sampler};
 ///
-/// let request = Request::new("(mossy:1.3) cobblestone").size(512, 256).sampler(Sampler::Euler).circular(true, true);
-/// assert!(request.validate().is_ok() && request.steps(0).validate().is_err());
+/// let request = Request::new("(mossy:1.3) cobblestone")
+///     .size(512, 256)
+///     .sampler(Sampler::Euler)
+///     .circular(true, true);
+/// assert!(request.validate().is_ok());
+/// assert!(request.steps(0).validate().is_err());
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -51,15 +56,15 @@ pub struct Request {
     pub(super) control_strength: Option<f32>,
     pub(super) loras: Vec<(ModelSource, f32)>,
     pub(super) previews: bool,
-    /// Down and across.
-    pub(super) wraps: [bool; 2],
+    pub(super) circular: Circular,
     pub(super) hires: Option<Hires>,
-    /// Sampling starts from the picture, even on a model that would take it as a reference.
-    pub(super) redraws: bool,
-    /// The first quarter of the steps do not wrap. A denoiser may need its edges to lay a pattern out by.
-    pub(super) wraps_late: bool,
-    /// Textures of the host's, to start from and to draw on.
-    pub(super) surface: Option<Surface>,
+    /// Sampling starts from the image, even on a model that would take it as a reference.
+    pub(super) force_img2img: bool,
+    /// The first quarter of the steps are not circular. A denoiser may need its edges to lay out a
+    /// pattern.
+    pub(super) late_circular: bool,
+    /// Textures of the host's, to read the image from and to write the result to.
+    pub(super) source: Option<Surface>,
     pub(super) target: Option<Surface>,
 }
 
@@ -69,7 +74,7 @@ pub struct Request {
 pub enum Mode {
     /// From a prompt alone.
     TextToPicture,
-    /// From a picture: redrawn, edited or analysed, as the model does.
+    /// From a picture: img2img, editing or material maps, as the model does.
     PictureToPicture,
     /// From a prompt and a ControlNet's picture.
     Controlled,
@@ -81,14 +86,19 @@ impl Request {
 
     /// A request for `prompt`, which may weight its words: `(more)`, `[less]`, `(exactly:1.3)`.
     /// `BREAK` starts a new chunk of 75 tokens, and a backslash makes a bracket plain.
-    /// It may name LoRAs, as `<lora:name:0.8>`, and textual inversions, in the engine's folders for them.
+    /// It may name LoRAs, as `<lora:name:0.8>`, and textual inversions, in the engine's folders for
+    /// them.
     pub fn new(prompt: impl Into<String>) -> Self {
-        Self { prompt: prompt.into(), ..Self::default() }
+        Self {
+            prompt: prompt.into(),
+            ..Self::default()
+        }
     }
 
     /// A request that takes the memory of any of this mode and size whose prompts are short.
     pub fn like(mode: Mode, width: u32, height: u32) -> Self {
-        let (request, blank) = (Self::new("").size(width, height), DynamicImage::new_rgb8(1, 1));
+        let request = Self::new("").size(width, height);
+        let blank = DynamicImage::new_rgb8(1, 1);
         match mode {
             Mode::TextToPicture => request,
             Mode::PictureToPicture => request.image(blank),
@@ -98,10 +108,14 @@ impl Request {
 
     /// What to steer away from. It has no effect at a guidance of 1.
     pub fn negative_prompt(self, prompt: impl Into<String>) -> Self {
-        Self { negative_prompt: prompt.into(), ..self }
+        Self {
+            negative_prompt: prompt.into(),
+            ..self
+        }
     }
 
-    /// Takes both prompts as plain text, with no syntax and naming no files. Use this for anything that a player typed.
+    /// Takes both prompts as plain text, with no syntax and naming no files. Use this for anything
+    /// that a player typed.
     pub fn literal(self, literal: bool) -> Self {
         Self { literal, ..self }
     }
@@ -113,68 +127,111 @@ impl Request {
 
     /// The width alone. See [`Request::size`].
     pub fn width(self, width: u32) -> Self {
-        Self { width: Some(width), ..self }
+        Self {
+            width: Some(width),
+            ..self
+        }
     }
 
     /// The height alone. See [`Request::size`].
     pub fn height(self, height: u32) -> Self {
-        Self { height: Some(height), ..self }
+        Self {
+            height: Some(height),
+            ..self
+        }
     }
 
     /// The number of denoising steps, from 1 to 1,000.
     pub fn steps(self, steps: u32) -> Self {
-        Self { steps: Some(steps), ..self }
+        Self {
+            steps: Some(steps),
+            ..self
+        }
     }
 
-    /// The classifier-free guidance scale, from 0 to 100. At 1 the negative prompt is not run, which halves the work.
+    /// The classifier-free guidance (CFG) scale, from 0 to 100. At 1 the negative prompt is not
+    /// run, which halves the work.
     pub fn guidance(self, guidance: f32) -> Self {
-        Self { guidance: Some(guidance), ..self }
+        Self {
+            guidance: Some(guidance),
+            ..self
+        }
     }
 
-    /// The seed. Without one it is random, and [`Settings::seed`](crate::Settings::seed) reports it.
+    /// The seed. Without one it is random, and [`Settings::seed`](crate::Settings::seed) reports
+    /// it.
     pub fn seed(self, seed: u64) -> Self {
-        Self { seed: Some(seed), ..self }
+        Self {
+            seed: Some(seed),
+            ..self
+        }
     }
 
     /// How many pictures to make, from 1 to 1,000. Picture `i` has the seed plus `i`.
     pub fn batch(self, count: u32) -> Self {
-        Self { batch: Some(count), ..self }
+        Self {
+            batch: Some(count),
+            ..self
+        }
     }
 
-    /// A picture to start from. The result keeps its alpha and, unless a size is set, its size, rounded up.
-    /// An editing model takes it as its first [reference](Request::reference), and has no use for a strength.
+    /// A picture to start from. The result keeps its alpha and, unless a size is set, its size,
+    /// rounded up. An editing model takes it as its first [reference](Request::reference), and has
+    /// no use for a strength.
     pub fn image(self, image: impl Into<DynamicImage>) -> Self {
-        Self { image: Some(Arc::new(image.into())), ..self }
+        Self {
+            image: Some(Arc::new(image.into())),
+            ..self
+        }
     }
 
-    /// How much of the starting picture to redraw, from 0, which returns it, to 1. The default is 0.75.
+    /// The denoising strength of img2img, from 0, which returns the starting picture, to 1. The
+    /// default is 0.75.
     pub fn strength(self, strength: f32) -> Self {
-        Self { strength: Some(strength), ..self }
+        Self {
+            strength: Some(strength),
+            ..self
+        }
     }
 
     /// The sampler.
     pub fn sampler(self, sampler: Sampler) -> Self {
-        Self { sampler: Some(sampler), ..self }
+        Self {
+            sampler: Some(sampler),
+            ..self
+        }
     }
 
-    /// The spacing of the noise levels.
+    /// The scheduler, which spaces the sigmas.
     pub fn scheduler(self, scheduler: Scheduler) -> Self {
-        Self { scheduler: Some(scheduler), ..self }
+        Self {
+            scheduler: Some(scheduler),
+            ..self
+        }
     }
 
-    /// The noise levels themselves, falling, usually to 0. They replace the steps and the scheduler.
+    /// The sigmas themselves, decreasing, usually to 0. They replace the steps and the scheduler.
     pub fn sigmas(self, sigmas: impl IntoIterator<Item = f64>) -> Self {
-        Self { sigmas: Some(sigmas.into_iter().collect()), ..self }
+        Self {
+            sigmas: Some(sigmas.into_iter().collect()),
+            ..self
+        }
     }
 
     /// How much fresh noise the sampler adds at each step, from 0 to 10.
     pub fn eta(self, eta: f32) -> Self {
-        Self { eta: Some(eta), ..self }
+        Self {
+            eta: Some(eta),
+            ..self
+        }
     }
 
     /// Settings of particular samplers and schedulers, as `key=value,key=value`.
     pub fn extra_sample_args(self, pairs: impl Into<String>) -> Self {
-        Self { extra_sample_args: pairs.into(), ..self }
+        Self {
+            extra_sample_args: pairs.into(),
+            ..self
+        }
     }
 
     /// The generator of the noise.
@@ -184,84 +241,129 @@ impl Request {
 
     /// Another generator for the noise that the sampler adds.
     pub fn sampler_rng(self, rng: Rng) -> Self {
-        Self { sampler_rng: Some(rng), ..self }
+        Self {
+            sampler_rng: Some(rng),
+            ..self
+        }
     }
 
     /// Which of CLIP's layers gives the prompt's encoding, counted from the end: 1 is the last.
     pub fn clip_skip(self, layer: u32) -> Self {
-        Self { clip_skip: Some(layer), ..self }
+        Self {
+            clip_skip: Some(layer),
+            ..self
+        }
     }
 
     /// The guidance that FLUX.1 dev takes as an input, from 0 to 100. It costs no extra work.
     pub fn distilled_guidance(self, guidance: f32) -> Self {
-        Self { distilled_guidance: Some(guidance), ..self }
+        Self {
+            distilled_guidance: Some(guidance),
+            ..self
+        }
     }
 
-    /// How far a flow model's noise levels are pushed towards noise, from 0.01 to 100.
+    /// How far a flow model's sigmas are pushed towards noise, from 0.01 to 100.
     pub fn flow_shift(self, shift: f32) -> Self {
-        Self { flow_shift: Some(shift), ..self }
+        Self {
+            flow_shift: Some(shift),
+            ..self
+        }
     }
 
-    /// Adds a picture for an editing model to work from, up to 16 in all. Unless a size is set, the result has the first one's.
+    /// Adds a picture for an editing model to work from, up to 16 in all. Unless a size is set, the
+    /// result has the first one's.
     pub fn reference(mut self, image: impl Into<DynamicImage>) -> Self {
         self.references.push(Arc::new(image.into()));
         self
     }
 
-    /// Redraws the [starting picture](Request::image) only where `mask`, stretched over it, is white. The other
-    /// pixels come back exact, and unless a size is set the result has the picture's own.
+    /// Inpaints the [starting picture](Request::image) where `mask`, stretched over it, is white.
+    /// The other pixels come back exact, and unless a size is set the result has the picture's own.
     pub fn mask(self, mask: impl Into<DynamicImage>) -> Self {
-        Self { mask: Some(Arc::new(mask.into())), ..self }
+        Self {
+            mask: Some(Arc::new(mask.into())),
+            ..self
+        }
     }
 
-    /// The edges, depth or pose for the engine's ControlNet to follow, stretched to the result's size.
+    /// The edges, depth or pose for the engine's ControlNet to follow, stretched to the result's
+    /// size.
     pub fn control_image(self, image: impl Into<DynamicImage>) -> Self {
-        Self { control_image: Some(Arc::new(image.into())), ..self }
+        Self {
+            control_image: Some(Arc::new(image.into())),
+            ..self
+        }
     }
 
     /// How closely to follow the control picture, from 0 to 10. The default is 0.9.
     pub fn control_strength(self, strength: f32) -> Self {
-        Self { control_strength: Some(strength), ..self }
+        Self {
+            control_strength: Some(strength),
+            ..self
+        }
     }
 
-    /// Adds a LoRA, for this request only, at a strength from −100 to 100. The model is not reloaded.
+    /// Adds a LoRA, for this request only, at a strength from −100 to 100. The model is not
+    /// reloaded.
     pub fn lora(mut self, source: impl Into<ModelSource>, strength: f32) -> Self {
         self.loras.push((source.into(), strength));
         self
     }
 
-    /// Decodes the picture so far at each step, for [`Job::preview`](crate::Job::preview). The engine needs a
-    /// [TAESD](crate::EngineBuilder::taesd).
+    /// Decodes the picture so far at each step, for [`Job::preview`](crate::Job::preview). The
+    /// engine needs a [TAESD](crate::EngineBuilder::taesd).
     pub fn previews(self, previews: bool) -> Self {
         Self { previews, ..self }
     }
 
-    /// Makes the picture seamless, so that it tiles across, down, or both ways.
-    pub fn circular(self, across: bool, down: bool) -> Self {
-        Self { wraps: [down, across], ..self }
+    /// Makes the picture seamless, so that it tiles along x, along y, or both.
+    pub fn circular(self, x: bool, y: bool) -> Self {
+        Self {
+            circular: Circular { x, y },
+            ..self
+        }
     }
 
-    /// Adds a second pass, which enlarges the picture and redraws its detail. The request's size is the first pass's.
+    /// Adds a second pass, which upscales the picture and refines it with img2img. The request's
+    /// size is the first pass's.
     pub fn hires(self, hires: Hires) -> Self {
-        Self { hires: Some(hires), ..self }
+        Self {
+            hires: Some(hires),
+            ..self
+        }
     }
 
     #[cfg(feature = "wgpu")]
-    pub(crate) fn onto(self, target: Surface) -> Self {
-        Self { target: Some(target), ..self }
+    pub(crate) fn with_target(self, target: Surface) -> Self {
+        Self {
+            target: Some(target),
+            ..self
+        }
     }
 
     #[cfg(feature = "wgpu")]
-    pub(crate) fn starting_on(self, surface: Surface) -> Self {
-        Self { surface: Some(surface), ..self }
+    pub(crate) fn with_source(self, source: Surface) -> Self {
+        Self {
+            source: Some(source),
+            ..self
+        }
     }
 
     pub(crate) fn has_loras(&self) -> Result<bool> {
-        self.loras().map(|(added, tagged)| !added.is_empty() || !tagged.is_empty())
+        Ok(!self.loras.is_empty() || !self.lora_tags()?.is_empty())
     }
 
-    /// The LoRAs that were added, and the names in the prompt's tags.
-    pub(crate) fn loras(&self) -> Result<(&[(ModelSource, f32)], Tags)> {
-        Ok((&self.loras, if self.literal { Vec::new() } else { take_loras(&self.prompt)?.1 }))
+    /// The LoRAs that were added outside the prompt, with their strengths.
+    pub(crate) fn added_loras(&self) -> &[(ModelSource, f32)] {
+        &self.loras
+    }
+
+    pub(crate) fn lora_tags(&self) -> Result<Vec<LoraTag>> {
+        if self.literal {
+            return Ok(Vec::new());
+        }
+        let (_, tags) = take_loras(&self.prompt)?;
+        Ok(tags)
     }
 }

@@ -1,133 +1,237 @@
-//! The picture that a material is made from: drawn so that it tiles, or a photograph that is made to.
+//! The image that a material is made from: generated so that it tiles, or a photograph whose seams
+//! are inpainted.
 
-use std::sync::Arc;
-
+use image::imageops::FilterType;
 use image::{DynamicImage, GrayImage, Luma, Rgb, RgbImage};
 
-use super::{MaterialRequest, Pipeline, Request, Settings, in_range};
+use super::limits::check_range;
+use super::material_request::MaterialRequest;
+use super::request::Request;
+use super::settings::Settings;
 use crate::error::{Error, Result};
-use crate::picture::{MAX_SIDE, crop_and_resize};
+use crate::models::Defaults;
+use crate::ops::Circular;
+use crate::picture::{MAX_SIDE, crop_and_resize, resize_circular};
 
 /// A photograph is scaled down to this longer side, unless a size is given.
-const PHOTOGRAPH: f32 = 1024.0;
-/// How far the redrawn band reaches to each side of a seam, as a share of the picture.
-const BAND: f32 = 0.125;
+const MAX_PHOTOGRAPH_SIDE: f32 = 1024.0;
+/// How far the inpainted band reaches to each side of a seam, as a share of the image.
+const SEAM_BAND: f32 = 0.125;
 
 /// A game material to make. See [`Engine::texture`](crate::Engine::texture).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct TextureRequest {
-    pub(crate) picture: Request,
+    picture: Request,
     size: Option<u32>,
 }
 
 impl TextureRequest {
-    /// From a prompt, or from the photograph that is the request's [`image`](Request::image). It tiles both ways.
+    /// From a prompt, or from the photograph that is the request's [`image`](Request::image). It
+    /// tiles both ways.
     pub fn new(picture: Request) -> Self {
-        Self { picture: picture.circular(true, true), size: None }
+        Self {
+            picture: picture.circular(true, true),
+            size: None,
+        }
     }
 
-    /// The side of a square result, up to 16,384. Above the model's own size, the picture is drawn at that and refined
-    /// by a [second pass](Request::hires), and its maps are estimated in tiles. A photograph is cropped to it.
-    pub fn size(self, side: u32) -> Self {
-        Self { size: Some(side), ..self }
+    /// The side of a square result, up to 16,384. Above the model's own size, the picture is
+    /// generated at that and refined by a [second pass](Request::hires), and its maps are estimated
+    /// in tiles. A photograph is cropped to it.
+    pub fn size(mut self, side: u32) -> Self {
+        self.size = Some(side);
+        self
     }
 
-    /// Which ways it tiles.
-    pub fn circular(self, across: bool, down: bool) -> Self {
-        Self { picture: self.picture.circular(across, down), ..self }
+    /// The axes along which it tiles.
+    pub fn circular(mut self, x: bool, y: bool) -> Self {
+        self.picture = self.picture.circular(x, y);
+        self
     }
 
     /// Checks every limit that does not depend on the models.
     pub fn validate(&self) -> Result<()> {
-        let Request { batch, mask, width, height, image, hires, .. } = &self.picture;
-        in_range("size", self.size.unwrap_or(1), 1..=MAX_SIDE)?;
-        let refusals = [
-            (batch.is_some_and(|count| count != 1), "batch", "a texture is one picture: use a list for several"),
-            (mask.is_some(), "mask", "a texture's seams are masked by themselves"),
-            (self.size.and(width.or(*height)).is_some(), "size", "it takes the place of a width and a height"),
-            (image.is_some() && hires.is_some(), "hires", "a photograph has no first pass: give a size"),
-        ];
-        let refusal = refusals.into_iter().find(|refusal| refusal.0);
-        refusal.map_or_else(|| self.picture.validate(), |(_, name, problem)| Err(Error::setting(name, problem)))
+        let picture = &self.picture;
+        check_range("size", self.size, 1..=MAX_SIDE)?;
+        if picture.batch.is_some_and(|count| count != 1) {
+            return Err(Error::setting(
+                "batch",
+                "a texture is one picture: use a list for several",
+            ));
+        }
+        if picture.mask.is_some() {
+            return Err(Error::setting(
+                "mask",
+                "a texture's seams are masked by themselves",
+            ));
+        }
+        if self.size.is_some() && (picture.width.is_some() || picture.height.is_some()) {
+            return Err(Error::setting(
+                "size",
+                "it takes the place of a width and a height",
+            ));
+        }
+        if picture.image.is_some() && picture.hires.is_some() {
+            return Err(Error::setting(
+                "hires",
+                "a photograph has no first pass: give a size",
+            ));
+        }
+        picture.validate()
     }
 
-    /// The request for its picture's maps.
-    pub(crate) fn maps(picture: &DynamicImage, settings: &Settings) -> MaterialRequest {
-        let (across, down) = settings.circular;
-        MaterialRequest::new(picture.clone()).seed(settings.seed).rng(settings.rng).circular(across, down)
+    /// How a model makes its image.
+    pub(crate) fn plan(&self, model: &Defaults) -> Result<TexturePlan> {
+        self.validate()?;
+        let mut request = self.picture.clone();
+        let mut photograph = None;
+        if let Some(image) = &self.picture.image {
+            let (width, height) = self.photograph_size(image, model.size_multiple);
+            let circular = request.circular;
+            let start =
+                move_seams_to_middle(crop_and_resize(image, width, height).into_rgb8(), circular);
+            let mask = GrayImage::from_fn(width, height, |x, y| {
+                let is_in_band = seam_weight(&start, circular, x, y) > 0.0;
+                Luma([if is_in_band { 255 } else { 0 }])
+            });
+            let has_seams = circular.x || circular.y;
+            let strength = if has_seams {
+                request.strength.unwrap_or(0.5)
+            } else {
+                0.0
+            };
+            request = request
+                .image(start.clone())
+                .size(width, height)
+                .mask(mask)
+                .strength(strength);
+            request.force_img2img = true;
+            photograph = Some(start);
+        } else {
+            request.late_circular = true;
+            if let Some(side) = self.size.filter(|&side| side > model.size) {
+                request.hires = Some(request.hires.unwrap_or_default().width(side).height(side));
+            }
+        }
+        Ok(TexturePlan {
+            request,
+            photograph,
+            size: self.size,
+        })
+    }
+
+    fn photograph_size(&self, image: &DynamicImage, multiple: u32) -> (u32, u32) {
+        let Request { width, height, .. } = self.picture;
+        let image_width = image.width() as f32;
+        let image_height = image.height() as f32;
+        let scale = match (width, height) {
+            (Some(width), _) => width as f32 / image_width,
+            (None, Some(height)) => height as f32 / image_height,
+            (None, None) => (MAX_PHOTOGRAPH_SIDE / image_width.max(image_height)).min(1.0),
+        };
+        let side = |requested: Option<u32>, original: f32| {
+            let side = self.size.or(requested).unwrap_or((original * scale) as u32);
+            side.clamp(1, MAX_SIDE).next_multiple_of(multiple)
+        };
+        (side(width, image_width), side(height, image_height))
+    }
+}
+
+pub(crate) struct TexturePlan {
+    /// What is to be generated.
+    pub request: Request,
+    /// With its seams in the middle.
+    photograph: Option<RgbImage>,
+    size: Option<u32>,
+}
+
+impl TexturePlan {
+    pub fn circular(&self) -> Circular {
+        self.request.circular
+    }
+
+    /// The size of [`TexturePlan::finish`]'s image.
+    pub fn dimensions(&self, model: &Defaults) -> Result<(u32, u32)> {
+        if let Some(side) = self.size {
+            return Ok((side, side));
+        }
+        let mut size = Settings::checked(&self.request, model)?.size();
+        if let Some(hires) = self.request.hires {
+            size = hires.size_after(size, model.size_multiple)?;
+        }
+        Ok(super::pixels::dimensions(size))
+    }
+
+    /// The texture's image, from what was generated.
+    pub fn finish(&self, mut generated: RgbImage) -> RgbImage {
+        if let Some(photograph) = &self.photograph {
+            // Feathered, since the VAE shifts colours a little.
+            for (x, y, pixel) in generated.enumerate_pixels_mut() {
+                let weight = (2.0 * seam_weight(photograph, self.circular(), x, y)).min(1.0);
+                *pixel = lerp(photograph[(x, y)], *pixel, weight);
+            }
+        }
+        let size = self
+            .size
+            .map_or(generated.dimensions(), |side| (side, side));
+        resize_circular(&generated, size, self.circular(), FilterType::CatmullRom)
+    }
+
+    /// The request for the maps of its `image`, to a Marigold model.
+    pub fn maps_request(&self, image: RgbImage, model: &Defaults) -> MaterialRequest {
+        let Circular { x, y } = self.circular();
+        let is_large = image.width().max(image.height()) > model.size;
+        MaterialRequest::new(image)
+            .rng(self.request.rng)
+            .circular(x, y)
+            .tiled(is_large)
     }
 }
 
 /// 1 at the middle of `len`, falling smoothly to 0 at `reach` of it from there.
-fn nearness(at: u32, len: u32, reach: f32) -> f32 {
-    let t = (1.0 - ((at as f32 + 0.5) / len as f32 - 0.5).abs() / reach).clamp(0.0, 1.0);
+fn center_weight(position: u32, len: u32, reach: f32) -> f32 {
+    let distance = ((position as f32 + 0.5) / len as f32 - 0.5).abs();
+    let t = (1.0 - distance / reach).clamp(0.0, 1.0);
     t * t * (3.0 - 2.0 * t)
 }
 
-fn mixed(a: Rgb<u8>, b: Rgb<u8>, share: f32) -> Rgb<u8> {
-    Rgb(std::array::from_fn(|c| (f32::from(a[c]) + share * (f32::from(b[c]) - f32::from(a[c]))).round() as u8))
+/// 1 on a seam in the middle of an image, falling to 0 at the edge of its band.
+fn seam_weight(image: &RgbImage, circular: Circular, x: u32, y: u32) -> f32 {
+    let along_x = f32::from(circular.x) * center_weight(x, image.width(), SEAM_BAND);
+    let along_y = f32::from(circular.y) * center_weight(y, image.height(), SEAM_BAND);
+    along_x.max(along_y)
 }
 
-/// Moves a picture's edges to its middle along one axis, and fades the old middle over the seam that they make there.
-fn shifted(picture: &RgbImage, across: bool) -> RgbImage {
-    let (width, height) = picture.dimensions();
-    RgbImage::from_fn(width, height, |x, y| match across {
-        true => mixed(picture[((x + width / 2) % width, y)], picture[(x, y)], nearness(x, width, BAND / 2.0)),
-        false => mixed(picture[(x, (y + height / 2) % height)], picture[(x, y)], nearness(y, height, BAND / 2.0)),
-    })
+fn lerp(from: Rgb<u8>, to: Rgb<u8>, weight: f32) -> Rgb<u8> {
+    Rgb(std::array::from_fn(|channel| {
+        let from = f32::from(from[channel]);
+        (from + weight * (f32::from(to[channel]) - from)).round() as u8
+    }))
 }
 
-impl Pipeline<'_> {
-    pub fn texture_picture(&mut self, request: &TextureRequest) -> Result<(DynamicImage, Settings)> {
-        request.validate()?;
-        let (model, plain) = (self.defaults, Request { wraps_late: true, ..request.picture.clone() });
-        let (drawn, settings) = match (&plain.image, request.size) {
-            (Some(photograph), _) => self.mend(request, photograph)?,
-            (None, Some(side)) if side > model.size => {
-                let hires = plain.hires.unwrap_or_default().width(side).height(side);
-                self.one(&plain.hires(hires))?
-            }
-            _ => self.one(&plain)?,
-        };
-        let size = request.size.map_or((drawn.width(), drawn.height()), |side| (side, side));
-        Ok((
-            crate::picture::resize_wrapping(&drawn, size, request.picture.wraps, image::imageops::CatmullRom).into(),
-            settings,
-        ))
+/// Rolls an image by half along each circular axis, and fades its old middle over the new seam.
+fn move_seams_to_middle(mut image: RgbImage, circular: Circular) -> RgbImage {
+    let (width, height) = image.dimensions();
+    if circular.x {
+        image = RgbImage::from_fn(width, height, |x, y| {
+            let rolled = image[((x + width / 2) % width, y)];
+            lerp(
+                rolled,
+                image[(x, y)],
+                center_weight(x, width, SEAM_BAND / 2.0),
+            )
+        });
     }
-
-    fn one(&mut self, request: &Request) -> Result<(RgbImage, Settings)> {
-        self.generate(request).map(|(mut images, settings)| (images.swap_remove(0).into_rgb8(), settings))
+    if circular.y {
+        image = RgbImage::from_fn(width, height, |x, y| {
+            let rolled = image[(x, (y + height / 2) % height)];
+            lerp(
+                rolled,
+                image[(x, y)],
+                center_weight(y, height, SEAM_BAND / 2.0),
+            )
+        });
     }
-
-    fn mend(&mut self, request: &TextureRequest, photograph: &DynamicImage) -> Result<(RgbImage, Settings)> {
-        let (plain, own) = (&request.picture, [photograph.width(), photograph.height()].map(|side| side as f32));
-        let scale =
-            plain.width.map(|width| width as f32 / own[0]).or(plain.height.map(|height| height as f32 / own[1]));
-        let scale = scale.unwrap_or((PHOTOGRAPH / own[0].max(own[1])).min(1.0));
-        let side = |asked: Option<u32>, own: f32| {
-            request
-                .size
-                .or(asked)
-                .unwrap_or((own * scale) as u32)
-                .clamp(1, MAX_SIDE)
-                .next_multiple_of(self.defaults.multiple)
-        };
-        let (width, height, [down, across]) = (side(plain.width, own[0]), side(plain.height, own[1]), plain.wraps);
-        let axes = [(across, true), (down, false)].into_iter().filter(|axis| axis.0);
-        let start = axes
-            .fold(crop_and_resize(photograph, width, height).into_rgb8(), |picture, axis| shifted(&picture, axis.1));
-        let near =
-            |x, y| f32::max(f32::from(across) * nearness(x, width, BAND), f32::from(down) * nearness(y, height, BAND));
-        let mask = GrayImage::from_fn(width, height, |x, y| Luma([if near(x, y) > 0.0 { 255 } else { 0 }]));
-        let strength = if across || down { plain.strength.unwrap_or(0.5) } else { 0.0 };
-        let redraw = Request { image: Some(Arc::new(start.clone().into())), redraws: true, ..plain.clone() };
-        let (drawn, settings) = self.one(&redraw.size(width, height).mask(mask).strength(strength))?;
-        // Feathered, since the VAE shifts colours a little.
-        Ok((
-            RgbImage::from_fn(width, height, |x, y| mixed(start[(x, y)], drawn[(x, y)], (2.0 * near(x, y)).min(1.0))),
-            settings,
-        ))
-    }
+    image
 }

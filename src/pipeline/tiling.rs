@@ -1,37 +1,58 @@
 //! Running the autoencoder on overlapping tiles, laid out and blended as stable-diffusion.cpp does.
 
-use super::in_range;
+use std::f32::consts::FRAC_PI_2;
+
+use super::limits::in_range;
 use crate::error::Result;
-use crate::ops::Array;
+use crate::ops::{Array, Circular, Size};
+
+const DEFAULT_TILE_SIZE: u32 = 32;
 
 /// How the VAE is run in tiles, which bounds its memory and changes the picture slightly.
 ///
-/// The default is tiles of 32×32 latent cells that overlap by half.
+/// The default is tiles of 32×32 latent pixels that overlap by half.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Tiling {
-    /// These two are height, then width.
-    size: [u32; 2],
-    relative: [f32; 2],
+    x: TileLength,
+    y: TileLength,
     overlap: f32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct TileLength {
+    pub absolute: u32,
+    pub relative: f32,
 }
 
 impl Default for Tiling {
     fn default() -> Self {
-        Self { size: [32; 2], relative: [0.0; 2], overlap: 0.5 }
+        let length = TileLength {
+            absolute: DEFAULT_TILE_SIZE,
+            relative: 0.0,
+        };
+        Self {
+            x: length,
+            y: length,
+            overlap: 0.5,
+        }
     }
 }
 
 impl Tiling {
-    /// A tile's size in latent cells. A side under 4 stands for 32.
-    pub fn size(self, width: u32, height: u32) -> Self {
-        Self { size: [height, width], ..self }
+    /// A tile's size in latent pixels. A side under 4 stands for 32.
+    pub fn size(mut self, width: u32, height: u32) -> Self {
+        self.x.absolute = width;
+        self.y.absolute = height;
+        self
     }
 
-    /// A size that replaces [`Tiling::size`] where it is above 0: up to 1 a fraction of the picture's
-    /// side, and above 1 about the number of tiles along it.
-    pub fn relative_size(self, width: f32, height: f32) -> Self {
-        Self { relative: [height, width], ..self }
+    /// A size that replaces [`Tiling::size`] where it is above 0: up to 1 a fraction of the
+    /// picture's side, and above 1 about the number of tiles along it.
+    pub fn relative_size(mut self, width: f32, height: f32) -> Self {
+        self.x.relative = width;
+        self.y.relative = height;
+        self
     }
 
     /// The fraction by which tiles overlap, from 0 to 1. More than 0.5 counts as 0.5.
@@ -40,170 +61,285 @@ impl Tiling {
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
-        for axis in 0..2 {
-            in_range("vae_tile_size", self.size[axis], 0..=16384)?;
-            in_range("vae_relative_tile_size", self.relative[axis], 0.0..=1024.0)?;
+        for length in [self.y, self.x] {
+            in_range("vae_tile_size", length.absolute, 0..=16384)?;
+            in_range("vae_relative_tile_size", length.relative, 0.0..=1024.0)?;
         }
-        in_range("vae_tile_overlap", self.overlap, 0.0..=1.0).map(drop)
+        in_range("vae_tile_overlap", self.overlap, 0.0..=1.0)?;
+        Ok(())
     }
 
-    /// Tiles for a latent of this height and width, `factor` times as large as asked for.
-    pub(super) fn grid(&self, latent: [usize; 2], factor: f32) -> Grid {
-        Grid([0, 1].map(|axis| Axis::new(latent[axis], self.size[axis], self.relative[axis], self.overlap, factor)))
+    /// Tiles that are `factor` times as large as asked for.
+    pub(super) fn grid(&self, latent_size: Size, factor: f32) -> TileGrid {
+        TileGrid {
+            y: TileAxis::new(latent_size.height, self.y, self.overlap, factor),
+            x: TileAxis::new(latent_size.width, self.x, self.overlap, factor),
+        }
     }
 }
 
-/// The tiles along one side, in latent cells. They are all one size, so that one plan serves them all.
+/// The tiles along one side, in latent pixels. They are all one size, so one graph serves them all.
 #[derive(Debug)]
-pub(super) struct Axis {
+pub(super) struct TileAxis {
     len: usize,
-    pub size: usize,
+    pub tile_len: usize,
     pub starts: Vec<usize>,
+    /// Negative if there are gaps.
     overlap: isize,
     /// The last tiles run past the end, and around to the start.
     wraps: bool,
 }
 
-impl Axis {
+impl TileAxis {
     fn whole(len: usize) -> Self {
-        Self { len, size: len, starts: vec![0], overlap: 0, wraps: false }
+        Self {
+            len,
+            tile_len: len,
+            starts: vec![0],
+            overlap: 0,
+            wraps: false,
+        }
     }
 
-    pub fn new(len: usize, size: u32, relative: f32, overlap: f32, factor: f32) -> Self {
+    pub fn new(len: usize, length: TileLength, overlap: f32, factor: f32) -> Self {
         let overlap = overlap.min(0.5);
-        let asked = match relative {
-            0.0 => (if size >= 4 { size } else { 32 }) as f32,
+        let relative = length.relative;
+        let requested = match relative {
+            0.0 if length.absolute >= 4 => length.absolute as f32,
+            0.0 => DEFAULT_TILE_SIZE as f32,
             ..=1.0 => (len as f32 * relative).round(),
             _ => (len as f32 * (1.0 / (relative - relative * overlap + overlap))).round(),
         };
-        let size = ((asked * factor) as usize).min(len).max(4);
-        if len <= size {
+        let tile_len = ((requested * factor) as usize).min(len).max(4);
+        if len <= tile_len {
             return Self::whole(len);
         }
-        let wanted = (size as f32 * overlap) as usize;
-        let (stride, mut count) = (size - wanted, (len - wanted) / (size - wanted));
-        let excess = ((count + 1) * stride + wanted) % len;
-        count = (count + usize::from(excess != stride && excess <= count * (size / 2 - wanted))).max(2);
-        let fraction = ((size * count) as f32 - len as f32) / (size * (count - 1)) as f32;
-        let overlap = (size as f32 * fraction) as isize;
-        let stride = (size as isize - overlap) as usize;
-        let starts = (0..len - size).step_by(stride).chain([len - size]).collect();
-        Self { len, size, starts, overlap, wraps: false }
+        let count = tile_count(len, tile_len, (tile_len as f32 * overlap) as usize);
+        let fraction = ((tile_len * count) as f32 - len as f32) / (tile_len * (count - 1)) as f32;
+        let overlap = (tile_len as f32 * fraction) as isize;
+        let stride = (tile_len as isize - overlap) as usize;
+        let last_start = len - tile_len;
+        let starts = (0..last_start)
+            .step_by(stride)
+            .chain([last_start])
+            .collect();
+        Self {
+            len,
+            tile_len,
+            starts,
+            overlap,
+            wraps: false,
+        }
     }
 
-    /// A tile's weight at each of its outputs, of which there are `scale` to a cell.
+    /// Spaces the tiles evenly around a circle, if there are several.
+    fn wrap(&mut self) {
+        if self.starts.len() == 1 {
+            return;
+        }
+        let overlap = (self.overlap.max(0) as usize).clamp(self.tile_len / 4, self.tile_len / 2);
+        let count = self.len.div_ceil(self.tile_len - overlap);
+        self.starts = (0..count).map(|tile| tile * self.len / count).collect();
+        self.wraps = true;
+    }
+
+    /// Makes a single tile longer than the axis, so that it overlaps its own start.
+    fn overhang(&mut self, extra: usize) {
+        if !self.wraps {
+            self.tile_len = self.len + extra;
+            self.wraps = true;
+        }
+    }
+
+    /// A tile's weight at each of its outputs, of which there are `scale` to a latent pixel.
     pub fn weights(&self, tile: usize, scale: usize) -> Vec<f32> {
         if self.wraps {
-            // Each tile's bump, as a share of all the bumps at that place.
-            let (len, size) = (self.len * scale, self.size * scale);
-            let ramp = if size > len { size - len } else { size / 2 } as f32;
-            let bump = |j: usize| {
-                (std::f32::consts::FRAC_PI_2 * ((j.min(size - 1 - j) as f32 + 0.5) / ramp).min(1.0)).sin().powi(2)
-            };
-            let over = |at: usize, start: usize| ((at + len - start * scale) % len..size).step_by(len).map(bump);
-            let all = |at: usize| self.starts.iter().flat_map(|&start| over(at, start)).sum::<f32>();
-            return (0..size).map(|j| bump(j) / all(self.starts[tile] * scale + j)).collect();
+            return self.wrapped_weights(tile, scale);
         }
-        let (first, last) = (tile == 0, tile + 1 == self.starts.len());
+        let is_first = tile == 0;
+        let is_last = tile + 1 == self.starts.len();
         // The last tile was moved back to fit, and gives nothing where it was not meant to be.
-        let moved = ((tile * (self.size as isize - self.overlap) as usize - self.starts[tile]) * scale) as f32;
-        let (size, overlap) = ((self.size * scale) as f32, self.overlap as f32 * scale as f32);
-        let ramp = |distance: f32, flat: bool| if flat || overlap <= 0.0 { 1.0 } else { (distance / overlap).min(1.0) };
-        let weight = |j: f32| {
-            let w = if j < moved { 0.0 } else { ramp(j - moved, first).min(ramp(size - j, last)) };
-            w * w * w * (w * (6.0 * w - 15.0) + 10.0)
+        let stride = (self.tile_len as isize - self.overlap) as usize;
+        let moved = ((tile * stride - self.starts[tile]) * scale) as f32;
+        let tile_len = (self.tile_len * scale) as f32;
+        let overlap = self.overlap as f32 * scale as f32;
+        let ramp = |distance: f32, is_edge: bool| {
+            if is_edge || overlap <= 0.0 {
+                1.0
+            } else {
+                (distance / overlap).min(1.0)
+            }
         };
-        (0..self.size * scale).map(|j| weight(j as f32)).collect()
+        let weight = |i: f32| {
+            if i < moved {
+                return 0.0;
+            }
+            smootherstep(ramp(i - moved, is_first).min(ramp(tile_len - i, is_last)))
+        };
+        (0..self.tile_len * scale)
+            .map(|i| weight(i as f32))
+            .collect()
+    }
+
+    /// Each tile has a window with sin² ramps. Its weight is its share of all the windows there.
+    fn wrapped_weights(&self, tile: usize, scale: usize) -> Vec<f32> {
+        let len = self.len * scale;
+        let tile_len = self.tile_len * scale;
+        let ramp = if tile_len > len {
+            tile_len - len
+        } else {
+            tile_len / 2
+        };
+        let window = |i: usize| {
+            let from_edge = i.min(tile_len - 1 - i) as f32 + 0.5;
+            (FRAC_PI_2 * (from_edge / ramp as f32).min(1.0))
+                .sin()
+                .powi(2)
+        };
+        let total = |position: usize| -> f32 {
+            let offsets = self
+                .starts
+                .iter()
+                .map(|start| (position + len - start * scale) % len);
+            offsets
+                .flat_map(|offset| (offset..tile_len).step_by(len))
+                .map(window)
+                .sum()
+        };
+        let start = self.starts[tile] * scale;
+        (0..tile_len)
+            .map(|i| window(i) / total(start + i))
+            .collect()
     }
 }
 
-/// The tiles down and across.
-#[derive(Debug)]
-pub(super) struct Grid([Axis; 2]);
+/// The number of tiles whose overlap comes closest to `overlap`.
+fn tile_count(len: usize, tile_len: usize, overlap: usize) -> usize {
+    let stride = tile_len - overlap;
+    let count = (len - overlap) / stride;
+    let excess = ((count + 1) * stride + overlap) % len;
+    let adds_one = excess != stride && excess <= count * (tile_len / 2 - overlap);
+    (count + usize::from(adds_one)).max(2)
+}
 
-impl Grid {
-    pub fn whole(latent: [usize; 2]) -> Self {
-        Self(latent.map(Axis::whole))
+fn smootherstep(t: f32) -> f32 {
+    t * t * t * (t * (6.0 * t - 15.0) + 10.0)
+}
+
+/// Where a tile is, and the blend weight of each of its rows and columns.
+pub(super) struct Tile {
+    pub top: usize,
+    pub left: usize,
+    pub row_weights: Vec<f32>,
+    pub column_weights: Vec<f32>,
+}
+
+/// Tiles in row-major order. A `scale` is the number of pixels to a latent pixel.
+#[derive(Debug)]
+pub(super) struct TileGrid {
+    y: TileAxis,
+    x: TileAxis,
+}
+
+impl TileGrid {
+    pub fn whole(latent_size: Size) -> Self {
+        Self {
+            y: TileAxis::whole(latent_size.height),
+            x: TileAxis::whole(latent_size.width),
+        }
     }
 
     pub fn count(&self) -> usize {
-        self.0[0].starts.len() * self.0[1].starts.len()
+        self.y.starts.len() * self.x.starts.len()
     }
 
-    /// A tile's height and width, at `scale` values to a cell.
-    pub fn tile_size(&self, scale: usize) -> [usize; 2] {
-        [self.0[0].size * scale, self.0[1].size * scale]
+    /// That of the whole latent.
+    pub fn size(&self) -> Size {
+        Size::image(self.y.len, self.x.len)
     }
 
-    /// Lets the tiles run around the edges, down or across.
-    pub fn wrapping(mut self, wraps: [bool; 2]) -> Self {
-        for (axis, _) in self.0.iter_mut().zip(wraps).filter(|(axis, wraps)| *wraps && axis.starts.len() > 1) {
-            let count =
-                axis.len.div_ceil(axis.size - (axis.overlap.max(0) as usize).clamp(axis.size / 4, axis.size / 2));
-            (axis.starts, axis.wraps) = ((0..count).map(|tile| tile * axis.len / count).collect(), true);
+    pub fn tile_size(&self, scale: usize) -> Size {
+        Size::image(self.y.tile_len * scale, self.x.tile_len * scale)
+    }
+
+    /// Lets the tiles run around the edges.
+    pub fn wrapping(mut self, circular: Circular) -> Self {
+        if circular.y {
+            self.y.wrap();
+        }
+        if circular.x {
+            self.x.wrap();
         }
         self
     }
 
-    /// Where one tile has to wrap by itself, makes it `extra` cells longer than the picture, so that it overlaps its own start.
-    pub fn overhanging(mut self, wraps: [bool; 2], extra: usize) -> Self {
-        let uncut = self.uncut(wraps);
-        for (axis, _) in self.0.iter_mut().zip(uncut).filter(|pair| pair.1) {
-            (axis.size, axis.wraps) = (axis.len + extra, true);
+    /// Where one tile spans a circular axis, makes it `extra` latent pixels longer than that.
+    pub fn overhanging(mut self, circular: Circular, extra: usize) -> Self {
+        if circular.y {
+            self.y.overhang(extra);
+        }
+        if circular.x {
+            self.x.overhang(extra);
         }
         self
     }
 
-    /// Those of `wraps` along which there is one tile, which has to wrap by itself.
-    pub fn uncut(&self, wraps: [bool; 2]) -> [bool; 2] {
-        [0, 1].map(|axis| wraps[axis] && !self.0[axis].wraps)
+    /// The circular axes that one tile spans, so that it has to wrap around by itself.
+    pub fn uncut(&self, circular: Circular) -> Circular {
+        Circular {
+            x: circular.x && !self.x.wraps,
+            y: circular.y && !self.y.wraps,
+        }
     }
 
-    /// The whole height and width, in cells.
-    pub fn size(&self) -> [usize; 2] {
-        self.0.each_ref().map(|axis| axis.len)
+    pub fn tile(&self, index: usize, scale: usize) -> Tile {
+        let row = index / self.x.starts.len();
+        let column = index % self.x.starts.len();
+        Tile {
+            top: self.y.starts[row] * scale,
+            left: self.x.starts[column] * scale,
+            row_weights: self.y.weights(row, scale),
+            column_weights: self.x.weights(column, scale),
+        }
     }
 
-    fn places(&self, tile: usize) -> [usize; 2] {
-        [tile / self.0[1].starts.len(), tile % self.0[1].starts.len()]
-    }
-
-    pub fn corner(&self, tile: usize) -> [usize; 2] {
-        [0, 1].map(|axis| self.0[axis].starts[self.places(tile)[axis]])
-    }
-
-    /// What each line and each column of a tile counts for.
-    pub fn weights(&self, tile: usize, scale: usize) -> [Vec<f32>; 2] {
-        [0, 1].map(|axis| self.0[axis].weights(self.places(tile)[axis], scale))
-    }
-
-    /// A tile of a picture or a latent.
-    pub fn cut(&self, whole: &Array, tile: usize) -> Array {
-        let scale = whole.dims[1] / self.0[0].len;
-        whole.crop(self.corner(tile).map(|at| at * scale), self.tile_size(scale))
+    /// A tile of an image or a latent.
+    pub fn crop(&self, whole: &Array, index: usize) -> Array {
+        let scale = whole.size().height / self.y.len;
+        let tile = self.tile(index, scale);
+        whole.crop(tile.top, tile.left, self.tile_size(scale))
     }
 
     /// Blends what `process` gives for each tile.
     pub fn blend(&self, mut process: impl FnMut(usize) -> Result<Array>) -> Result<Array> {
+        let first = process(0)?;
         if self.tile_size(1) == self.size() {
-            return process(0);
+            return Ok(first);
         }
-        let mut blended = Array::new(&[0], Vec::new());
-        for index in 0..self.count() {
-            let tile = process(index)?;
-            let (scale, channels) = (tile.dims[1] / self.0[0].size, tile.width());
-            let ([height, width], [top, left]) =
-                (self.size().map(|len| len * scale), self.corner(index).map(|at| at * scale));
-            if blended.data.is_empty() {
-                blended = Array::zeros(&[1, height, width, channels])?;
-            }
-            let [down, across] = self.weights(index, scale);
-            for (i, pixel) in tile.data.chunks(channels).enumerate() {
-                let (y, x) = (i / across.len(), i % across.len());
-                let sums = &mut blended.data[((top + y) % height * width + (left + x) % width) * channels..];
-                sums.iter_mut().zip(pixel).for_each(|(sum, value)| *sum += value * down[y] * across[x]);
-            }
+        let scale = first.size().height / self.y.tile_len;
+        let size = self.size().map_sides(|len| len * scale);
+        let mut blended = Array::zeros(&size.dims(1, first.width()))?;
+        self.tile(0, scale).add_to(&mut blended, first);
+        for index in 1..self.count() {
+            self.tile(index, scale)
+                .add_to(&mut blended, process(index)?);
         }
         Ok(blended)
+    }
+}
+
+impl Tile {
+    fn add_to(&self, blended: &mut Array, output: Array) {
+        let Size { height, width, .. } = blended.size();
+        let channels = output.width();
+        let tile_width = self.column_weights.len();
+        for (index, pixel) in output.data.chunks(channels).enumerate() {
+            let y = index / tile_width;
+            let x = index % tile_width;
+            let position = (self.top + y) % height * width + (self.left + x) % width;
+            for (sum, value) in blended.data[position * channels..].iter_mut().zip(pixel) {
+                *sum += value * self.row_weights[y] * self.column_weights[x];
+            }
+        }
     }
 }

@@ -2,265 +2,299 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::devices::{DeviceInfo, DeviceKind, Named, absent, best_cards};
-use super::spec::{CPU, Figures, Name, Wishes};
+use super::candidate::{CPU, DeviceIndex, Placement};
+use super::device_id::DeviceId;
+use super::devices::{DeviceInfo, FoundDevice, default_gpus, find_device, unusable};
+use super::options::MachineOptions;
+use super::parts::{PartCache, RoutedGraph};
+use super::spec::{MemorySpec, PlacementSpec};
 use crate::error::{Error, Result};
-use crate::exec::cpu::{self, Cpu};
-use crate::exec::{Card, Executor, Hardware, Manner, Sizing};
+use crate::exec::cpu::Cpu;
+use crate::exec::{DeviceProperties, Executor, ExecutorOptions, Hardware, MemoryInfo, Sizing};
 use crate::pace::Scheduling;
+use crate::plan::{Graph, Module};
 use crate::progress::lock;
 
-/// What is left of every card's free memory, whatever its budget, for the driver and the desktop.
-const RESERVE: u64 = 512 << 20;
+/// What is left of every GPU's free memory, whatever its budget, for the driver and the desktop.
+const RESERVED_BYTES: u64 = 512 << 20;
 
-/// A user's say in where things go.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Options {
-    pub backend: String,
-    pub params_backend: String,
-    pub max_vram: String,
-    pub stream_layers: bool,
-    /// Another machine's devices, to plan for.
-    pub devices: Option<String>,
-    pub manner: Manner,
-    #[cfg(feature = "cuda")]
-    pub cuda_host: Option<crate::exec::cuda::CudaHost>,
-    #[cfg(feature = "wgpu")]
-    pub wgpu_host: Option<crate::exec::wgpu::WgpuHost>,
-}
-
-impl Options {
-    /// The cards that the host lends.
-    fn lent(&self) -> Result<Vec<Named>> {
-        let lent: [Option<Result<Named>>; _] = [
-            #[cfg(feature = "wgpu")]
-            self.wgpu_host.as_ref().map(|host| {
-                let (ordinal, adapter) = crate::exec::wgpu::Adapter::of(host)?;
-                Ok(((DeviceKind::of_api(host.api()), ordinal), Box::new(adapter) as _))
-            }),
-            #[cfg(feature = "cuda")]
-            self.cuda_host.as_ref().map(|host| {
-                crate::exec::cuda::Found::of(host)
-                    .map(|(ordinal, card)| ((DeviceKind::Cuda, ordinal), Box::new(card) as _))
-            }),
-        ];
-        lent.into_iter().flatten().collect()
-    }
-}
-
-pub(super) struct Slot {
-    pub name: Name,
+pub(super) struct Device {
+    pub id: DeviceId,
     pub info: DeviceInfo,
     pub sizing: Arc<dyn Sizing>,
-    /// `None` for the CPU, and for another machine's card.
+    /// `None` for the CPU, and for another machine's GPU.
     hardware: Option<Box<dyn Hardware>>,
     executor: OnceLock<Arc<dyn Executor>>,
 }
 
-impl Slot {
-    fn real(name: Name, hardware: Box<dyn Hardware>, manner: Manner) -> Result<Self> {
-        let info = DeviceInfo::of(name, hardware.card().map_err(|why| absent(name, why))?);
-        Ok(Self {
-            name,
-            info,
-            sizing: hardware.sizing(manner).into(),
-            hardware: Some(hardware),
-            executor: OnceLock::new(),
-        })
+impl Device {
+    pub fn started(&self) -> Option<&Arc<dyn Executor>> {
+        self.executor.get()
     }
 
-    fn imagined(name: Name, free: u64, manner: Manner) -> Result<Self> {
-        let info = DeviceInfo::of(name, Card { free_memory: free, total_memory: free, ..Card::default() });
-        Ok(Self { name, info, sizing: name.0.usual_sizing(manner)?, hardware: None, executor: OnceLock::new() })
-    }
-
-    pub fn started(&self) -> Option<&dyn Executor> {
-        self.executor.get().map(|executor| &**executor)
+    fn held_bytes(&self) -> u64 {
+        self.started()
+            .map_or(0, |executor| executor.tracker().held())
     }
 }
 
 /// What may change while a job runs.
 #[derive(Clone, Default)]
-pub(super) struct Dials {
-    pub figures: Figures,
-    /// Counts the changes to the figures.
-    pub epoch: u64,
+pub(super) struct LiveSettings {
+    max_vram: MemorySpec,
+    /// Counts the changes to `max_vram`.
+    pub budget_version: u64,
     pub scheduling: Scheduling,
 }
 
 pub(crate) struct Machine {
-    /// The CPU, and then the cards, the best first.
-    pub(super) slots: Vec<Slot>,
-    /// Its threads also check and convert weights, whatever runs the plans.
+    pub(super) parts: Mutex<PartCache>,
+    /// The CPU, and then the GPUs, the best first.
+    pub(super) devices: Vec<Device>,
+    /// Its threads also check and convert weights, whatever runs the graphs.
     pub cpu: Arc<Cpu>,
-    pub(super) wishes: Wishes,
-    pub(super) dials: Mutex<Dials>,
-    /// The slot of the host's wgpu device.
-    pub(super) surface: Option<usize>,
-    /// The RAM of another machine.
-    ram: Option<u64>,
-    imagined: bool,
-    manner: Manner,
+    pub(super) spec: PlacementSpec,
+    pub(super) settings: Mutex<LiveSettings>,
+    /// The host's wgpu device.
+    pub(super) texture_device: Option<DeviceIndex>,
+    /// Whether these are another machine's devices, which can only be planned for.
+    is_hypothetical: bool,
+    hypothetical_ram: Option<u64>,
+    executor_options: ExecutorOptions,
+}
+
+fn not_given(setting: &'static str, id: DeviceId) -> Error {
+    Error::setting(
+        setting,
+        format!("{id} is not among the devices that were given"),
+    )
 }
 
 impl Machine {
-    /// A device that is named is never swapped for another. Naming none of the cards leaves the choice to [`best_cards`].
-    pub fn new(options: &Options, threads: usize) -> Result<Self> {
-        let (wishes, manner) =
-            (Wishes::parse(&options.backend, &options.params_backend, options.stream_layers)?, options.manner);
-        let (cpu, mut ram) = (Arc::new(Cpu::new(threads)?), None);
-        let executor = OnceLock::from(cpu.clone() as Arc<dyn Executor>);
-        let mut slots =
-            vec![Slot { name: CPU, info: DeviceInfo::cpu(), sizing: cpu.clone(), hardware: None, executor }];
-        let has = |slots: &[Slot], name: &Name| slots.iter().any(|slot| slot.name == *name);
-        if let Some(devices) = &options.devices {
-            for (name, free) in Figures::parse("devices", devices)?.0 {
-                match name.zip(u64::try_from(free).ok()) {
-                    Some((CPU, free)) => ram = Some(free),
-                    Some((name, free)) if !has(&slots, &name) => slots.push(Slot::imagined(name, free, manner)?),
-                    _ => {
-                        return Err(Error::setting(
-                            "devices",
-                            "give each device once, with its free GiB, as in cuda0=8,cpu=32",
-                        ));
-                    }
-                }
-            }
-            if let Some((kind, ordinal)) = wishes.named().into_iter().find(|name| !has(&slots, name)) {
-                return Err(Error::setting(
-                    "backend",
-                    format!("{} is not among the devices that were given", kind.name(ordinal)),
-                ));
-            }
-        } else {
-            for (name, hardware) in options.lent()? {
-                slots.push(Slot::real(name, hardware, manner)?);
-            }
-            for name in wishes.named() {
-                if !has(&slots, &name) {
-                    slots.push(Slot::real(name, name.0.find("backend", name.1)?, manner)?);
-                }
-            }
-            if slots.len() == 1 && wishes.backend[..3].contains(&None) {
-                slots.extend(
-                    best_cards().into_iter().filter_map(|(name, hardware)| Slot::real(name, hardware, manner).ok()),
-                );
+    /// A device that is named is never swapped for another. Naming no GPU leaves the choice to
+    /// [`default_gpus`].
+    pub fn new(options: &MachineOptions, threads: usize) -> Result<Self> {
+        let spec = PlacementSpec {
+            stream_layers: options.stream_layers,
+            sequential_cfg: options.sequential_cfg,
+            ..PlacementSpec::parse(&options.backend, &options.params_backend)?
+        };
+        let cpu = Arc::new(Cpu::new(threads)?);
+        let cpu_device = Device {
+            id: DeviceId::CPU,
+            info: DeviceInfo::cpu(),
+            sizing: cpu.clone(),
+            hardware: None,
+            executor: OnceLock::from(cpu.clone() as Arc<dyn Executor>),
+        };
+        let mut machine = Self {
+            parts: Mutex::default(),
+            devices: vec![cpu_device],
+            cpu,
+            spec,
+            settings: Mutex::default(),
+            texture_device: None,
+            is_hypothetical: options.devices.is_some(),
+            hypothetical_ram: None,
+            executor_options: options.executor,
+        };
+        match &options.devices {
+            Some(devices) => machine.add_hypothetical_devices(devices)?,
+            None => machine.add_real_devices(options)?,
+        }
+        machine.set_max_vram(&options.max_vram)?;
+        Ok(machine)
+    }
+
+    fn add_real_devices(&mut self, options: &MachineOptions) -> Result<()> {
+        if let Some(found) = options.texture_device()? {
+            self.texture_device = Some(self.devices.len());
+            self.add(found)?;
+        }
+        for found in options.host_devices()? {
+            self.add(found)?;
+        }
+        for id in Vec::from_iter(self.spec.devices()) {
+            if self.index_of(id).is_none() {
+                self.add(find_device("backend", id)?)?;
             }
         }
-        #[cfg(feature = "wgpu")]
-        let surface = options.wgpu_host.as_ref().filter(|_| options.devices.is_none()).map(|_| 1);
-        #[cfg(not(feature = "wgpu"))]
-        let surface = None;
-        let machine = Self {
-            slots,
-            cpu,
-            wishes,
-            dials: Mutex::default(),
-            surface,
-            ram,
-            imagined: options.devices.is_some(),
-            manner,
-        };
-        machine.set_max_vram(&options.max_vram).map(|()| machine)
+        if self.devices.len() == 1 && self.spec.leaves_a_device_open() {
+            for found in default_gpus() {
+                if let Err(error) = self.add(found) {
+                    tracing::debug!("{error}");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, FoundDevice { id, hardware }: FoundDevice) -> Result<()> {
+        let properties = hardware.properties().map_err(|error| unusable(id, error))?;
+        self.devices.push(Device {
+            id,
+            info: DeviceInfo::new(id, properties),
+            sizing: hardware.sizing(self.executor_options),
+            hardware: Some(hardware),
+            executor: OnceLock::new(),
+        });
+        Ok(())
+    }
+
+    fn add_hypothetical_devices(&mut self, text: &str) -> Result<()> {
+        for amount in MemorySpec::parse("devices", text)?.amounts {
+            match (amount.device, u64::try_from(amount.bytes)) {
+                (Some(DeviceId::CPU), Ok(free)) => self.hypothetical_ram = Some(free),
+                (Some(id), Ok(free)) if self.index_of(id).is_none() => {
+                    let properties = DeviceProperties {
+                        memory: MemoryInfo { free, total: free },
+                        ..DeviceProperties::default()
+                    };
+                    self.devices.push(Device {
+                        id,
+                        info: DeviceInfo::new(id, properties),
+                        sizing: id.kind.typical_sizing(self.executor_options)?,
+                        hardware: None,
+                        executor: OnceLock::new(),
+                    });
+                }
+                _ => {
+                    let problem = "give each device once, with its free GiB, as in cuda0=8,cpu=32";
+                    return Err(Error::setting("devices", problem));
+                }
+            }
+        }
+        match self.spec.devices().find(|&id| self.index_of(id).is_none()) {
+            Some(id) => Err(not_given("backend", id)),
+            None => Ok(()),
+        }
     }
 
     pub fn set_max_vram(&self, text: &str) -> Result<()> {
-        let figures = Figures::parse("max_vram", text)?;
-        for &(name, _) in &figures.0 {
-            match name.filter(|name| self.slot_of(*name).is_none()) {
-                Some((kind, ordinal)) if self.imagined => {
-                    return Err(Error::setting(
-                        "max_vram",
-                        format!("{} is not among the devices that were given", kind.name(ordinal)),
-                    ));
-                }
-                Some((kind, ordinal)) => kind.find("max_vram", ordinal).map(drop)?,
+        let max_vram = MemorySpec::parse("max_vram", text)?;
+        for amount in &max_vram.amounts {
+            match amount.device {
+                Some(id) if self.index_of(id).is_some() => continue,
+                Some(id) if self.is_hypothetical => return Err(not_given("max_vram", id)),
+                Some(id) => drop(find_device("max_vram", id)?),
+                None if self.devices.len() > 1 => continue,
                 None => {}
             }
-            if name.map_or(self.slots.len() == 1, |name| self.slot_of(name).is_none()) {
-                tracing::warn!("a budget is given for a card that is not in use, and has no effect; cpu=N caps RAM");
-            }
+            tracing::warn!(
+                "a budget is given for a GPU that is not in use, and has no effect; cpu=N caps RAM"
+            );
         }
-        let mut dials = lock(&self.dials);
-        (dials.figures, dials.epoch) = (figures, dials.epoch + 1);
+        let mut settings = lock(&self.settings);
+        settings.max_vram = max_vram;
+        settings.budget_version += 1;
         Ok(())
     }
 
     pub fn set_scheduling(&self, mode: Scheduling) {
-        lock(&self.dials).scheduling = mode;
+        lock(&self.settings).scheduling = mode;
     }
 
-    pub(super) fn slot_of(&self, name: Name) -> Option<usize> {
-        self.slots.iter().position(|slot| slot.name == name)
+    pub(super) fn index_of(&self, id: DeviceId) -> Option<DeviceIndex> {
+        self.devices.iter().position(|device| device.id == id)
     }
 
-    fn home_slot(&self) -> usize {
-        self.wishes.backend[0]
-            .as_ref()
-            .and_then(|names| self.slot_of(names[0]))
-            .unwrap_or(usize::from(self.slots.len() > 1))
+    fn main_index(&self) -> DeviceIndex {
+        let named = self.spec.backend.get(&Module::DENOISER);
+        let first_gpu = if self.devices.len() > 1 { 1 } else { CPU };
+        named
+            .and_then(|ids| self.index_of(ids[0]))
+            .unwrap_or(first_gpu)
     }
 
     /// Where the denoiser runs if it fits.
-    pub fn home(&self) -> &DeviceInfo {
-        &self.slots[self.home_slot()].info
+    pub fn main_device(&self) -> &DeviceInfo {
+        &self.devices[self.main_index()].info
     }
 
-    /// Starts the home device, so that its faults show before a model is read.
+    /// Starts the main device, so that its faults show before a model is read.
     pub fn start(&self) -> Result<()> {
-        self.executor(self.home_slot()).map(drop)
+        self.executor(self.main_index()).map(drop)
     }
 
-    pub(super) fn executor(&self, slot: usize) -> Result<&dyn Executor> {
-        let Slot { hardware, executor, name, .. } = &self.slots[slot];
-        if let Some(started) = executor.get() {
-            return Ok(&**started);
+    pub(super) fn executor(&self, index: DeviceIndex) -> Result<&Arc<dyn Executor>> {
+        let device = &self.devices[index];
+        if let Some(executor) = device.started() {
+            return Ok(executor);
         }
-        let hardware =
-            hardware.as_ref().ok_or_else(|| Error::setting("devices", "another machine's can only be planned for"))?;
-        let started = hardware.start(self.manner).map_err(|why| absent(*name, why))?;
-        Ok(&**executor.get_or_init(|| started.into()))
+        let Some(hardware) = &device.hardware else {
+            return Err(Error::setting(
+                "devices",
+                "another machine's can only be planned for",
+            ));
+        };
+        let started = hardware.start(self.executor_options);
+        let executor = started.map_err(|error| unusable(device.id, error))?;
+        Ok(device.executor.get_or_init(|| executor))
+    }
+
+    /// `None` if a part of the graph is past its device's limits.
+    pub(super) fn routed(
+        &self,
+        graph: &Arc<Graph>,
+        placement: &Placement,
+    ) -> Option<Arc<RoutedGraph>> {
+        let sizing = |device: DeviceIndex| &*self.devices[device].sizing;
+        lock(&self.parts).get(graph, placement.route(graph), sizing)
     }
 
     /// The streams that the next job's kernels go to.
     #[cfg(feature = "cuda")]
     pub fn cuda_streams(&self) -> Vec<usize> {
-        self.slots.iter().filter_map(|slot| slot.started()?.stream()).collect()
+        let started = self.devices.iter().filter_map(Device::started);
+        started
+            .filter_map(|executor| executor.cuda_stream())
+            .collect()
     }
 
-    /// The bytes that each device has for this engine, counting those that it holds there already. `held` are those in RAM.
-    pub(super) fn free(&self, held: u64) -> Result<Vec<u64>> {
-        let own = |slot: &Slot| slot.started().map_or(0, Executor::held);
-        let shared: u64 = self.slots.iter().filter(|slot| slot.info.shares_memory).map(own).sum();
-        let free = |slot: &Slot| match &slot.hardware {
-            Some(hardware) => Ok(hardware.card()?.free_memory + own(slot)),
-            None if slot.name == CPU => Ok(self.ram.unwrap_or_else(|| cpu::memory()[0].saturating_add(held + shared))),
-            None => Ok(slot.info.free_memory),
-        };
-        self.slots.iter().map(free).collect()
-    }
-
-    pub(super) fn budgets(&self, free: &[u64]) -> Vec<u64> {
-        let figures = &lock(&self.dials).figures;
-        let budget = |(slot, &free): (&Slot, &u64)| {
-            let most = free.saturating_sub(if slot.name.0 == DeviceKind::Cpu { 0 } else { RESERVE });
-            match figures.of(slot.name).unwrap_or(0) {
-                figure @ 1.. => most.min(figure as u64),
-                spared => most.min(free.saturating_sub(spared.unsigned_abs())),
-            }
-        };
-        self.slots.iter().zip(free).map(budget).collect()
-    }
-
-    /// Frees the weights that a lowered budget has no room for, when no job is running.
-    pub fn trim(&self) -> Result<()> {
-        for (slot, budget) in self.slots.iter().zip(self.budgets(&self.free(0)?)) {
-            slot.started().iter().for_each(|executor| executor.limit(budget, &Default::default(), budget));
+    /// The bytes that each device has for this engine, counting those that it holds there already.
+    /// `held_ram` is what it holds beside its executors' memory.
+    pub(super) fn free_bytes(&self, held_ram: u64) -> Result<Vec<u64>> {
+        let in_ram = self
+            .devices
+            .iter()
+            .filter(|device| device.info.shares_memory);
+        let held_ram = held_ram + in_ram.map(Device::held_bytes).sum::<u64>();
+        let real_ram = || MemoryInfo::ram().free.saturating_add(held_ram);
+        let mut free = vec![self.hypothetical_ram.unwrap_or_else(real_ram)];
+        for device in &self.devices[1..] {
+            free.push(match &device.hardware {
+                Some(hardware) => hardware
+                    .properties()?
+                    .memory
+                    .free
+                    .saturating_add(device.held_bytes()),
+                None => device.info.free_memory,
+            });
         }
-        Ok(())
+        Ok(free)
     }
 
-    pub fn caps_ram(&self) -> bool {
-        lock(&self.dials).figures.of(CPU).is_some()
+    pub(super) fn budgets(&self, free_bytes: &[u64]) -> Vec<u64> {
+        let max_vram = &lock(&self.settings).max_vram;
+        let budget = |(device, &free): (&Device, &u64)| {
+            let reserved = if device.id == DeviceId::CPU {
+                0
+            } else {
+                RESERVED_BYTES
+            };
+            let limit = match max_vram.bytes_for(device.id).unwrap_or(0) {
+                bytes @ 1.. => bytes as u64,
+                to_leave => free.saturating_sub(to_leave.unsigned_abs()),
+            };
+            limit.min(free.saturating_sub(reserved))
+        };
+        self.devices.iter().zip(free_bytes).map(budget).collect()
+    }
+
+    pub fn has_ram_budget(&self) -> bool {
+        lock(&self.settings)
+            .max_vram
+            .bytes_for(DeviceId::CPU)
+            .is_some()
     }
 }

@@ -1,146 +1,286 @@
-//! The memory that a workload takes under one choice. No weight is read.
+//! The memory that a workload takes under one placement. No weight is read.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::rc::Rc;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::choice::{Choice, Home, Route, parts};
+use super::candidate::{CPU, Location, Placement};
 use super::machine::Machine;
-use crate::exec::{Needs, Stay};
-use crate::plan::{Module, Plan, Workload};
+use super::parts::{ExecutableKey, Part};
+use crate::exec::{ArenaSize, Residency, WeightKey};
+use crate::plan::Workload;
 use crate::weights::WeightId;
 
-type Sized = HashMap<WeightId, u64>;
+/// A part as it will be compiled.
+#[derive(Clone)]
+pub(super) struct PlacedPart {
+    pub part: Arc<Part>,
+    pub key: ExecutableKey,
+}
 
-struct Part {
-    home: Home,
-    needs: Needs,
-    /// Each weight's module, and its bytes that are a file's pages.
-    weights: HashMap<WeightId, (Module, u64)>,
-    /// The host's copies of its inputs and outputs, and its LoRAs.
-    host_bytes: u64,
+impl PlacedPart {
+    pub fn is(&self, part: &Arc<Part>, key: ExecutableKey) -> bool {
+        Arc::ptr_eq(&self.part, part) && self.key == key
+    }
+
+    /// What its executable keeps, beside its weights and its arena.
+    fn own_bytes(&self) -> u64 {
+        self.part.footprint.persistent_bytes + self.key.surface_bytes
+    }
+
+    fn work_bytes(&self) -> u64 {
+        self.part.footprint.arena.bytes() + self.own_bytes()
+    }
+
+    fn largest_mapped_weight(&self) -> u64 {
+        let weights = self.part.weights.values();
+        weights.map(|weight| weight.mapped_bytes).fold(0, u64::max)
+    }
 }
 
 #[derive(Default)]
-pub(super) struct Measure {
-    /// For each device.
-    pub peaks: Vec<u64>,
-    /// The weights that stay on each device.
-    pub kept: Vec<HashSet<WeightId>>,
-    /// The most weights, and the most working memory, that a module has on a device at once.
-    pub rows: BTreeMap<Home, [u64; 2]>,
+pub(super) struct DeviceUsage {
+    /// For the CPU, all of the engine's RAM.
+    pub peak: u64,
+    /// Each once.
+    pub parts: Vec<PlacedPart>,
+    pub resident_weights: HashMap<WeightKey, u64>,
+    /// The arena that its executables share, if they are kept with one.
+    pub shared_arena: Option<ArenaSize>,
 }
 
-pub(super) struct Measurer<'a> {
-    pub machine: &'a Machine,
-    pub workload: &'a Workload,
-    /// The RAM that the engine takes before it runs anything.
-    pub base: u64,
-    /// By a plan's address. `None` is past a device's limits.
-    known: HashMap<(usize, Route), Option<Rc<[Part]>>>,
-}
-
-impl<'a> Measurer<'a> {
-    pub fn new(machine: &'a Machine, workload: &'a Workload, base: u64) -> Self {
-        Self { machine, workload, base, known: HashMap::new() }
+impl DeviceUsage {
+    /// Executables are kept between requests only if no weights have to make way for others.
+    pub fn keeps_executables(&self) -> bool {
+        let is_resident = |placed: &PlacedPart| placed.key.residency.device == Residency::Resident;
+        self.parts.iter().all(is_resident)
     }
 
-    fn parts(&mut self, plan: &Arc<Plan>, route: Route) -> Option<Rc<[Part]>> {
-        let measure = |(home, plan): (Home, Arc<Plan>)| {
-            let (mut weights, mut host_bytes) = (HashMap::new(), 4 * plan.crossing().sum::<usize>());
-            for (module, weight) in plan
-                .setup
-                .iter()
-                .chain(&plan.step)
-                .flat_map(|node| node.op.weights().into_iter().map(|weight| (node.module, weight)))
-            {
-                weights.insert(weight.id(), (module, weight.mapped_len() as u64));
-                host_bytes += weight
-                    .stored()
-                    .ok()?
-                    .deltas
-                    .iter()
-                    .map(|delta| 4 * (delta.up.len() + delta.down.len()))
-                    .sum::<usize>();
+    /// What stays on it from one request to the next.
+    fn resident_bytes(&self) -> u64 {
+        let mut bytes = self.resident_weights.values().sum();
+        if let Some(arena) = &self.shared_arena {
+            bytes += arena.bytes() + self.parts.iter().map(PlacedPart::own_bytes).sum::<u64>();
+        }
+        bytes
+    }
+}
+
+/// The most weights, and the most working memory, that a module has on a device at once.
+#[derive(Clone, Copy, Default)]
+pub(super) struct ModuleUsage {
+    pub weight_bytes: u64,
+    pub work_bytes: u64,
+}
+
+pub(super) struct Usage {
+    pub devices: Vec<DeviceUsage>,
+    pub modules: BTreeMap<Location, ModuleUsage>,
+}
+
+struct PlacedPhase {
+    parts: Vec<PlacedPart>,
+    host_bytes: u64,
+}
+
+/// The bytes of files' pages that are in RAM, by weight.
+type Pages = HashMap<WeightId, u64>;
+
+fn add_pages(pages: &mut Pages, part: &Part) {
+    pages.extend(
+        part.weights
+            .iter()
+            .map(|(id, weight)| (*id, weight.mapped_bytes)),
+    );
+}
+
+/// `base_ram` is what the engine takes before it runs anything. Gives `None` if a graph is past its
+/// device's limits.
+pub(super) fn measure(
+    machine: &Machine,
+    workload: &Workload,
+    placement: &Placement,
+    base_ram: u64,
+) -> Option<Usage> {
+    let phases = place(machine, workload, placement)?;
+    let mut devices = resident_usage(machine, &phases);
+    let mut resident_pages = Pages::new();
+    let mut base_ram = base_ram;
+    for (device, usage) in machine.devices.iter().zip(&devices) {
+        if !usage.parts.is_empty() {
+            base_ram += device.sizing.host_bytes();
+        }
+        for placed in &usage.parts {
+            if placed.key.residency.host == Residency::Resident {
+                add_pages(&mut resident_pages, &placed.part);
             }
-            Some(Part {
-                home,
-                needs: self.machine.slots[home.1].sizing.needs(&plan)?,
-                weights,
-                host_bytes: host_bytes as u64,
-            })
-        };
-        let known = self.known.entry((Arc::as_ptr(plan).addr(), route));
-        known.or_insert_with_key(|(_, route)| parts(plan, route).into_iter().map(measure).collect()).clone()
+        }
     }
+    let mut resident: Vec<u64> = devices.iter().map(DeviceUsage::resident_bytes).collect();
+    resident[CPU] += base_ram + resident_pages.values().sum::<u64>();
+    devices[CPU].peak = base_ram;
 
-    /// `None` if a plan is past its device's limits.
-    pub fn of(&mut self, choice: &Choice) -> Option<Measure> {
-        let (slots, total) = (&self.machine.slots, |weights: &Sized| weights.values().sum::<u64>());
-        // Slot 0 has the pages, whichever device they are for.
-        let (mut kept, mut phases, mut rows) =
-            (vec![Sized::new(); slots.len()], Vec::new(), BTreeMap::<Home, (Sized, [u64; 2])>::new());
-        for phase in &self.workload.variants[choice.variant].phases {
-            let (mut bytes, mut pages, mut work) =
-                (vec![0; slots.len()], Sized::new(), BTreeMap::<Home, [u64; 2]>::new());
-            // What is taken only while one weight is on its way.
-            let mut passing = vec![0; slots.len()];
-            for plan in &phase.plans {
-                for Part { home, needs, weights, host_bytes } in &*self.parts(plan, choice.route(plan))? {
-                    let (storage, device, mapped) =
-                        (choice.storage(*home), home.1, || weights.iter().map(|(id, weight)| (*id, weight.1)));
-                    let largest = mapped().map(|weight| weight.1).max().unwrap_or(0);
-                    match storage.pages {
-                        Stay::Always => kept[0].extend(mapped()),
-                        Stay::Phase => pages.extend(mapped()),
-                        Stay::Streamed => passing[0] = passing[0].max(largest),
+    for phase in &phases {
+        let mut bytes = phase_bytes(phase, &devices, &resident_pages);
+        for (bytes, resident) in bytes.iter_mut().zip(&resident) {
+            *bytes += resident;
+        }
+        // Unified memory counts in RAM, and also has to fit the GPU's own budget.
+        let in_ram = |index: &usize| machine.devices[*index].info.shares_memory;
+        bytes[CPU] = (0..bytes.len())
+            .filter(in_ram)
+            .map(|index| bytes[index])
+            .sum();
+        for (usage, bytes) in devices.iter_mut().zip(bytes) {
+            usage.peak = usage.peak.max(bytes);
+        }
+    }
+    Some(Usage {
+        devices,
+        modules: module_usage(&phases, placement),
+    })
+}
+
+fn place(
+    machine: &Machine,
+    workload: &Workload,
+    placement: &Placement,
+) -> Option<Vec<PlacedPhase>> {
+    let mut phases = Vec::new();
+    for phase in &workload.phases {
+        let mut parts = Vec::new();
+        for graph in &phase.graphs {
+            for part in &machine.routed(graph, placement)?.parts {
+                let key = ExecutableKey {
+                    residency: placement.residency(part.location),
+                    surface_bytes: workload.surface_bytes(graph),
+                };
+                parts.push(PlacedPart {
+                    part: part.clone(),
+                    key,
+                });
+            }
+        }
+        phases.push(PlacedPhase {
+            parts,
+            host_bytes: phase.host_bytes,
+        });
+    }
+    Some(phases)
+}
+
+/// All of each device's usage but its peak.
+fn resident_usage(machine: &Machine, phases: &[PlacedPhase]) -> Vec<DeviceUsage> {
+    let mut devices: Vec<_> = machine
+        .devices
+        .iter()
+        .map(|_| DeviceUsage::default())
+        .collect();
+    for placed in phases.iter().flat_map(|phase| &phase.parts) {
+        let usage = &mut devices[placed.part.location.device];
+        if usage
+            .parts
+            .iter()
+            .any(|known| known.is(&placed.part, placed.key))
+        {
+            continue;
+        }
+        usage.parts.push(placed.clone());
+        if placed.key.residency.device == Residency::Resident {
+            usage
+                .resident_weights
+                .extend(&placed.part.footprint.weights);
+        }
+    }
+    for (device, usage) in machine.devices.iter().zip(&mut devices) {
+        if device.sizing.keeps_arena() && usage.keeps_executables() {
+            let arena = usage.shared_arena.insert(ArenaSize::default());
+            for placed in &usage.parts {
+                arena.grow_to(&placed.part.footprint.arena);
+            }
+        }
+    }
+    devices
+}
+
+/// What a phase takes on each device, beside what is resident there.
+fn phase_bytes(phase: &PlacedPhase, devices: &[DeviceUsage], resident_pages: &Pages) -> Vec<u64> {
+    let mut bytes = vec![0; devices.len()];
+    // What is taken only while one weight is on its way.
+    let mut in_transit = vec![0; devices.len()];
+    let mut pages = Pages::new();
+    for placed in &phase.parts {
+        let device = placed.part.location.device;
+        let footprint = &placed.part.footprint;
+        match placed.key.residency.host {
+            Residency::Resident => {}
+            Residency::PerPhase => add_pages(&mut pages, &placed.part),
+            Residency::Streamed => {
+                in_transit[CPU] = placed.largest_mapped_weight().max(in_transit[CPU])
+            }
+        }
+        let residency = placed.key.residency.device;
+        bytes[device] += match residency {
+            Residency::Resident => 0,
+            Residency::PerPhase => footprint.weights.values().sum(),
+            Residency::Streamed => footprint.streaming_bytes,
+        };
+        if residency != Residency::Streamed {
+            in_transit[device] = footprint.upload_bytes.max(in_transit[device]);
+        }
+        if devices[device].shared_arena.is_none() {
+            bytes[device] += placed.work_bytes();
+        }
+        bytes[CPU] += placed.part.host_bytes;
+    }
+    pages.retain(|id, _| !resident_pages.contains_key(id));
+    bytes[CPU] += phase.host_bytes + pages.values().sum::<u64>();
+    bytes
+        .iter()
+        .zip(in_transit)
+        .map(|(bytes, in_transit)| bytes + in_transit)
+        .collect()
+}
+
+fn module_usage(phases: &[PlacedPhase], placement: &Placement) -> BTreeMap<Location, ModuleUsage> {
+    let mut modules: BTreeMap<Location, ModuleUsage> = BTreeMap::new();
+    let mut weights: BTreeMap<Location, HashMap<WeightId, u64>> = BTreeMap::new();
+    for phase in phases {
+        let mut at_once: BTreeMap<Location, ModuleUsage> = BTreeMap::new();
+        for placed in &phase.parts {
+            let part = &placed.part;
+            let device = part.location.device;
+            let usage = at_once.entry(part.location).or_default();
+            usage.work_bytes += placed.work_bytes();
+            let mut add_weight = |id: WeightId, bytes: u64| {
+                let module = part.weights[&id].module;
+                weights
+                    .entry(Location { module, device })
+                    .or_default()
+                    .insert(id, bytes);
+            };
+            match (placement.is_streamed(part.location), device) {
+                (true, CPU) => usage.weight_bytes += placed.largest_mapped_weight(),
+                (true, _) => usage.weight_bytes += part.footprint.streaming_bytes,
+                (false, CPU) => {
+                    for (id, weight) in &part.weights {
+                        add_weight(*id, weight.bytes);
                     }
-                    match storage.card {
-                        Stay::Always => kept[device].extend(needs.weights.iter().copied()),
-                        Stay::Phase => bytes[device] += needs.weights.iter().map(|weight| weight.1).sum::<u64>(),
-                        Stay::Streamed => bytes[device] += needs.slots,
-                    }
-                    passing[device] =
-                        passing[device].max(if storage.card == Stay::Streamed { 0 } else { needs.loading });
-                    (bytes[device], work.entry(*home).or_default()[1]) =
-                        (bytes[device] + needs.work, work.get(home).map_or(0, |row| row[1]) + needs.work);
-                    bytes[0] += host_bytes;
-                    bytes[device] += if home.0 == Module::Vae { self.workload.surface_bytes } else { 0 };
-                    if (if device == 0 { storage.pages } else { storage.card }) == Stay::Streamed {
-                        work.entry(*home).or_default()[0] += if device == 0 { largest } else { needs.slots };
-                    } else {
-                        for (id, size) in if device == 0 {
-                            weights.keys().map(|id| (*id, id[1] as u64)).collect()
-                        } else {
-                            needs.weights.clone()
-                        } {
-                            rows.entry((weights[&id].0, device)).or_default().0.insert(id, size);
-                        }
+                }
+                (false, _) => {
+                    for (key, bytes) in &part.footprint.weights {
+                        add_weight(key.id, *bytes);
                     }
                 }
             }
-            for (home, sizes) in work {
-                let most = &mut rows.entry(home).or_default().1;
-                *most = [most[0].max(sizes[0]), most[1].max(sizes[1])];
-            }
-            pages.retain(|id, _| !kept[0].contains_key(id));
-            bytes[0] += phase.host_bytes + total(&pages);
-            phases.push(bytes.iter().zip(passing).map(|(bytes, passing)| bytes + passing).collect::<Vec<u64>>());
         }
-        let used: HashSet<usize> = rows.keys().map(|home| home.1).collect();
-        let base = self.base + used.iter().map(|&device| slots[device].sizing.host_bytes()).sum::<u64>();
-        let (staying, mut peaks) = (kept.iter().map(total).collect::<Vec<_>>(), vec![0; slots.len()]);
-        for phase in phases {
-            let on = |device: usize| staying[device] + phase[device];
-            // Unified memory is counted once: in RAM, where it also has to fit the card's own budget.
-            let ram = base + (0..slots.len()).filter(|&device| slots[device].info.shares_memory).map(on).sum::<u64>();
-            peaks
-                .iter_mut()
-                .enumerate()
-                .for_each(|(device, peak)| *peak = u64::max(*peak, if device == 0 { ram } else { on(device) }));
+        for (location, usage) in at_once {
+            let most = modules.entry(location).or_default();
+            most.weight_bytes = most.weight_bytes.max(usage.weight_bytes);
+            most.work_bytes = most.work_bytes.max(usage.work_bytes);
         }
-        let rows =
-            rows.into_iter().map(|(home, (weights, [slots, work]))| (home, [total(&weights) + slots, work])).collect();
-        Some(Measure { peaks, kept: kept.into_iter().map(|kept| kept.into_keys().collect()).collect(), rows })
     }
+    for (location, weights) in weights {
+        modules.entry(location).or_default().weight_bytes += weights.values().sum::<u64>();
+    }
+    modules
 }

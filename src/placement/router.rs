@@ -1,219 +1,209 @@
-//! Sending one job's plans to their devices, and planning again when the budget changes or an allocation fails.
+//! One job's placement, which is planned again when the budget changes or an allocation fails.
 
-use std::cell::{Ref, RefCell};
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
 
-use super::choice::{Route, parts};
-use super::fit::{Decision, Fit, decide};
+use super::bound_graph::{BoundGraph, Lease};
+use super::candidate::{CPU, DeviceIndex};
+use super::fit::Fit;
 use super::machine::Machine;
-use crate::error::{Error, Result};
-use crate::exec::{Stay, Storage, Watch};
-use crate::ops::Array;
-use crate::plan::{Device, Io, Module, Plan, Session, Workload};
+use super::planner::{BaseMemory, Decision, Planner};
+use super::workloads::Workloads;
+use crate::error::Result;
+use crate::exec::{Created, JobContext, OpTime, Residency};
 use crate::progress::{Monitor, lock};
 
-/// After a failed allocation a device is planned for with this share of what it was promised.
-const RETREAT: f64 = 0.8;
+/// After a failed allocation, a device is planned for with this share of its last peak.
+const BACKOFF: f64 = 0.8;
 
-/// The RAM that an engine takes before it runs anything.
-#[derive(Clone, Copy)]
-pub(crate) struct Base {
-    pub bytes: u64,
-    /// Whether it has taken them already.
-    pub taken: bool,
-}
-
-struct State {
-    workload: Workload,
-    decision: Decision,
-    /// The RAM that was free when the job began, and what failed allocations have left of each device.
-    ram: u64,
+/// What a job has of each device.
+struct Limits {
+    /// The RAM that was free when it began.
+    free_ram: u64,
+    /// What failed allocations have left of each device.
     ceilings: Vec<u64>,
-    epoch: u64,
+    /// That of the budgets that it was last planned for.
+    budget_version: u64,
 }
 
+/// What a job took of the machine.
+pub(crate) struct RouterReport {
+    pub fit: Fit,
+    pub gpu_peaks: Vec<(String, u64)>,
+    pub created: Created,
+    pub ops: Vec<OpTime>,
+}
+
+/// The [`Runtime`](crate::plan::Runtime) of the real devices.
 pub(crate) struct Router<'a> {
-    machine: &'a Machine,
-    pub watch: Watch<'a>,
-    base: Base,
+    pub(super) machine: &'a Machine,
+    pub(super) job: JobContext<'a>,
+    pub(super) decision: RefCell<Rc<Decision>>,
+    pub(super) bound_graphs: RefCell<Vec<Weak<RefCell<BoundGraph>>>>,
+    pub adapter_strengths: Vec<f32>,
     /// Gives all mapped weights' pages back.
-    release: &'a dyn Fn(),
-    state: RefCell<Option<State>>,
+    pub release_pages: &'a dyn Fn(),
+    workloads: &'a Workloads<'a>,
+    base: BaseMemory,
+    limits: RefCell<Limits>,
 }
 
-impl Machine {
-    /// The plan that a workload would get now.
-    pub fn fit(&self, workload: &Workload, base: Base) -> Result<Fit> {
-        let free = self.free(if base.taken { base.bytes } else { 0 })?;
-        decide(self, workload, base.bytes, &self.budgets(&free)).map(|decision| decision.fit)
+/// Decides, and makes room.
+fn plan(
+    machine: &Machine,
+    workloads: &Workloads,
+    base: BaseMemory,
+    limits: &mut Limits,
+) -> Result<Rc<Decision>> {
+    let settings = lock(&machine.settings).clone();
+    limits.budget_version = settings.budget_version;
+    let mut free = machine.free_bytes(base.held_bytes())?;
+    free[CPU] = limits.free_ram;
+    let mut budgets = machine.budgets(&free);
+    for (budget, &ceiling) in budgets.iter_mut().zip(&limits.ceilings) {
+        *budget = ceiling.min(*budget);
+    }
+    let planner = Planner {
+        machine,
+        workloads,
+        base_ram: base.bytes,
+        budgets: &budgets,
+    };
+    let decision = planner.decide()?;
+    decision.fit.check()?;
+    log_placement(machine, &decision.fit);
+
+    machine.forget_dropped_graphs();
+    let usages = &decision.usage.devices;
+    for (index, (device, usage)) in machine.devices.iter().zip(usages).enumerate() {
+        if !usage.parts.is_empty() {
+            machine.executor(index)?.set_scheduling(settings.scheduling);
+        }
+        let mut spare = budgets[index] - usage.peak;
+        if device.info.shares_memory {
+            spare = spare.min(budgets[CPU] - usages[CPU].peak);
+        }
+        machine.make_room(index, usage, budgets[index], spare);
+    }
+    Ok(Rc::new(decision))
+}
+
+fn log_placement(machine: &Machine, fit: &Fit) {
+    tracing::info!("placement: {}", fit.args.join(" "));
+    if fit.vae_tile_size.is_some() {
+        tracing::warn!("the VAE runs in tiles, since the whole picture does not fit in memory");
+    }
+    if fit.tier == 8 && machine.devices.len() > 1 && machine.spec.backend.is_empty() {
+        tracing::warn!("the GPU has too little memory, so some of the work runs on the CPU");
     }
 }
 
 impl<'a> Router<'a> {
-    pub fn new(machine: &'a Machine, monitor: &'a Monitor, base: Base, release: &'a dyn Fn()) -> Self {
-        machine.slots.iter().filter_map(|slot| slot.started()).for_each(|executor| _ = executor.take_peak());
-        Self { machine, watch: Watch::new(monitor), base, release, state: RefCell::default() }
+    /// Plans the whole job, so that it never runs out of memory after its last step.
+    pub fn new(
+        machine: &'a Machine,
+        workloads: &'a Workloads<'a>,
+        base: BaseMemory,
+        monitor: &'a Monitor,
+    ) -> Result<Self> {
+        lock(&machine.parts).new_graphs = 0;
+        let mut limits = Limits {
+            free_ram: machine.free_bytes(base.held_bytes())?[CPU],
+            ceilings: vec![u64::MAX; machine.devices.len()],
+            budget_version: 0,
+        };
+        let decision = monitor.uncounted(|| plan(machine, workloads, base, &mut limits))?;
+        for executor in machine.devices.iter().filter_map(|device| device.started()) {
+            executor.tracker().take_peak();
+            executor.tracker().take_created();
+        }
+        Ok(Self {
+            machine,
+            job: JobContext::new(monitor),
+            decision: RefCell::new(decision),
+            bound_graphs: RefCell::default(),
+            adapter_strengths: Vec::new(),
+            release_pages: &|| (),
+            workloads,
+            base,
+            limits: RefCell::new(limits),
+        })
     }
 
-    /// The last plan, and the most that each card has held.
-    pub fn report(&self) -> (Fit, Vec<(String, u64)>) {
-        let peaks = self.machine.slots[1..]
-            .iter()
-            .filter_map(|slot| Some((slot.info.name.clone(), slot.started()?.take_peak())));
-        (self.state().map(|state| state.decision.fit.clone()).unwrap_or_default(), peaks.collect())
+    pub(super) fn decision(&self) -> Rc<Decision> {
+        self.decision.borrow().clone()
     }
 
-    /// Brings in the weights that are to stay.
-    pub fn preload(&self) -> Result<()> {
-        let State { workload, decision: Decision { choice, .. }, .. } = &*self.state()?;
-        for plan in workload.variants[choice.variant].phases.iter().flat_map(|phase| &phase.plans) {
-            for (home, part) in parts(plan, &choice.route(plan)) {
-                let storage = choice.storage(home);
-                let on_card = home.1 > 0 && storage.card == Stay::Always;
-                if on_card || storage.pages == Stay::Always {
-                    self.machine.executor(if on_card { home.1 } else { 0 })?.preload(
-                        &part,
-                        storage,
-                        self.watch.monitor,
-                    )?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn state(&self) -> Result<Ref<'_, State>> {
-        Ref::filter_map(self.state.borrow(), Option::as_ref)
-            .map_err(|_| Error::Worker("a plan came unannounced".into()))
-    }
-
-    /// Decides, and makes room. `ram` is read anew if it is not given.
-    fn plan(&self, workload: Workload, ram: Option<u64>, ceilings: Vec<u64>) -> Result<()> {
-        let (machine, dials) = (self.machine, lock(&self.machine.dials).clone());
-        let mut free = machine.free(if self.base.taken { self.base.bytes } else { 0 })?;
-        free[0] = ram.unwrap_or(free[0]);
-        let budgets: Vec<u64> =
-            machine.budgets(&free).iter().zip(&ceilings).map(|(budget, ceiling)| *budget.min(ceiling)).collect();
-        let decision = decide(machine, &workload, self.base.bytes, &budgets)?;
-        decision.fit.check()?;
-        let Decision { measure, fit, .. } = &decision;
-        tracing::info!("placement: {}", fit.args.join(" "));
-        if fit.vae_tile_size.is_some() {
-            tracing::warn!("the VAE runs in tiles, since the whole picture does not fit in memory");
-        }
-        if machine.home().name != "cpu" && fit.tier == 8 && machine.wishes.backend.iter().all(Option::is_none) {
-            tracing::warn!("the card has too little memory, so some of the work runs on the CPU");
-        }
-        for (slot, &peak) in measure.peaks.iter().enumerate() {
-            if let Some(executor) = if peak > 0 { Some(machine.executor(slot)?) } else { machine.slots[slot].started() }
-            {
-                let ram_left =
-                    if machine.slots[slot].info.shares_memory { budgets[0] - measure.peaks[0] } else { u64::MAX };
-                executor.limit(budgets[slot], &measure.kept[slot], ram_left.min(budgets[slot] - peak));
-                executor.schedule(dials.scheduling);
-            }
-        }
-        if machine.caps_ram() {
-            (self.release)();
-        }
-        *self.state.borrow_mut() = Some(State { workload, decision, ram: free[0], ceilings, epoch: dials.epoch });
-        Ok(())
-    }
-
-    /// Plans again if the budget has changed, or if a device has `failed` an allocation.
-    fn refresh(&self, failed: Option<usize>) -> Result<()> {
-        if failed.is_none() && self.state()?.epoch == lock(&self.machine.dials).epoch {
+    pub(super) fn follow_budget(&self) -> Result<()> {
+        if self.limits.borrow().budget_version == lock(&self.machine.settings).budget_version {
             return Ok(());
         }
-        let Some(State { workload, decision, ram, mut ceilings, .. }) = self.state.take() else {
-            return self.state().map(drop);
-        };
-        failed
-            .into_iter()
-            .for_each(|device| ceilings[device] = (decision.measure.peaks[device] as f64 * RETREAT) as u64);
-        self.watch.monitor.uncounted(|| self.plan(workload, Some(ram), ceilings))
-    }
-}
-
-impl Device for Router<'_> {
-    fn expect(&self, workload: Workload) -> Result<()> {
-        let ceilings =
-            self.state.take().map_or_else(|| vec![u64::MAX; self.machine.slots.len()], |state| state.ceilings);
-        self.watch.monitor.uncounted(|| self.plan(workload, None, ceilings))
+        self.replan()
     }
 
-    fn tile(&self) -> Option<u32> {
-        self.state().ok()?.decision.fit.vae_tile_size
+    pub(super) fn back_off(&self, device: DeviceIndex) -> Result<()> {
+        let name = &self.machine.devices[device].info.name;
+        tracing::warn!("{name} failed an allocation, so the work is planned again with less");
+        let peak = self.decision().usage.devices[device].peak;
+        self.limits.borrow_mut().ceilings[device] = (peak as f64 * BACKOFF) as u64;
+        self.replan()
     }
 
-    fn start(&self, plan: Plan) -> Result<Box<dyn Session + '_>> {
-        Ok(Box::new(Routed { router: self, plan: Arc::new(plan), tile: self.tile(), placed: None, parts: Vec::new() }))
-    }
-}
-
-/// A plan whose parts are started when it is first run, and again whenever its placement has changed.
-struct Routed<'a> {
-    router: &'a Router<'a>,
-    plan: Arc<Plan>,
-    tile: Option<u32>,
-    placed: Option<(Route, [Storage; 2])>,
-    parts: Vec<(usize, Arc<Plan>, Box<dyn Session + 'a>)>,
-}
-
-impl Routed<'_> {
-    /// An error comes with the device that gave it.
-    fn attempt(&mut self, io: Io) -> Result<Vec<Array>, (usize, Error)> {
-        let (router, plan) = (self.router, &self.plan);
-        let choice = router.state().map_err(|error| (0, error))?.decision.choice.clone();
-        let stored = |module: Module| choice.storage((module, choice.devices[module as usize][0]));
-        let placed = (choice.route(plan), [plan.module, Module::ControlNet].map(stored));
-        if self.placed.as_ref() != Some(&placed) {
-            (self.placed, self.parts) = (None, Vec::new());
-            for (home, part) in parts(plan, &placed.0) {
-                let started = router
-                    .machine
-                    .executor(home.1)
-                    .and_then(|executor| executor.start(part.clone(), choice.storage(home), &router.watch));
-                self.parts.push((home.1, part, started.map_err(|error| (home.1, error))?));
-            }
-            self.placed = Some(placed);
+    fn replan(&self) -> Result<()> {
+        for bound in self.bound_graphs.borrow().iter().filter_map(Weak::upgrade) {
+            bound.borrow_mut().suspend()?;
         }
-        match &mut self.parts[..] {
-            [(device, part, session)] if Arc::ptr_eq(part, plan) => {
-                return session.step(io).map_err(|error| (*device, error));
-            }
-            _ if io.from.or(io.to).is_some() => return Err((0, Error::no_surface())),
-            _ => {}
+        let limits = &mut self.limits.borrow_mut();
+        let replan = || plan(self.machine, self.workloads, self.base, limits);
+        self.decision.replace(self.job.monitor.uncounted(replan)?);
+        if self.machine.has_ram_budget() {
+            (self.release_pages)();
         }
-        let mut values: HashMap<_, _> =
-            plan.inputs.iter().copied().zip(io.inputs.iter().map(|&array| array.clone())).collect();
-        for (device, part, session) in &mut self.parts {
-            let outputs = session.run(&part.inputs.iter().map(|input| &values[input]).collect::<Vec<_>>());
-            values.extend(part.outputs.iter().copied().zip(outputs.map_err(|error| (*device, error))?));
-        }
-        Ok(plan.outputs.iter().map(|output| values[output].clone()).collect())
+        Ok(())
     }
-}
 
-impl Session for Routed<'_> {
-    fn step(&mut self, io: Io) -> Result<Vec<Array>> {
-        self.router.refresh(None)?;
-        loop {
-            if self.plan.module == Module::Vae && self.tile != self.router.tile() {
-                return Err(Error::Interrupted);
+    /// Brings in the weights that are to stay, and compiles the graphs whose executables are.
+    pub fn preload(&self) -> Result<()> {
+        let decision = self.decision();
+        for placed in decision
+            .usage
+            .devices
+            .iter()
+            .flat_map(|device| &device.parts)
+        {
+            let residency = placed.key.residency;
+            if residency.device == Residency::Resident {
+                Lease::new(self.machine, &decision, &placed.part, placed.key, &self.job)?.end();
             }
-            match self.attempt(io) {
-                Err((device, lack @ Error::OutOfMemory { .. })) => {
-                    (self.placed, self.parts) = (None, Vec::new());
-                    tracing::warn!(
-                        "{} failed an allocation, so the work is planned again with less",
-                        self.router.machine.slots[device].info.name
-                    );
-                    self.router.refresh(Some(device)).map_err(|_| lack)?;
+            if residency.host == Residency::Resident {
+                for weight in placed.part.graph.weights() {
+                    self.job.monitor.check()?;
+                    weight.prefault();
                 }
-                other => return other.map_err(|(_, error)| error),
             }
         }
+        Ok(())
+    }
+
+    pub fn report(&self) -> RouterReport {
+        let mut report = RouterReport {
+            fit: self.decision().fit.clone(),
+            gpu_peaks: Vec::new(),
+            created: Created::default(),
+            ops: std::mem::take(&mut *lock(&self.job.profile)).sorted(),
+        };
+        report.created.graphs = lock(&self.machine.parts).new_graphs;
+        for (index, device) in self.machine.devices.iter().enumerate() {
+            let Some(executor) = device.started() else {
+                continue;
+            };
+            report.created += executor.tracker().take_created();
+            if index != CPU {
+                report
+                    .gpu_peaks
+                    .push((device.info.name.clone(), executor.tracker().take_peak()));
+            }
+        }
+        report
     }
 }

@@ -1,109 +1,264 @@
 //! The placements that the planner tries, the fastest first.
 
-use super::choice::Choice;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::candidate::{CPU, DeviceIndex, ModulePlacement, Placement};
 use super::machine::Machine;
-use super::spec::Params::{self, Cpu, Device, Disk};
-use super::spec::Wishes;
-use crate::plan::{Module, Workload};
+use super::spec::ParamsBackend::{self, Cpu, Device, Disk};
+use super::spec::PlacementSpec;
+use crate::plan::{Module, Role, Strategy, Workload};
 
-/// Devices for the denoiser, the text encoders and the VAE. A ControlNet goes with the denoiser.
-type Spread = [Vec<usize>; 3];
-/// Parameters for the same three, and whether they are streamed.
-type Keeping = ([Params; 3], bool);
+/// The VAE tiles that the planner may choose, in latent pixels.
+const TILE_SIZES: [u32; 3] = [32, 16, 8];
 
-const RESIDENT: Keeping = ([Device; 3], false);
-const TIME_SHARED: Keeping = ([Disk; 3], false);
-const STREAMED: [Keeping; 4] =
-    [([Cpu, Disk, Device], true), ([Disk, Disk, Device], true), ([Cpu, Disk, Disk], true), ([Disk; 3], true)];
-/// Text encoders are needed briefly, so their pages go back to the system even when RAM is plentiful.
-const ON_CPU: [Keeping; 3] = [([Cpu, Disk, Cpu], false), TIME_SHARED, ([Disk; 3], true)];
-
-/// `budgets` are the slots', and decide which cards are tried first for a second module.
-pub(super) fn candidates(machine: &Machine, wishes: &Wishes, workload: &Workload, budgets: &[u64]) -> Vec<Choice> {
-    let mut cards: Vec<usize> = (1..machine.slots.len()).collect();
-    let (first, all): (Vec<Spread>, _) =
-        (cards.first().map(|&card| std::array::from_fn(|_| vec![card])).into_iter().collect(), cards.clone());
-    cards.sort_by_key(|&card| std::cmp::Reverse(budgets[card]));
-    cards.truncate(3);
-    // Three modules use at most three cards. The denoiser gets the roomiest, and the fewest cards are used.
-    let count = cards.len();
-    let mut spread: Vec<Spread> =
-        (0..count.pow(3)).map(|n| [n / count / count, n / count % count, n % count].map(|i| vec![cards[i]])).collect();
-    spread.sort_by_key(|spread| spread.iter().collect::<std::collections::HashSet<_>>().len());
-    let over = |len: usize| {
-        [
-            [all[..len].to_vec(), vec![cards[0]], vec![cards[0]]],
-            [all[..len].to_vec(), all[..len].to_vec(), vec![cards[0]]],
-        ]
-    };
-    let split: Vec<Spread> = (2..=all.len()).flat_map(over).collect();
-    // The modules that lose least by it go to the CPU first.
-    let moved = |card: &usize| {
-        [[1, 0, 1], [1, 1, 0], [1, 0, 0], [0, 1, 1], [0, 0, 1], [0, 1, 0]]
-            .map(|stays| stays.map(|stays| vec![stays * card]))
-    };
-    let partly: Vec<Spread> = cards.iter().take(1).flat_map(moved).collect();
-    let (roomiest, only_cpu) = (&spread[..count.min(1)], [std::array::from_fn(|_| vec![0])]);
-
-    let variants = workload.variants.len();
-    let (whole, tiled, any) = (0..1, 1..variants.min(2), 0..variants);
-    let falling = [&[RESIDENT, TIME_SHARED][..], &STREAMED].concat();
-    let mut tiers: Vec<(u8, &[Spread], &[Keeping], _)> = vec![
-        (1, &first, &[RESIDENT], whole.clone()),
-        (2, &spread, &[RESIDENT], whole.clone()),
-        (3, &spread, &[RESIDENT], tiled.clone()),
-        (4, &spread, &[TIME_SHARED], whole),
-        (5, &spread, &[TIME_SHARED], tiled),
-        (6, &split, &[RESIDENT, TIME_SHARED], 0..variants.min(2)),
-        (7, roomiest, &STREAMED, any.clone()),
-    ];
-    tiers.extend(partly.chunks(1).map(|spread| (8, spread, &falling[..], any.clone())));
-    tiers.push((8, &only_cpu, &ON_CPU, any));
-
-    let mut choices = Vec::new();
-    for (tier, spreads, keepings, variants) in tiers {
-        for (variant, keeping) in variants.flat_map(|variant| keepings.iter().map(move |keeping| (variant, keeping))) {
-            choices.extend(
-                spreads.iter().map(|spread| granted(machine, wishes, workload, (tier, variant), spread, *keeping)),
-            );
-        }
-    }
-    choices
+#[derive(Clone, Copy)]
+struct ByRole<T> {
+    denoiser: T,
+    text_encoder: T,
+    vae: T,
 }
 
-/// A candidate, with the user's wishes in place of its own.
-fn granted(
-    machine: &Machine,
-    wishes: &Wishes,
-    workload: &Workload,
-    (tier, variant): (u8, usize),
-    spread: &Spread,
-    (params, streams): Keeping,
-) -> Choice {
-    let streams = wishes.streams || (streams && wishes.params.iter().all(Option::is_none));
-    let mut choice = Choice { tier, devices: Default::default(), params: [Device; 4], streams, variant };
-    for (module, like) in [0, 1, 2, 0].into_iter().enumerate() {
-        let wished = wishes.backend[module]
-            .as_ref()
-            .map(|names| names.iter().filter_map(|&name| machine.slot_of(name)).collect());
-        let drawn = machine
-            .surface
-            .filter(|_| workload.surface_bytes > 0 && module == Module::Vae as usize)
-            .map(|slot| vec![slot]);
-        choice.devices[module] = wished
-            .or(drawn)
-            .unwrap_or_else(|| if module == like { &spread[like] } else { &choice.devices[like] }.clone());
-        let own = match params[like] {
-            _ if module != like => choice.params[like],
-            Device if wishes.streams && module != Module::Vae as usize => Disk,
-            Device if choice.devices[module] == [0] && module == Module::Text as usize => Disk,
-            own => own,
-        };
-        // The flags cannot keep one module on the CPU unstreamed while others stream.
-        choice.params[module] = match wishes.params[module].unwrap_or(own) {
-            Device if choice.devices[module] == [0] => Cpu,
-            params => params,
-        };
+impl<T> ByRole<T> {
+    fn get(&self, role: Role) -> &T {
+        match role {
+            Role::Denoiser => &self.denoiser,
+            Role::TextEncoder => &self.text_encoder,
+            Role::Vae => &self.vae,
+        }
     }
-    choice
+}
+
+/// The devices that each role runs on.
+type Assignment = ByRole<Vec<DeviceIndex>>;
+
+fn assign(denoiser: DeviceIndex, text_encoder: DeviceIndex, vae: DeviceIndex) -> Assignment {
+    ByRole {
+        denoiser: vec![denoiser],
+        text_encoder: vec![text_encoder],
+        vae: vec![vae],
+    }
+}
+
+/// Where each role's weights are kept.
+#[derive(Clone, Copy)]
+struct Offload {
+    params: ByRole<ParamsBackend>,
+    stream_layers: bool,
+}
+
+const fn offload(
+    denoiser: ParamsBackend,
+    text_encoder: ParamsBackend,
+    vae: ParamsBackend,
+) -> Offload {
+    Offload {
+        params: ByRole {
+            denoiser,
+            text_encoder,
+            vae,
+        },
+        stream_layers: false,
+    }
+}
+
+impl Offload {
+    const fn streamed(mut self) -> Self {
+        self.stream_layers = true;
+        self
+    }
+}
+
+const RESIDENT: Offload = offload(Device, Device, Device);
+const TIME_SHARED: Offload = offload(Disk, Disk, Disk);
+const STREAMED: [Offload; 4] = [
+    offload(Cpu, Disk, Device).streamed(),
+    offload(Disk, Disk, Device).streamed(),
+    offload(Cpu, Disk, Disk).streamed(),
+    TIME_SHARED.streamed(),
+];
+/// Text encoders are needed briefly, so their pages go back to the system even if RAM is plentiful.
+const ON_CPU: [Offload; 3] = [offload(Cpu, Disk, Cpu), TIME_SHARED, TIME_SHARED.streamed()];
+
+pub(super) struct Candidate {
+    pub tier: u8,
+    pub placement: Placement,
+}
+
+/// Every way to give each role one of these GPUs, those that use the fewest first.
+fn spreads(gpus: &[DeviceIndex]) -> Vec<Assignment> {
+    let mut spreads = Vec::new();
+    for &denoiser in gpus {
+        for &text_encoder in gpus {
+            spreads.extend(gpus.iter().map(|&vae| assign(denoiser, text_encoder, vae)));
+        }
+    }
+    spreads.sort_by_key(|spread| {
+        BTreeSet::from([&spread.denoiser, &spread.text_encoder, &spread.vae]).len()
+    });
+    spreads
+}
+
+/// The denoiser's layers, and then also the text encoder's, across more and more GPUs.
+fn layer_splits(gpus: &[DeviceIndex], roomiest: DeviceIndex) -> Vec<Assignment> {
+    let mut splits = Vec::new();
+    for count in 2..=gpus.len() {
+        let mut split = assign(roomiest, roomiest, roomiest);
+        split.denoiser = gpus[..count].to_vec();
+        splits.push(split.clone());
+        split.text_encoder = gpus[..count].to_vec();
+        splits.push(split);
+    }
+    splits
+}
+
+/// The modules that lose least by it go to the CPU first.
+fn partly_on_cpu(gpu: DeviceIndex) -> [Assignment; 6] {
+    [
+        assign(gpu, CPU, gpu),
+        assign(gpu, gpu, CPU),
+        assign(gpu, CPU, CPU),
+        assign(CPU, gpu, gpu),
+        assign(CPU, CPU, gpu),
+        assign(CPU, gpu, CPU),
+    ]
+}
+
+/// `workload` is the job's under the default strategy. `budgets` rank the GPUs.
+pub(super) fn candidates(
+    machine: &Machine,
+    spec: &PlacementSpec,
+    workload: &Workload,
+    budgets: &[u64],
+) -> Vec<Candidate> {
+    let mut any_tiling = vec![None];
+    let tiles = TILE_SIZES
+        .into_iter()
+        .filter(|&tile| (tile as usize) < workload.tileable_side);
+    any_tiling.extend(tiles.map(Some));
+    let whole_or_tiled = &any_tiling[..any_tiling.len().min(2)];
+    let (whole, tiled) = whole_or_tiled.split_at(1);
+
+    let mut list = CandidateList {
+        machine,
+        spec,
+        workload,
+        candidates: Vec::new(),
+    };
+    let gpus: Vec<DeviceIndex> = (1..machine.devices.len()).collect();
+    if let Some(&first) = gpus.first() {
+        // Three roles use at most three GPUs.
+        let mut by_budget = gpus.clone();
+        by_budget.sort_by_key(|&gpu| Reverse(budgets[gpu]));
+        by_budget.truncate(3);
+        let roomiest = by_budget[0];
+        let spreads = spreads(&by_budget);
+        list.add(1, &[assign(first, first, first)], &[RESIDENT], whole);
+        list.add(2, &spreads, &[RESIDENT], whole);
+        list.add(3, &spreads, &[RESIDENT], tiled);
+        list.add(4, &spreads, &[TIME_SHARED], whole);
+        list.add(5, &spreads, &[TIME_SHARED], tiled);
+        list.add(
+            6,
+            &layer_splits(&gpus, roomiest),
+            &[RESIDENT, TIME_SHARED],
+            whole_or_tiled,
+        );
+        list.add(7, &spreads[..1], &STREAMED, &any_tiling);
+        let any_offload = [&[RESIDENT, TIME_SHARED][..], &STREAMED].concat();
+        for assignment in partly_on_cpu(roomiest) {
+            list.add(8, &[assignment], &any_offload, &any_tiling);
+        }
+    }
+    list.add(8, &[assign(CPU, CPU, CPU)], &ON_CPU, &any_tiling);
+    list.candidates
+}
+
+struct CandidateList<'a> {
+    machine: &'a Machine,
+    spec: &'a PlacementSpec,
+    workload: &'a Workload,
+    candidates: Vec<Candidate>,
+}
+
+impl CandidateList<'_> {
+    fn add(
+        &mut self,
+        tier: u8,
+        assignments: &[Assignment],
+        offloads: &[Offload],
+        tile_sizes: &[Option<u32>],
+    ) {
+        let sequential: &[bool] = match (self.workload.has_cfg_choice, self.spec.sequential_cfg) {
+            (false, _) => &[false],
+            (true, false) => &[false, true],
+            (true, true) => &[true],
+        };
+        for &vae_tile_size in tile_sizes {
+            for &offload in offloads {
+                for assignment in assignments {
+                    for &sequential_cfg in sequential {
+                        let strategy = Strategy {
+                            vae_tile_size,
+                            sequential_cfg,
+                        };
+                        let placement = self.placement(assignment, offload, strategy);
+                        if !self
+                            .candidates
+                            .iter()
+                            .any(|known| known.placement == placement)
+                        {
+                            self.candidates.push(Candidate { tier, placement });
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// A candidate, with what the user has fixed in place of its own choices.
+    fn placement(
+        &self,
+        assignment: &Assignment,
+        offload: Offload,
+        strategy: Strategy,
+    ) -> Placement {
+        let spec = self.spec;
+        let mut modules: BTreeMap<Module, ModulePlacement> = BTreeMap::new();
+        for module in Module::all() {
+            let role = module.role();
+            let leader = module.follows().map(|leader| &modules[&leader]);
+            let devices = self
+                .fixed_devices(module)
+                .or(leader.map(|leader| leader.devices.clone()));
+            let devices = devices.unwrap_or_else(|| assignment.get(role).clone());
+            let is_on_cpu = devices == [CPU];
+            let planned = match (leader, *offload.params.get(role)) {
+                (Some(leader), _) => leader.params,
+                (None, Device) if spec.stream_layers && role != Role::Vae => Disk,
+                (None, Device) if is_on_cpu && role == Role::TextEncoder => Disk,
+                (None, params) => params,
+            };
+            // The flags cannot keep one module on the CPU unstreamed while others stream.
+            let params = match spec.params.get(&module).copied().unwrap_or(planned) {
+                Device if is_on_cpu => Cpu,
+                params => params,
+            };
+            modules.insert(module, ModulePlacement { devices, params });
+        }
+        Placement {
+            modules,
+            stream_layers: spec.stream_layers || (offload.stream_layers && spec.params.is_empty()),
+            strategy,
+        }
+    }
+
+    fn fixed_devices(&self, module: Module) -> Option<Vec<DeviceIndex>> {
+        if let Some(ids) = self.spec.backend.get(&module) {
+            return ids.iter().map(|&id| self.machine.index_of(id)).collect();
+        }
+        let mut surfaces = self.workload.surfaces.iter();
+        let uses_texture = surfaces.any(|(graph, _)| graph.module == module);
+        Some(vec![self.machine.texture_device.filter(|_| uses_texture)?])
+    }
 }

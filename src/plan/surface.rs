@@ -1,28 +1,45 @@
-//! Pictures that stay on a device of the host's.
+//! Images that stay on the host's GPU.
 
 use std::any::Any;
 use std::sync::Arc;
 
+use crate::ops::Size;
+
 /// A texture. Only the executor of its device knows the handle's type.
 #[derive(Clone, Debug)]
 pub(crate) struct Surface {
-    /// Height and width.
-    pub size: [usize; 2],
+    pub size: Size,
     #[cfg_attr(not(feature = "wgpu"), expect(dead_code))]
     pub handle: Arc<dyn Any + Send + Sync>,
 }
 
-/// One tile of a surface. Pairs give the row first, in pixels.
+/// One VAE tile of a surface. Sizes and positions are in pixels.
 #[cfg_attr(not(feature = "wgpu"), expect(dead_code))]
-pub(crate) struct Patch<'a> {
+pub(crate) struct SurfaceTile<'a> {
     pub surface: &'a Surface,
-    /// The size that the surface is stretched to. A tile that passes its edge wraps around.
-    pub whole: [usize; 2],
-    pub corner: [usize; 2],
+    /// What the surface is stretched to. A tile that passes an edge continues at the far side.
+    pub image_size: Size,
+    pub top: usize,
+    pub left: usize,
     /// The network's value for black. White is 1.
     pub black: f32,
-    /// What each line and each column of a written tile counts for.
-    pub weights: [Vec<f32>; 2],
-    /// Whether it is the picture's first tile, and whether its last.
-    pub ends: [bool; 2],
+    /// The blend weight of each row, and of each column, of a decoded tile.
+    pub row_weights: Vec<f32>,
+    pub column_weights: Vec<f32>,
+    pub is_first: bool,
+    pub is_last: bool,
+}
+
+impl Surface {
+    /// The most that its GPU allocates in order to read it or, if `is_written`, to blend tiles of
+    /// this size into it.
+    pub fn buffer_bytes(&self, tile_size: Size, is_written: bool) -> usize {
+        let copy = 4 * self.size.height * self.size.width.next_multiple_of(64);
+        let sums = if is_written {
+            12 * self.size.positions()
+        } else {
+            0
+        };
+        copy + sums + 4 * (tile_size.height + tile_size.width) + 16
+    }
 }

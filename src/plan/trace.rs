@@ -1,72 +1,170 @@
-//! Recording a plan by running a network on shapes.
+//! Recording a graph by running a network on shapes.
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use super::{Module, Node, Plan, Value};
-use crate::error::Result;
-use crate::ops::{Array, Op, Ops};
+use super::graph::{
+    Constant, ConstantSource, EntryPoint, Graph, Node, NodeKind, Precision, StateUpdate, ValueId,
+};
+use super::module::Module;
+use super::rewrite::rewrite;
+use super::view::DType;
+use crate::error::{Error, Result};
+use crate::ops::{Circular, Dims, Movement, Op, Ops};
 
-/// Hands out a plan's inputs, and collects what is done with them.
-#[derive(Clone, Default)]
-pub(crate) struct Tracer(Rc<RefCell<Plan>>, [bool; 2]);
+struct Recording {
+    graph: Graph,
+    /// The entry point that is being traced.
+    entry: EntryPoint,
+    /// The module that new nodes belong to.
+    module: Module,
+    circular: Circular,
+}
+
+/// Hands out a graph's inputs, and collects what is done with them.
+#[derive(Clone)]
+pub(crate) struct Tracer(Rc<RefCell<Recording>>);
 
 /// A tensor that has a shape and no contents.
 #[derive(Clone)]
 pub(crate) struct Traced {
     tracer: Tracer,
-    value: Value,
+    value: ValueId,
     dims: Vec<usize>,
-    per_step: bool,
+    /// Whether it depends on constants alone, so that it can be hoisted into the setup.
+    is_constant: bool,
 }
 
 impl Tracer {
     pub fn new(module: Module) -> Self {
-        Self(Rc::new(RefCell::new(Plan { module, ..Plan::default() })), [false; 2])
+        Self(Rc::new(RefCell::new(Recording {
+            graph: Graph::new(module),
+            entry: EntryPoint::default(),
+            module,
+            circular: Circular::default(),
+        })))
     }
 
-    /// For a network whose values may pass what f16 can hold.
-    pub fn overflowing(self, overflows_f16: bool) -> Self {
-        self.0.borrow_mut().overflows_f16 = overflows_f16;
-        self
+    /// See [`Graph::min_dtype`].
+    pub fn set_min_dtype(&self, dtype: DType) {
+        self.0.borrow_mut().graph.min_dtype = dtype;
     }
 
-    /// Makes each convolution wrap around, down and across.
-    pub fn wrapping(self, wraps: [bool; 2]) -> Self {
-        Self(self.0, wraps)
+    /// Gives circular padding to the convolutions that follow.
+    pub fn set_circular(&self, circular: Circular) {
+        self.0.borrow_mut().circular = circular;
     }
 
-    /// Books what `trace` does to another module.
-    pub fn within<T>(&self, module: Module, trace: impl FnOnce() -> T) -> T {
+    /// Counts what `trace` does as another module's.
+    pub fn in_module<T>(&self, module: Module, trace: impl FnOnce() -> T) -> T {
         let outer = std::mem::replace(&mut self.0.borrow_mut().module, module);
         let result = trace();
         self.0.borrow_mut().module = outer;
         result
     }
 
-    /// An input that each step supplies.
+    /// An input of the entry point that is being traced, which each run supplies.
     pub fn input(&self, dims: &[usize]) -> Traced {
-        let input = self.value(dims.to_vec(), true);
-        self.0.borrow_mut().inputs.push(input.value);
+        let input = self.value(dims.to_vec(), Precision::Compute, false);
+        self.0.borrow_mut().entry.inputs.push(input.value);
         input
     }
 
-    /// An input that is the same for every step.
-    pub fn constant(&self, array: Array) -> Traced {
-        let constant = self.value(array.dims.clone(), false);
-        self.0.borrow_mut().constants.push((constant.value, array));
+    /// An input that is bound once for each request.
+    pub fn constant(&self, dims: &[usize]) -> Traced {
+        let constant = self.value(dims.to_vec(), Precision::Compute, true);
+        let constants = &mut self.0.borrow_mut().graph.constants;
+        constants.push(Constant {
+            value: constant.value,
+            source: ConstantSource::Request(constants.len()),
+        });
         constant
     }
 
-    pub fn finish(self, outputs: &[&Traced]) -> Plan {
-        Plan { outputs: outputs.iter().map(|output| output.value).collect(), ..self.0.take() }
+    /// A tensor that stays on the device from one run to the next, and starts as zeros.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no image network has state"))]
+    pub fn state(&self, dims: &[usize]) -> Traced {
+        let state = self.value(dims.to_vec(), Precision::Compute, false);
+        self.0.borrow_mut().graph.states.push(state.value);
+        state
     }
 
-    fn value(&self, dims: Vec<usize>, per_step: bool) -> Traced {
-        let shapes = &mut self.0.borrow_mut().shapes;
-        shapes.push(dims.clone());
-        Traced { tracer: self.clone(), value: shapes.len() - 1, dims, per_step }
+    /// Makes `next` the contents of `state`, from the end of this entry point's run on.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no image network has state"))]
+    pub fn update(&self, state: &Traced, next: &Traced) -> Result<()> {
+        let recording = &mut *self.0.borrow_mut();
+        let states = &recording.graph.states;
+        match states.iter().position(|&value| value == state.value) {
+            Some(index) if state.dims == next.dims => {
+                recording.entry.updates.push(StateUpdate {
+                    state: index,
+                    value: next.value,
+                });
+                Ok(())
+            }
+            _ => Err(Error::Shape(format!(
+                "{:?} cannot update the state {:?}",
+                next.dims, state.dims
+            ))),
+        }
     }
+
+    /// Ends an entry point. Those that follow may use its constants and state, and nothing else.
+    pub fn end_entry_point(&self, outputs: &[&Traced]) {
+        let recording = &mut *self.0.borrow_mut();
+        let mut entry = std::mem::take(&mut recording.entry);
+        entry.outputs = outputs.iter().map(|output| output.value).collect();
+        recording.graph.entry_points.push(entry);
+    }
+
+    /// The graph, rewritten.
+    pub fn finish(self) -> Result<Graph> {
+        let recording = &mut *self.0.borrow_mut();
+        let mut graph = std::mem::replace(&mut recording.graph, Graph::new(recording.module));
+        rewrite(&mut graph)?;
+        Ok(graph)
+    }
+
+    fn value(&self, dims: Vec<usize>, precision: Precision, is_constant: bool) -> Traced {
+        let graph = &mut self.0.borrow_mut().graph;
+        Traced {
+            tracer: self.clone(),
+            value: graph.add_value(dims.clone(), precision),
+            dims,
+            is_constant,
+        }
+    }
+
+    fn record(&self, kind: NodeKind, result: &Traced) {
+        let recording = &mut *self.0.borrow_mut();
+        let node = Node {
+            module: recording.module,
+            kind,
+            result: result.value,
+        };
+        if result.is_constant {
+            recording.graph.setup.push(node);
+        } else {
+            recording.entry.nodes.push(node);
+        }
+    }
+}
+
+impl Traced {
+    fn is_f32(&self) -> bool {
+        self.tracer.0.borrow().graph.values[self.value].precision == Precision::F32
+    }
+}
+
+/// The value that an op on these operands gives.
+fn result_of(operands: &[&&Traced], dims: Vec<usize>, is_f32: bool) -> Traced {
+    let precision = if is_f32 {
+        Precision::F32
+    } else {
+        Precision::Compute
+    };
+    let is_constant = operands.iter().all(|operand| operand.is_constant);
+    operands[0].tracer.value(dims, precision, is_constant)
 }
 
 impl Ops for Traced {
@@ -74,38 +172,34 @@ impl Ops for Traced {
         &self.dims
     }
 
-    fn apply(op: Op<&Self>) -> Result<Self> {
-        let operands = op.operands();
-        let per_step = operands.iter().any(|operand| operand.per_step);
-        let tracer = &operands[0].tracer;
-        let result = tracer.value(op.map(|operand| operand.dims()).shape()?, per_step);
-        let plan = &mut *tracer.0.borrow_mut();
-        let nodes = if per_step { &mut plan.step } else { &mut plan.setup };
+    fn compute(op: Op<&Self>) -> Result<Self> {
+        let dims = op.map(|operand| operand.dims()).output_dims()?;
+        // A broadcast residual, such as a timestep embedding, is no residual stream.
+        let residual = op.epilogue().and_then(|epilogue| epilogue.residual);
+        let is_f32 = residual.is_some_and(|r| r.is_f32() && r.dims.rows() == dims.rows());
+        let result = result_of(&op.operands(), dims, is_f32);
         let mut op = op.map(|operand| operand.value);
         if let Op::Conv { layer, .. } = &mut op {
-            layer.wraps = tracer.1;
+            let circular = result.tracer.0.borrow().circular;
+            layer.y.circular |= circular.y;
+            layer.x.circular |= circular.x;
         }
-        nodes.push(Node { module: plan.module, op, result: result.value });
+        result.tracer.record(NodeKind::Compute(op.into()), &result);
         Ok(result)
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+    fn rearrange(movement: Movement<&Self>) -> Result<Self> {
+        let dims = movement.map(|operand| operand.dims()).output_dims()?;
+        let operands = movement.operands();
+        let is_f32 = operands.iter().any(|operand| operand.is_f32());
+        let result = result_of(&operands, dims, is_f32);
+        let kind = NodeKind::Movement(movement.map(|operand| operand.value));
+        result.tracer.record(kind, &result);
+        Ok(result)
+    }
 
-    #[test]
-    fn work_on_constants_is_hoisted_and_outlives_the_steps() -> Result<()> {
-        let tracer = Tracer::default();
-        let (x, constant) = (tracer.input(&[1, 4]), tracer.constant(Array::zeros(&[1, 4])?));
-        let early = x.add(&x)?;
-        let hoisted = constant.add(&constant)?;
-        let middle = early.add(&hoisted)?;
-        let out = middle.add(&middle)?;
-        let plan = tracer.finish(&[&out]);
-        assert_eq!((plan.setup.len(), plan.step.len()), (1, 3));
-        let lives = plan.lifetimes();
-        assert_eq!([&constant, &hoisted, &early, &out].map(|v| lives[v.value].clone()), [0..=0, 0..=4, 1..=2, 3..=4]);
-        Ok(())
+    fn keep_f32(self) -> Self {
+        self.tracer.0.borrow_mut().graph.values[self.value].precision = Precision::F32;
+        self
     }
 }

@@ -1,27 +1,51 @@
-//! Deterministic DDIM (Song et al. 2020) on trailing timesteps, as diffusers steps it.
+//! Deterministic DDIM (Song et al. 2020) on trailing timesteps, as in diffusers' `DDIMScheduler`.
 //!
-//! It works with ᾱ and not with σ, because a model trained down to zero signal has an infinite first σ.
+//! It works with ᾱ and not with σ, because a model with zero terminal SNR has an infinite first σ.
 
-use super::{Latent, Prediction, TRAINED_STEPS, mix};
+use super::latent::{Latent, linear_combination};
+use super::noise_model::{Prediction, TRAIN_TIMESTEPS};
 use crate::error::Result;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Ddim {
-    alphas: Vec<f64>,
-    /// The ᾱ that the last step goes to.
-    last: f64,
+    alphas_cumprod: Vec<f64>,
+    /// The ᾱ that the last step ends at.
+    final_alpha_cumprod: f64,
+}
+
+/// The options of diffusers' `DDIMScheduler` that Marigold's models set.
+#[derive(Clone, Copy)]
+pub(crate) struct DdimOptions {
+    /// Rescales √ᾱ so that it ends at zero (Lin et al. 2024).
+    pub rescale_zero_snr: bool,
+    /// Makes the last step end at ᾱ = 1, and not at the ᾱ of timestep 0.
+    pub set_alpha_to_one: bool,
 }
 
 impl Ddim {
-    /// `zero_signal` stretches √ᾱ so that it ends at zero (Lin et al. 2024).
-    pub fn new(alphas: &[f64], zero_signal: bool, ends_clean: bool) -> Self {
-        let (first, last) = (alphas[0].sqrt(), if zero_signal { alphas[alphas.len() - 1].sqrt() } else { 0.0 });
-        let alphas: Vec<_> =
-            alphas.iter().map(|alpha| ((alpha.sqrt() - last) * first / (first - last)).powi(2)).collect();
-        Self { last: if ends_clean { 1.0 } else { alphas[0] }, alphas }
+    pub fn new(alphas_cumprod: &[f64], options: DdimOptions) -> Self {
+        let first = alphas_cumprod[0].sqrt();
+        let last = if options.rescale_zero_snr {
+            alphas_cumprod[alphas_cumprod.len() - 1].sqrt()
+        } else {
+            0.0
+        };
+        let alphas_cumprod: Vec<f64> = alphas_cumprod
+            .iter()
+            .map(|alpha| ((alpha.sqrt() - last) * first / (first - last)).powi(2))
+            .collect();
+        let final_alpha_cumprod = if options.set_alpha_to_one {
+            1.0
+        } else {
+            alphas_cumprod[0]
+        };
+        Self {
+            alphas_cumprod,
+            final_alpha_cumprod,
+        }
     }
 
-    /// Takes unit noise to a clean latent. `network` gets the latent and its timestep.
+    /// Takes unit noise to a clean latent. `network` receives the latent and its timestep.
     pub fn run(
         &self,
         mut x: Latent,
@@ -30,15 +54,31 @@ impl Ddim {
         mut network: impl FnMut(&[f64], f64) -> Result<Latent>,
     ) -> Result<Latent> {
         for step in 0..steps {
-            let t = (TRAINED_STEPS as f64 * (1.0 - step as f64 / steps as f64)).round_ties_even() as usize - 1;
-            let next = t.checked_sub(TRAINED_STEPS / steps).map_or(self.last, |t| self.alphas[t]);
-            let (signal, spread, output) =
-                (self.alphas[t].sqrt(), (1.0 - self.alphas[t]).sqrt(), network(&x, t as f64)?);
-            let (clean, noise) = match prediction {
-                Prediction::Eps => (mix(&[(1.0 / signal, &x), (-spread / signal, &output)]), output),
-                _ => (mix(&[(signal, &x), (-spread, &output)]), mix(&[(spread, &x), (signal, &output)])),
+            let remaining = 1.0 - step as f64 / steps as f64;
+            let timestep = (TRAIN_TIMESTEPS as f64 * remaining).round_ties_even() as usize - 1;
+            let alpha_cumprod_next = match timestep.checked_sub(TRAIN_TIMESTEPS / steps) {
+                Some(timestep_next) => self.alphas_cumprod[timestep_next],
+                None => self.final_alpha_cumprod,
             };
-            x = mix(&[(next.sqrt(), &clean), ((1.0 - next).sqrt(), &noise)]);
+            let signal_scale = self.alphas_cumprod[timestep].sqrt();
+            let noise_scale = (1.0 - self.alphas_cumprod[timestep]).sqrt();
+            let output = network(&x, timestep as f64)?;
+            let denoised;
+            let eps;
+            if prediction == Prediction::Eps {
+                denoised = linear_combination(&[
+                    (1.0 / signal_scale, &x),
+                    (-noise_scale / signal_scale, &output),
+                ]);
+                eps = output;
+            } else {
+                denoised = linear_combination(&[(signal_scale, &x), (-noise_scale, &output)]);
+                eps = linear_combination(&[(noise_scale, &x), (signal_scale, &output)]);
+            }
+            x = linear_combination(&[
+                (alpha_cumprod_next.sqrt(), &denoised),
+                ((1.0 - alpha_cumprod_next).sqrt(), &eps),
+            ]);
         }
         Ok(x)
     }

@@ -1,16 +1,34 @@
-//! Gaussian noise, bit for bit as other engines draw it. It is made on the host, so a seed means
-//! the same on every device.
+//! Gaussian noise, bit for bit as other engines generate it. It is generated on the host, so a seed
+//! gives the same noise on every device.
 
 use std::f64::consts::TAU;
 
-use super::Latent;
+use candle_core::{DType, Device, Shape, Tensor};
+use rand_mt::Mt;
 
-/// A source of noise. A seed gives the same picture as in another program only with that program's generator.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantNames)]
+use super::latent::{Latent, to_f64};
+use super::tensor::{check_dtype, to_tensor};
+use crate::error::{Error, Result};
+
+/// A random number generator. A seed gives the same image as in another program only with that
+/// program's generator.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantNames,
+)]
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Rng {
-    /// PyTorch's on an NVIDIA card (Philox), as in AUTOMATIC1111 and by default in stable-diffusion.cpp.
+    /// PyTorch's on an NVIDIA GPU (Philox), as in AUTOMATIC1111 and by default in
+    /// stable-diffusion.cpp.
     #[default]
     Cuda,
     /// PyTorch's on the CPU (Mersenne Twister), as in ComfyUI and diffusers.
@@ -19,108 +37,202 @@ pub enum Rng {
     StdDefault,
 }
 
-/// A seeded stream of draws.
-pub(crate) struct Noise {
+/// A seeded stream of Gaussian noise, which is the same on every device.
+#[derive(Clone, Debug)]
+pub struct NoiseGenerator {
     state: State,
-    /// How many draws have been made.
-    pub draws: u32,
+    /// The number of calls to `draw` so far.
+    pub(super) draws: u32,
 }
 
+#[derive(Clone, Debug)]
 enum State {
     Philox { seed: u64 },
-    Twister { twister: Twister, spare: Option<f32> },
-    Lehmer { state: u64 },
+    MersenneTwister(Box<MersenneTwister>),
+    MinStd(MinStd),
 }
 
-const LEHMER_MODULUS: u64 = (1 << 31) - 1;
-
-impl Noise {
+impl NoiseGenerator {
+    /// Starts `rng`'s stream for `seed`. [`Rng::Cpu`] and [`Rng::StdDefault`] use only the seed's
+    /// low 32 bits.
     pub fn new(rng: Rng, seed: u64) -> Self {
         let state = match rng {
             Rng::Cuda => State::Philox { seed },
-            Rng::Cpu => State::Twister { twister: Twister::new(seed as u32), spare: None },
-            Rng::StdDefault => State::Lehmer { state: (u64::from(seed as u32) % LEHMER_MODULUS).max(1) },
+            Rng::Cpu => State::MersenneTwister(Box::new(MersenneTwister::new(seed as u32))),
+            Rng::StdDefault => State::MinStd(MinStd::new(seed as u32)),
         };
         Self { state, draws: 0 }
     }
 
-    /// `count` values of unit variance. Two draws differ from one of twice the length.
-    pub fn draw(&mut self, count: usize) -> Latent {
+    /// The stream's next tensor of standard normal noise. It is generated in f32 and then cast.
+    ///
+    /// Two calls differ from one call for twice as many elements. Fails if `dtype` is not f16,
+    /// bf16, f32 or f64, or if there are 2³² elements or more.
+    pub fn randn(
+        &mut self,
+        shape: impl Into<Shape>,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        check_dtype("dtype", dtype)?;
+        let shape = shape.into();
+        let mut count: usize = 1;
+        for &dim in shape.dims() {
+            count = count.saturating_mul(dim);
+            // Philox indexes the elements with 32 bits.
+            if u32::try_from(count).is_err() {
+                let problem = format!("{shape:?} has too many elements");
+                return Err(Error::setting("shape", problem));
+            }
+        }
+        to_tensor(&self.draw(count), &shape, dtype, device)
+    }
+
+    /// `count` standard normal values. Two calls differ from one call for twice as many.
+    pub(crate) fn draw(&mut self, count: usize) -> Latent {
         let values: Vec<f32> = match &mut self.state {
-            State::Philox { seed } => (0..count).map(|index| philox_normal(*seed, self.draws, index as u32)).collect(),
-            State::Twister { twister, .. } if count >= 16 => twister.normals_in_blocks(count),
-            State::Twister { twister, spare } => (0..count).map(|_| twister.normal(spare)).collect(),
-            State::Lehmer { state } => std::iter::repeat_with(|| polar_pair(state)).flatten().take(count).collect(),
+            State::Philox { seed } => (0..count)
+                .map(|index| philox_normal(*seed, self.draws, index as u32))
+                .collect(),
+            State::MersenneTwister(generator) => generator.normals(count),
+            State::MinStd(generator) => generator.normals(count),
         };
         self.draws += 1;
-        values.into_iter().map(f64::from).collect()
+        to_f64(&values)
     }
 }
 
-/// One Philox4x32-10 block (Salmon et al. 2011), through Box and Muller's transform.
-fn philox_normal(seed: u64, draw: u32, index: u32) -> f32 {
-    let (mut words, mut key) = ([draw, 0, index, 0], [seed as u32, (seed >> 32) as u32]);
+/// One Philox4x32-10 block (Salmon et al. 2011), through the Box-Muller transform.
+fn philox_normal(seed: u64, offset: u32, index: u32) -> f32 {
+    let mut counter = [offset, 0, index, 0];
+    let mut key_low = seed as u32;
+    let mut key_high = (seed >> 32) as u32;
     for _ in 0..10 {
-        let (first, second) = (u64::from(words[0]) * 0xD251_1F53, u64::from(words[2]) * 0xCD9E_8D57);
-        let high = |product: u64| (product >> 32) as u32;
-        words = [high(second) ^ words[1] ^ key[0], second as u32, high(first) ^ words[3] ^ key[1], first as u32];
-        key = [key[0].wrapping_add(0x9E37_79B9), key[1].wrapping_add(0xBB67_AE85)];
+        let first = u64::from(counter[0]) * 0xD251_1F53;
+        let second = u64::from(counter[2]) * 0xCD9E_8D57;
+        counter = [
+            (second >> 32) as u32 ^ counter[1] ^ key_low,
+            second as u32,
+            (first >> 32) as u32 ^ counter[3] ^ key_high,
+            first as u32,
+        ];
+        key_low = key_low.wrapping_add(0x9E37_79B9);
+        key_high = key_high.wrapping_add(0xBB67_AE85);
     }
-    let centred = |word: u32, range: f32| {
-        let unit = range / 4_294_967_296.0;
-        word as f32 * unit + unit / 2.0
-    };
-    (-2.0 * centred(words[0], 1.0).ln()).sqrt() * centred(words[1], TAU as f32).sin()
+    let radius = (-2.0 * to_uniform(counter[0], 1.0).ln()).sqrt();
+    let angle = to_uniform(counter[1], TAU as f32);
+    radius * angle.sin()
 }
 
-/// Marsaglia's polar method on the minimal standard generator (Park and Miller 1988).
-fn polar_pair(state: &mut u64) -> [f32; 2] {
-    loop {
-        let [p, q] = [(); 2].map(|()| {
-            *state = *state * 16807 % LEHMER_MODULUS;
-            2.0 * ((*state - 1) as f32 / 2_147_483_648.0) - 1.0
-        });
-        let radius = p * p + q * q;
-        if radius > 0.0 && radius <= 1.0 {
-            return [q, p].map(|value| value * (-2.0 * radius.ln() / radius).sqrt());
+/// The centre of bin `word`, of 2³² equal bins from 0 to `range`.
+fn to_uniform(word: u32, range: f32) -> f32 {
+    let bin_width = range / 4_294_967_296.0;
+    word as f32 * bin_width + bin_width / 2.0
+}
+
+/// The minimal standard generator (Park and Miller 1988), C++'s `minstd_rand0`.
+#[derive(Clone, Debug)]
+struct MinStd {
+    state: u64,
+}
+
+impl MinStd {
+    const MODULUS: u64 = (1 << 31) - 1;
+
+    fn new(seed: u32) -> Self {
+        Self {
+            state: (u64::from(seed) % Self::MODULUS).max(1),
         }
     }
-}
 
-/// MT19937 (Matsumoto and Nishimura 1998), with the two ways in which `torch.randn` uses it.
-struct Twister(Box<rand_mt::Mt>);
-
-impl Twister {
-    fn new(seed: u32) -> Self {
-        Self(Box::new(rand_mt::Mt::new(seed)))
+    /// Uniform from -1 to 1.
+    fn signed_uniform(&mut self) -> f32 {
+        self.state = self.state * 16807 % Self::MODULUS;
+        2.0 * ((self.state - 1) as f32 / 2_147_483_648.0) - 1.0
     }
 
-    fn normals_in_blocks(&mut self, count: usize) -> Vec<f32> {
-        let mut uniform = || (self.0.next_u32() & 0xFF_FFFF) as f32 / 16_777_216.0;
-        let transform = |block: &mut [f32]| {
-            for j in 0..8 {
-                let (radius, angle) = ((-2.0 * (1.0 - block[j]).ln()).sqrt(), TAU as f32 * block[j + 8]);
-                (block[j], block[j + 8]) = (radius * angle.cos(), radius * angle.sin());
+    /// Marsaglia's polar method. It makes values in pairs, and one that is left over is dropped.
+    fn normals(&mut self, count: usize) -> Vec<f32> {
+        let mut values = Vec::with_capacity(count + 1);
+        while values.len() < count {
+            let x = self.signed_uniform();
+            let y = self.signed_uniform();
+            let radius_squared = x * x + y * y;
+            if radius_squared > 0.0 && radius_squared <= 1.0 {
+                let scale = (-2.0 * radius_squared.ln() / radius_squared).sqrt();
+                values.push(y * scale);
+                values.push(x * scale);
             }
-        };
-        let mut values: Vec<f32> = (0..count).map(|_| uniform()).collect();
-        values.chunks_exact_mut(16).for_each(transform);
-        if !count.is_multiple_of(16) {
-            values[count - 16..].fill_with(uniform);
-            transform(&mut values[count - 16..]);
+        }
+        values.truncate(count);
+        values
+    }
+}
+
+/// MT19937 (Matsumoto and Nishimura 1998), as `torch.randn` uses it: in blocks of 16 values, or
+/// one value at a time for smaller tensors.
+#[derive(Clone, Debug)]
+struct MersenneTwister {
+    generator: Mt,
+    /// The unused half of a Box-Muller pair.
+    cached_normal: Option<f32>,
+}
+
+impl MersenneTwister {
+    const BLOCK: usize = 16;
+
+    fn new(seed: u32) -> Self {
+        Self {
+            generator: Mt::new(seed),
+            cached_normal: None,
+        }
+    }
+
+    fn normals(&mut self, count: usize) -> Vec<f32> {
+        if count < Self::BLOCK {
+            return (0..count).map(|_| self.normal()).collect();
+        }
+        let mut values: Vec<f32> = (0..count).map(|_| self.uniform_f32()).collect();
+        for block in values.chunks_exact_mut(Self::BLOCK) {
+            box_muller_in_place(block);
+        }
+        if !count.is_multiple_of(Self::BLOCK) {
+            let last_block = &mut values[count - Self::BLOCK..];
+            last_block.fill_with(|| self.uniform_f32());
+            box_muller_in_place(last_block);
         }
         values
     }
 
-    fn normal(&mut self, spare: &mut Option<f32>) -> f32 {
-        spare.take().unwrap_or_else(|| {
-            let mut uniform = || {
-                let bits = u64::from(self.0.next_u32()) << 32 | u64::from(self.0.next_u32());
-                (bits & ((1 << 53) - 1)) as f64 / (1u64 << 53) as f64
-            };
-            let (angle, radius) = (TAU * uniform(), (-2.0 * (1.0 - uniform()).ln()).sqrt());
-            *spare = Some((radius * angle.sin()) as f32);
-            (radius * angle.cos()) as f32
-        })
+    fn normal(&mut self) -> f32 {
+        if let Some(value) = self.cached_normal.take() {
+            return value;
+        }
+        let angle = TAU * self.uniform_f64();
+        let radius = (-2.0 * (1.0 - self.uniform_f64()).ln()).sqrt();
+        self.cached_normal = Some((radius * angle.sin()) as f32);
+        (radius * angle.cos()) as f32
+    }
+
+    fn uniform_f32(&mut self) -> f32 {
+        (self.generator.next_u32() & 0xFF_FFFF) as f32 / 16_777_216.0
+    }
+
+    fn uniform_f64(&mut self) -> f64 {
+        let high = u64::from(self.generator.next_u32());
+        let low = u64::from(self.generator.next_u32());
+        let mantissa = (high << 32 | low) & ((1 << 53) - 1);
+        mantissa as f64 / (1u64 << 53) as f64
+    }
+}
+
+/// Turns uniform values into normal ones. The first half gives the radii and the second the angles.
+fn box_muller_in_place(block: &mut [f32]) {
+    let (first_half, second_half) = block.split_at_mut(block.len() / 2);
+    for (first, second) in first_half.iter_mut().zip(second_half) {
+        let radius = (-2.0 * (1.0 - *first).ln()).sqrt();
+        let angle = TAU as f32 * *second;
+        *first = radius * angle.cos();
+        *second = radius * angle.sin();
     }
 }

@@ -1,108 +1,192 @@
-//! Laying a weighted prompt out in the pieces that each text encoder reads.
+//! Splitting a weighted prompt into the chunks of tokens that each text encoder takes.
 
-use super::prompt::{Segment, joined};
-use super::{Prompt, Tokenizer, find_word};
+use super::prompt::{Prompt, Segment, merge_equal_weights};
+use super::tags::find_word;
+use super::tokenizer::Tokenizer;
 use crate::error::Result;
 use crate::ops::Array;
 
-/// Ids from here on count the rows of textual inversions, and no vocabulary comes near it.
-pub(crate) const LEARNT: u32 = 1 << 24;
+/// Ids from here on index the embeddings of textual inversions. No vocabulary comes near it.
+pub(crate) const FIRST_INVERSION_TOKEN: u32 = 1 << 24;
 
-/// One run of a text encoder.
-#[derive(Debug)]
+/// The input of one run of a text encoder.
+#[derive(Debug, Default)]
 pub(crate) struct Chunk {
     pub ids: Vec<u32>,
     pub weights: Vec<f32>,
 }
 
-type Tokens = Vec<(u32, f32)>;
+#[derive(Clone, Copy)]
+struct Token {
+    id: u32,
+    weight: f32,
+}
 
-impl Chunk {
-    /// `tokens` between `before` and `after`, filled up to at least `len` with `pad`.
-    fn framed(before: &[u32], tokens: &[(u32, f32)], after: &[u32], len: usize, pad: u32) -> Self {
-        let plain = |ids: &[u32]| ids.iter().map(|&id| (id, 1.0)).collect::<Tokens>();
-        let mut framed = [&plain(before), tokens, &plain(after)].concat();
-        framed.resize(len.max(framed.len()), (pad, 1.0));
-        let (ids, weights) = framed.into_iter().unzip();
-        Self { ids, weights }
+fn with_weight(ids: &[u32], weight: f32) -> impl Iterator<Item = Token> {
+    ids.iter().map(move |&id| Token { id, weight })
+}
+
+/// The special tokens around the text of each chunk. They all have the weight 1.
+struct Template<'a> {
+    prefix: &'a [u32],
+    suffix: &'a [u32],
+    pad: u32,
+    /// The length that a chunk is padded to.
+    len: usize,
+}
+
+impl Template<'_> {
+    /// One chunk, which is longer than `len` if the tokens need it.
+    fn apply(&self, tokens: &[Token]) -> Chunk {
+        let mut chunk = Chunk::default();
+        let tokens = with_weight(self.prefix, 1.0)
+            .chain(tokens.iter().copied())
+            .chain(with_weight(self.suffix, 1.0));
+        for token in tokens {
+            chunk.ids.push(token.id);
+            chunk.weights.push(token.weight);
+        }
+        let len = self.len.max(chunk.ids.len());
+        chunk.ids.resize(len, self.pad);
+        chunk.weights.resize(len, 1.0);
+        chunk
     }
 
     /// As many chunks of `len` as the tokens need, and at least one.
-    fn cut(before: &[u32], tokens: &[(u32, f32)], after: &[u32], len: usize, pad: u32) -> Vec<Self> {
-        let pieces = tokens.chunks(len - before.len() - after.len()).chain(tokens.is_empty().then_some(tokens));
-        pieces.map(|piece| Self::framed(before, piece, after, len, pad)).collect()
+    fn split(&self, tokens: &[Token]) -> Vec<Chunk> {
+        if tokens.is_empty() {
+            return vec![self.apply(&[])];
+        }
+        let capacity = self.len - self.prefix.len() - self.suffix.len();
+        tokens
+            .chunks(capacity)
+            .map(|tokens| self.apply(tokens))
+            .collect()
     }
 }
 
-/// How a prompt is cut for CLIP.
-pub(crate) struct ClipChunks<'a> {
+/// Splits prompts into chunks for CLIP.
+pub(crate) struct ClipChunker<'a> {
     pub tokenizer: &'a Tokenizer,
     pub pad: u32,
-    /// Whether `BREAK` ends a chunk, or is a word like any other.
-    pub breaks: bool,
-    /// Words that stand for learnt tokens, with their ids.
-    pub learnt: &'a [(&'a str, Vec<u32>)],
+    /// Whether `BREAK` ends a chunk. Otherwise it is an ordinary word.
+    pub allow_break: bool,
+    /// The trigger word of each textual inversion, and the ids that replace it.
+    pub inversions: &'a [(&'a str, Vec<u32>)],
 }
 
-impl ClipChunks<'_> {
+impl ClipChunker<'_> {
+    /// The length of a chunk, with its start and end tokens.
     pub const LEN: usize = 77;
 
-    pub fn cut(&self, prompt: &Prompt) -> Result<Vec<Chunk>> {
-        let (mut tokens, start, end) = (Tokens::new(), self.tokenizer.start, self.tokenizer.end);
-        for segment in prompt.segments(self.breaks) {
+    pub fn split(&self, prompt: &Prompt) -> Result<Vec<Chunk>> {
+        let mut tokens = Vec::new();
+        for segment in prompt.segments(self.allow_break) {
             match segment {
-                Segment::Text(text, weight) => {
-                    tokens.extend(self.ids(&text, prompt.literal)?.into_iter().map(|id| (id, weight)))
+                Segment::Text { text, weight } => {
+                    let ids = self.encode(&text, prompt.literal)?;
+                    tokens.extend(with_weight(&ids, weight));
                 }
-                Segment::Break => tokens.resize(tokens.len().next_multiple_of(Self::LEN - 2), (end, 1.0)),
+                Segment::Break => {
+                    let end = Token {
+                        id: self.tokenizer.end,
+                        weight: 1.0,
+                    };
+                    tokens.resize(tokens.len().next_multiple_of(Self::LEN - 2), end);
+                }
             }
         }
-        Ok(Chunk::cut(&[start], &tokens, &[end], Self::LEN, self.pad))
+        let template = Template {
+            prefix: &[self.tokenizer.start],
+            suffix: &[self.tokenizer.end],
+            pad: self.pad,
+            len: Self::LEN,
+        };
+        Ok(template.split(&tokens))
     }
 
-    fn ids(&self, mut text: &str, literal: bool) -> Result<Vec<u32>> {
+    /// Tokenizes `text`, and replaces the trigger words of textual inversions with their ids.
+    fn encode(&self, mut text: &str, literal: bool) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
         loop {
-            let found = self.learnt.iter().filter_map(|(word, ids)| Some((find_word(text, word)?, ids)));
-            let Some((place, learnt)) = found.min_by_key(|(place, _)| place.start) else {
-                return Ok([ids, self.tokenizer.encode(text, literal)?].concat());
+            let first_trigger = self
+                .inversions
+                .iter()
+                .filter_map(|(word, ids)| Some((find_word(text, word)?, ids)))
+                .min_by_key(|(range, _)| range.start);
+            let Some((range, inversion_ids)) = first_trigger else {
+                break;
             };
-            ids.extend(self.tokenizer.encode(&text[..place.start], literal)?.iter().chain(learnt));
-            text = &text[place.end..];
+            ids.extend(self.tokenizer.encode(&text[..range.start], literal)?);
+            ids.extend(inversion_ids);
+            text = &text[range.end..];
         }
+        ids.extend(self.tokenizer.encode(text, literal)?);
+        Ok(ids)
     }
 }
 
-/// The tokens of `lead` and then of the prompt, in which `BREAK` is plain text.
-fn weighted(tokenizer: &Tokenizer, lead: &str, prompt: &Prompt) -> Result<Tokens> {
-    let mut tokens = Tokens::new();
-    for segment in joined([vec![Segment::Text(lead.into(), 1.0)], prompt.segments(false)].concat()) {
-        if let Segment::Text(text, weight) = segment {
-            tokens.extend(tokenizer.encode(&text, prompt.literal)?.into_iter().map(|id| (id, weight)));
+/// The tokens of `prefix` followed by the prompt, in which `BREAK` is plain text.
+fn weighted_tokens(tokenizer: &Tokenizer, prefix: &str, prompt: &Prompt) -> Result<Vec<Token>> {
+    let mut segments = vec![Segment::unweighted(prefix.into())];
+    segments.extend(prompt.segments(false));
+    let mut tokens = Vec::new();
+    for segment in merge_equal_weights(segments) {
+        if let Segment::Text { text, weight } = segment {
+            let ids = tokenizer.encode(&text, prompt.literal)?;
+            tokens.extend(with_weight(&ids, weight));
         }
     }
     Ok(tokens)
 }
 
-/// Chunks of `len` for T5, each ended and then padded with zeros.
+/// Chunks of `len` for T5. Each has an end token, and is then padded with zeros.
 pub(crate) fn t5_chunks(tokenizer: &Tokenizer, prompt: &Prompt, len: usize) -> Result<Vec<Chunk>> {
-    Ok(Chunk::cut(&[], &weighted(tokenizer, "", prompt)?, &[tokenizer.end], len, 0))
+    let template = Template {
+        prefix: &[],
+        suffix: &[tokenizer.end],
+        pad: 0,
+        len,
+    };
+    Ok(template.split(&weighted_tokens(tokenizer, "", prompt)?))
 }
 
-/// The prompt as a user's turn in Qwen3's chat, padded to at least `len`, and the number of tokens before the padding.
-pub(crate) fn chat(tokenizer: &Tokenizer, prompt: &Prompt, len: usize) -> Result<(Chunk, usize)> {
-    let reply = tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n", false)?;
-    let (tokens, pad) = (weighted(tokenizer, "user\n", prompt)?, tokenizer.encode("<|endoftext|>", false)?[0]);
-    Ok((Chunk::framed(&[tokenizer.start], &tokens, &reply, len, pad), 1 + tokens.len() + reply.len()))
+/// The prompt as the user's message in Qwen3's chat template, padded to at least `len`, and the
+/// number of tokens before the padding.
+pub(crate) fn qwen_chat_chunk(
+    tokenizer: &Tokenizer,
+    prompt: &Prompt,
+    len: usize,
+) -> Result<(Chunk, usize)> {
+    const GENERATION_PROMPT: &str = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n";
+    let template = Template {
+        prefix: &[tokenizer.start],
+        suffix: &tokenizer.encode(GENERATION_PROMPT, false)?,
+        pad: tokenizer.encode("<|endoftext|>", false)?[0],
+        len,
+    };
+    let tokens = weighted_tokens(tokenizer, "user\n", prompt)?;
+    let unpadded_len = template.prefix.len() + tokens.len() + template.suffix.len();
+    Ok((template.apply(&tokens), unpadded_len))
 }
 
-/// Scales each token's row by its weight, and then the whole so that its mean is as before.
+/// Scales each token's hidden state by its weight, then rescales all of them to restore the mean.
 pub(crate) fn apply_weights(mut hidden: Array, weights: &[f32]) -> Array {
-    let sum = |hidden: &Array| hidden.data.iter().copied().map(f64::from).sum::<f64>();
-    let (before, width) = (sum(&hidden), hidden.width());
-    for (row, weight) in hidden.data.chunks_mut(width).zip(weights) {
-        row.iter_mut().for_each(|value| *value *= weight);
+    let original_sum = sum(&hidden.data);
+    let hidden_size = hidden.width();
+    for (row, weight) in hidden.data.chunks_mut(hidden_size).zip(weights) {
+        for value in row {
+            *value *= weight;
+        }
     }
-    let after = sum(&hidden);
-    if after == 0.0 { hidden } else { hidden.map(|value| value * (before / after) as f32) }
+    let weighted_sum = sum(&hidden.data);
+    if weighted_sum == 0.0 {
+        return hidden;
+    }
+    let scale = (original_sum / weighted_sum) as f32;
+    hidden.map(|value| value * scale)
+}
+
+fn sum(values: &[f32]) -> f64 {
+    values.iter().copied().map(f64::from).sum()
 }

@@ -2,25 +2,27 @@
 
 use std::sync::Arc;
 
-use crate::weights::{BakedPrompt, Inversion};
+use crate::weights::{BakedPrompt, TextualInversion};
 
+/// Round brackets multiply a weight by this, and square ones divide it.
 const EMPHASIS: f32 = 1.1;
+const BREAK: &str = "BREAK";
 
 /// Everything that a prompt's encoding depends on, given the model.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Prompt {
     pub text: String,
-    /// The text has no syntax, and no special tokens.
+    /// The text has no syntax and no special tokens.
     pub literal: bool,
-    /// Counts the text encoder's layers from its end, the last being 1.
+    /// The text encoder's layer to use, counted from the end. The last is 1.
     pub clip_skip: usize,
     pub negative: bool,
-    /// The textual inversions whose words it has.
-    pub inversions: Vec<(String, Arc<Inversion>)>,
+    /// The textual inversions whose trigger words are in the text.
+    pub inversions: Vec<(String, Arc<TextualInversion>)>,
 }
 
 impl Prompt {
-    /// What a file of baked prompts knows it by.
+    /// Its key in a file of baked prompts.
     pub fn baked(&self) -> BakedPrompt {
         BakedPrompt {
             text: self.text.clone(),
@@ -29,111 +31,162 @@ impl Prompt {
             negative: self.negative,
         }
     }
+
+    /// Without `allow_break`, `BREAK` is an ordinary word.
+    pub(super) fn segments(&self, allow_break: bool) -> Vec<Segment> {
+        if self.literal {
+            vec![Segment::unweighted(self.text.clone())]
+        } else {
+            parse(&self.text, allow_break)
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Segment {
-    Text(String, f32),
+pub(super) enum Segment {
+    Text {
+        text: String,
+        weight: f32,
+    },
     /// Ends the current chunk.
     Break,
 }
 
-impl Prompt {
-    /// Without `breaks`, `BREAK` is a word like any other.
-    pub(super) fn segments(&self, breaks: bool) -> Vec<Segment> {
-        if self.literal { vec![Segment::Text(self.text.clone(), 1.0)] } else { parse(&self.text, breaks) }
+impl Segment {
+    pub fn unweighted(text: String) -> Self {
+        Self::Text { text, weight: 1.0 }
     }
 }
 
 /// Any text parses: what is not valid syntax stays text.
-pub(super) fn parse(text: &str, breaks: bool) -> Vec<Segment> {
-    let mut spans = Spans::default();
-    let (mut round, mut square) = (Vec::new(), Vec::new());
-    let mut at = 0;
-    while let Some(c) = text[at..].chars().next() {
-        let (before, from) = text.split_at(at);
-        at += c.len_utf8();
-        if let Some(escaped) = text[at..].chars().next().filter(|&next| c == '\\' && "()[]\\".contains(next)) {
-            spans.push(escaped);
-            at += 1;
+pub(super) fn parse(text: &str, allow_break: bool) -> Vec<Segment> {
+    let mut builder = SegmentBuilder::default();
+    // For each open bracket, the index of its first segment.
+    let mut open_round = Vec::new();
+    let mut open_square = Vec::new();
+    let mut position = 0;
+    while let Some(c) = text[position..].chars().next() {
+        let (before, rest) = text.split_at(position);
+        let mut consumed = c.len_utf8();
+        if let Some(escaped) = parse_escape(rest) {
+            builder.push(escaped);
+            consumed += escaped.len_utf8();
         } else if c == '(' {
-            round.push(spans.cut());
+            open_round.push(builder.end_segment());
         } else if c == '[' {
-            square.push(spans.cut());
-        } else if let Some(start) = round.pop_if(|_| c == ')') {
-            spans.scale(start, EMPHASIS);
-        } else if let Some(start) = square.pop_if(|_| c == ']') {
-            spans.scale(start, 1.0 / EMPHASIS);
-        } else if let Some(((weight, len), start)) = explicit_weight(from).and_then(|found| Some((found, round.pop()?)))
+            open_square.push(builder.end_segment());
+        } else if c == ')'
+            && let Some(start) = open_round.pop()
         {
-            spans.scale(start, weight);
-            at = before.len() + len;
-        } else if breaks && is_break(before, from) {
-            spans.cut();
-            spans.done.push(Segment::Break);
-            at = before.len() + "BREAK".len();
+            builder.scale_from(start, EMPHASIS);
+        } else if c == ']'
+            && let Some(start) = open_square.pop()
+        {
+            builder.scale_from(start, 1.0 / EMPHASIS);
+        } else if let Some((weight, len)) = parse_weight(rest)
+            && let Some(start) = open_round.pop()
+        {
+            builder.scale_from(start, weight);
+            consumed = len;
+        } else if allow_break && is_break(before, rest) {
+            builder.push_break();
+            consumed = BREAK.len();
         } else {
-            spans.push(c);
+            builder.push(c);
         }
+        position += consumed;
     }
-    round.into_iter().for_each(|start| spans.scale(start, EMPHASIS));
-    square.into_iter().for_each(|start| spans.scale(start, 1.0 / EMPHASIS));
-    spans.cut();
-    joined(spans.done)
+    // Brackets that are never closed apply to the rest of the text.
+    for start in open_round {
+        builder.scale_from(start, EMPHASIS);
+    }
+    for start in open_square {
+        builder.scale_from(start, 1.0 / EMPHASIS);
+    }
+    builder.end_segment();
+    merge_equal_weights(builder.segments)
 }
 
-/// Reads `:1.3)` as its weight and its length. Of `1.2.3`, the number is `1.2`.
-fn explicit_weight(text: &str) -> Option<(f32, usize)> {
+/// The bracket or backslash that a leading backslash escapes.
+fn parse_escape(text: &str) -> Option<char> {
+    let escaped = text.strip_prefix('\\')?.chars().next()?;
+    "()[]\\".contains(escaped).then_some(escaped)
+}
+
+/// Parses a leading `:1.3)` into its weight and its length in bytes. `1.2.3` is read as 1.2.
+fn parse_weight(text: &str) -> Option<(f32, usize)> {
     let signed = text.strip_prefix(':')?;
-    let after =
-        signed.strip_prefix(['+', '-']).unwrap_or(signed).trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
-    let written = &signed[..signed.len() - after.len()];
-    let number = written.match_indices('.').nth(1).map_or(written, |(second_dot, _)| &written[..second_dot]);
-    after.starts_with(')').then_some((number.parse().ok()?, written.len() + 2))
+    let unsigned = signed.strip_prefix(['+', '-']).unwrap_or(signed);
+    let after_number = unsigned.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    let rest = after_number.strip_prefix(')')?;
+    let mut number = &signed[..signed.len() - after_number.len()];
+    if let Some((second_dot, _)) = number.match_indices('.').nth(1) {
+        number = &number[..second_dot];
+    }
+    Some((number.parse().ok()?, text.len() - rest.len()))
 }
 
-fn is_break(before: &str, from: &str) -> bool {
-    let in_word = |c: char| c.is_alphanumeric() || c == '_';
-    from.strip_prefix("BREAK").is_some_and(|after| !before.ends_with(in_word) && !after.starts_with(in_word))
+/// Whether `rest` starts with `BREAK` as a whole word.
+fn is_break(before: &str, rest: &str) -> bool {
+    rest.strip_prefix(BREAK)
+        .is_some_and(|after| !before.ends_with(is_word_char) && !after.starts_with(is_word_char))
+}
+
+fn is_word_char(c: char) -> bool {
+    c.is_alphanumeric() || c == '_'
 }
 
 #[derive(Default)]
-struct Spans {
-    done: Vec<Segment>,
-    current: String,
+struct SegmentBuilder {
+    segments: Vec<Segment>,
+    current_text: String,
 }
 
-impl Spans {
+impl SegmentBuilder {
     fn push(&mut self, c: char) {
-        self.current.push(c);
+        self.current_text.push(c);
     }
 
-    /// Ends the current segment, and gives the next one's index.
-    fn cut(&mut self) -> usize {
-        if !self.current.is_empty() {
-            self.done.push(Segment::Text(std::mem::take(&mut self.current), 1.0));
+    fn push_break(&mut self) {
+        self.end_segment();
+        self.segments.push(Segment::Break);
+    }
+
+    /// Ends the current segment, and returns the next one's index.
+    fn end_segment(&mut self) -> usize {
+        if !self.current_text.is_empty() {
+            let text = std::mem::take(&mut self.current_text);
+            self.segments.push(Segment::unweighted(text));
         }
-        self.done.len()
+        self.segments.len()
     }
 
-    fn scale(&mut self, start: usize, factor: f32) {
-        self.cut();
-        for segment in &mut self.done[start..] {
-            if let Segment::Text(_, weight) = segment {
+    /// Multiplies the weights of the segments from index `start` on.
+    fn scale_from(&mut self, start: usize, factor: f32) {
+        self.end_segment();
+        for segment in &mut self.segments[start..] {
+            if let Segment::Text { weight, .. } = segment {
                 *weight *= factor;
             }
         }
     }
 }
 
-/// The segments, with neighbours of equal weight as one.
-pub(super) fn joined(mut segments: Vec<Segment>) -> Vec<Segment> {
-    segments.dedup_by(|later, earlier| match (later, earlier) {
-        (Segment::Text(more, weight), Segment::Text(text, same)) if weight == same => {
-            text.push_str(more);
-            true
+/// Joins neighbouring segments of equal weight.
+pub(super) fn merge_equal_weights(segments: Vec<Segment>) -> Vec<Segment> {
+    let mut merged = Vec::new();
+    for segment in segments {
+        if let Segment::Text { text, weight } = &segment
+            && let Some(Segment::Text {
+                text: last_text,
+                weight: last_weight,
+            }) = merged.last_mut()
+            && weight == last_weight
+        {
+            last_text.push_str(text);
+        } else {
+            merged.push(segment);
         }
-        _ => false,
-    });
-    segments
+    }
+    merged
 }

@@ -1,72 +1,131 @@
 //! Prompts against stable-diffusion.cpp's results, and token ids against Hugging Face's.
 
-use super::prompt::{Segment, parse};
-use super::*;
+use serde_json::{Value, json};
+
+use super::chunks::{Chunk, ClipChunker, apply_weights, qwen_chat_chunk, t5_chunks};
+use super::prompt::{Prompt, Segment, parse};
+use super::tags::take_loras;
+use super::tokenizer::Tokenizer;
 use crate::error::Result;
-use crate::golden::{self, FINE, assert_close, list, number, numbers, size};
+use crate::golden::{self, TIGHT_TOLERANCE, assert_close, integer, list, number, numbers};
 use crate::ops::Array;
 use crate::weights::Vocabulary;
 
-fn prompt(text: &str, literal: bool) -> Prompt {
-    Prompt { text: text.into(), literal, clip_skip: 1, negative: false, inversions: Vec::new() }
+fn prompt(text: &str) -> Prompt {
+    Prompt {
+        text: text.into(),
+        literal: false,
+        clip_skip: 1,
+        negative: false,
+        inversions: Vec::new(),
+    }
 }
 
-fn chunks(tokenizer: &Tokenizer, prompt: &Prompt, pad: u32) -> Result<Vec<Chunk>> {
-    ClipChunks { tokenizer, pad, breaks: true, learnt: &[] }.cut(prompt)
+fn literal_prompt(text: &str) -> Prompt {
+    Prompt {
+        literal: true,
+        ..prompt(text)
+    }
+}
+
+fn text_of(case: &Value) -> &str {
+    case["text"].as_str().unwrap()
+}
+
+fn clip_chunks(tokenizer: &Tokenizer, prompt: &Prompt, pad: u32) -> Result<Vec<Chunk>> {
+    let chunker = ClipChunker {
+        tokenizer,
+        pad,
+        allow_break: true,
+        inversions: &[],
+    };
+    chunker.split(prompt)
+}
+
+/// As the golden data writes a segment.
+fn text_and_weight(segment: &Segment) -> (&str, f32) {
+    match segment {
+        Segment::Text { text, weight } => (text, *weight),
+        Segment::Break => ("BREAK", -1.0),
+    }
+}
+
+fn letters(text: &str) -> String {
+    text.chars().filter(|c| c.is_alphabetic()).collect()
+}
+
+fn floats(value: &Value) -> Vec<f32> {
+    numbers(value).iter().map(|&number| number as f32).collect()
 }
 
 #[test]
 fn weights_are_parsed_as_in_the_reference() {
     for case in list(&golden::load("prompts")["parse"]) {
-        let expected: Vec<_> = list(case.get("want").unwrap_or(&case["sdcpp"])).iter().filter(|s| s[0] != "").collect();
-        let found = parse(case["text"].as_str().unwrap(), true);
-        assert_eq!(found.len(), expected.len(), "{found:?} for {case}");
-        for (found, expected) in found.iter().zip(expected) {
-            let (text, weight) =
-                if let Segment::Text(text, weight) = found { (&**text, *weight) } else { ("BREAK", -1.0) };
-            assert!(
-                expected[0] == text && (f64::from(weight) - number(&expected[1])).abs() < FINE,
-                "{found:?} in {case}"
-            );
+        let expected: Vec<_> = list(case.get("want").unwrap_or(&case["sdcpp"]))
+            .iter()
+            .filter(|segment| segment[0] != "")
+            .collect();
+        let segments = parse(text_of(case), true);
+        assert_eq!(segments.len(), expected.len(), "{segments:?} for {case}");
+        for (segment, expected) in segments.iter().zip(expected) {
+            let (text, weight) = text_and_weight(segment);
+            let error = (f64::from(weight) - number(&expected[1])).abs();
+            assert_eq!(expected[0], text, "{case}");
+            assert!(error < TIGHT_TOLERANCE, "{segment:?} in {case}");
         }
     }
 }
 
 #[test]
 fn any_text_parses_and_keeps_its_letters() {
-    let pieces = ["(", ")", "[", "]", "\\", ":", "1", ".", "-", ":1.5)", " ", "é", "猫", "a", "BREAK"];
+    let pieces = [
+        "(", ")", "[", "]", "\\", ":", "1", ".", "-", ":1.5)", " ", "é", "猫", "a", "BREAK",
+    ];
     let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..5000 {
-        let text: String = (0..rng.usize(..20)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
-        let spell = |segment| if let Segment::Text(text, _) = segment { text } else { "BREAK".to_owned() };
-        let letters = |text: &str| text.chars().filter(|c| c.is_alphabetic()).collect::<String>();
-        assert_eq!(letters(&parse(&text, true).into_iter().map(spell).collect::<String>()), letters(&text));
+        let text: String = (0..rng.usize(..20))
+            .map(|_| pieces[rng.usize(..pieces.len())])
+            .collect();
+        let mut parsed = String::new();
+        for segment in parse(&text, true) {
+            let (text, _) = text_and_weight(&segment);
+            parsed.push_str(text);
+        }
+        assert_eq!(letters(&parsed), letters(&text));
     }
 }
 
 #[test]
-fn token_ids_are_hugging_faces() -> Result<()> {
+fn clip_ids_are_hugging_faces() -> Result<()> {
     let tokenizer = Tokenizer::clip("", None)?;
     for case in list(&golden::load("prompts")["clip_ids"]) {
-        assert_close(&tokenizer.encode(case["text"].as_str().unwrap(), false)?, &case["hf"], 0.0, case);
+        let ids = tokenizer.encode(text_of(case), false)?;
+        assert_close(&ids, &case["hf"], 0.0, case);
     }
     Ok(())
 }
 
 #[test]
-fn long_prompts_are_cut_into_chunks() -> Result<()> {
+fn long_prompts_are_split_into_chunks() -> Result<()> {
     let tokenizer = Tokenizer::clip("", None)?;
     for case in list(&golden::load("prompts")["chunks"]) {
-        let chunks = chunks(&tokenizer, &prompt(case["text"].as_str().unwrap(), false), size(&case["pad"]) as u32)?;
-        assert_close(&chunks.iter().flat_map(|c| c.ids.clone()).collect::<Vec<_>>(), &case["ids"], 0.0, case);
-        assert_close(&chunks.iter().flat_map(|c| c.weights.clone()).collect::<Vec<_>>(), &case["weights"], FINE, case);
+        let pad = integer(&case["pad"]) as u32;
+        let mut ids = Vec::new();
+        let mut weights = Vec::new();
+        for chunk in clip_chunks(&tokenizer, &prompt(text_of(case)), pad)? {
+            ids.extend(chunk.ids);
+            weights.extend(chunk.weights);
+        }
+        assert_close(&ids, &case["ids"], 0.0, case);
+        assert_close(&weights, &case["weights"], TIGHT_TOLERANCE, case);
     }
     Ok(())
 }
 
 #[test]
 fn a_literal_prompt_has_no_syntax_and_no_special_tokens() -> Result<()> {
-    let chunks = chunks(&Tokenizer::clip("", None)?, &prompt("(a:3) BREAK <|endoftext|>", true), 0)?;
+    let tokenizer = Tokenizer::clip("", None)?;
+    let chunks = clip_chunks(&tokenizer, &literal_prompt("(a:3) BREAK <|endoftext|>"), 0)?;
     assert_eq!(chunks.len(), 1);
     assert!(chunks[0].weights.iter().all(|&weight| weight == 1.0));
     assert_eq!(chunks[0].ids.iter().filter(|&&id| id == 49407).count(), 1);
@@ -75,55 +134,74 @@ fn a_literal_prompt_has_no_syntax_and_no_special_tokens() -> Result<()> {
 
 #[test]
 fn weighting_keeps_the_mean() {
-    let floats = |value: &serde_json::Value| numbers(value).into_iter().map(|number| number as f32).collect::<Vec<_>>();
     for case in list(&golden::load("prompts")["apply_weights"]) {
-        let weighted = apply_weights(Array::new(&[4, 3], floats(&case["hidden"])), &floats(&case["weights"]));
-        assert_close(&weighted.data, &case["out"], FINE, case);
+        let hidden = Array::new(&[4, 3], floats(&case["hidden"]));
+        let weighted = apply_weights(hidden, &floats(&case["weights"]));
+        assert_close(&weighted.data, &case["out"], TIGHT_TOLERANCE, case);
     }
 }
 
 #[test]
-fn t5_and_qwen3_ids_are_those_of_the_public_tokenizers() -> Result<()> {
-    let (golden, t5, qwen) = (golden::load("tokens"), Tokenizer::t5("", None)?, Tokenizer::qwen("", None)?);
-    for case in list(&golden["t5"]) {
-        let chunk = &t5_chunks(&t5, &prompt(case["text"].as_str().unwrap(), true), 256)?[0];
-        assert_close(&chunk.ids.iter().copied().take_while(|&id| id != 0).collect::<Vec<_>>(), &case["ids"], 0.0, case);
+fn t5_ids_are_those_of_the_public_tokenizer() -> Result<()> {
+    let tokenizer = Tokenizer::t5("", None)?;
+    for case in list(&golden::load("tokens")["t5"]) {
+        let chunks = t5_chunks(&tokenizer, &literal_prompt(text_of(case)), 256)?;
+        let ids = chunks[0].ids.iter().copied();
+        let unpadded: Vec<_> = ids.take_while(|&id| id != 0).collect();
+        assert_close(&unpadded, &case["ids"], 0.0, case);
     }
-    for case in list(&golden["qwen3"]) {
-        let text = case["text"].as_str().unwrap();
-        assert_close(&qwen.encode(text, false)?, &case["ids"], 0.0, case);
-        if let Some((typed, _)) = text.strip_prefix("<|im_start|>user\n").and_then(|rest| rest.split_once("<|im_end|>"))
+    Ok(())
+}
+
+#[test]
+fn qwen3_ids_are_those_of_the_public_tokenizer() -> Result<()> {
+    let tokenizer = Tokenizer::qwen("", None)?;
+    for case in list(&golden::load("tokens")["qwen3"]) {
+        let text = text_of(case);
+        assert_close(&tokenizer.encode(text, false)?, &case["ids"], 0.0, case);
+        if let Some(rest) = text.strip_prefix("<|im_start|>user\n")
+            && let Some((message, _)) = rest.split_once("<|im_end|>")
         {
-            let (chunk, real) = chat(&qwen, &prompt(typed, false), 512)?;
-            assert_close(&chunk.ids[..real], &case["ids"], 0.0, case);
-            assert_eq!(chunk.ids[real..], vec![151_643; 512 - real]);
+            let (chunk, unpadded_len) = qwen_chat_chunk(&tokenizer, &prompt(message), 512)?;
+            assert_close(&chunk.ids[..unpadded_len], &case["ids"], 0.0, case);
+            assert_eq!(chunk.ids[unpadded_len..], vec![151_643; 512 - unpadded_len]);
         }
     }
     Ok(())
 }
 
-#[test]
-fn a_models_own_vocabulary_wins() -> Result<()> {
-    let listed = |tokens: &str, merges: &[&str]| Vocabulary::Listed {
+fn listed_vocabulary(tokens: &str, merges: &[&str]) -> Vocabulary {
+    Vocabulary::Gguf {
         tokens: tokens.split(' ').map(String::from).collect(),
         merges: merges.iter().map(ToString::to_string).collect(),
         scores: vec![-1.0; 4],
-    };
-    assert_eq!(Tokenizer::qwen("", Some(&listed("a b ab", &["a b"])))?.encode("aba", false)?, [2, 0]);
-    assert_eq!(Tokenizer::t5("", Some(&listed("<pad> </s> <unk> ▁moss", &[])))?.encode("moss", false)?, [3]);
-    for merges in [r#"["a b"]"#, r#"[["a", "b"]]"#] {
-        let json = format!(
-            r#"{{"added_tokens": [{{"id": 3, "content": "<|im_end|>"}}], "model": {{"vocab": {{"a": 0, "b": 1, "ab": 2}}, "merges": {merges}}}}}"#
-        );
-        assert_eq!(Tokenizer::qwen("", Some(&Vocabulary::Json(json)))?.encode("ab<|im_end|>", false)?, [2, 3]);
+    }
+}
+
+#[test]
+fn a_models_vocabulary_replaces_the_builtin_one() -> Result<()> {
+    let qwen = Tokenizer::qwen("", Some(&listed_vocabulary("a b ab", &["a b"])))?;
+    assert_eq!(qwen.encode("aba", false)?, [2, 0]);
+    let t5 = Tokenizer::t5("", Some(&listed_vocabulary("<pad> </s> <unk> ▁moss", &[])))?;
+    assert_eq!(t5.encode("moss", false)?, [3]);
+    for merges in [json!(["a b"]), json!([["a", "b"]])] {
+        let file = json!({
+            "added_tokens": [{"id": 3, "content": "<|im_end|>"}],
+            "model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": merges},
+        });
+        let qwen = Tokenizer::qwen("", Some(&Vocabulary::Json(file.to_string())))?;
+        assert_eq!(qwen.encode("ab<|im_end|>", false)?, [2, 3]);
     }
     Ok(())
 }
 
 #[test]
-fn lora_tags_are_taken_out_of_the_text() -> Result<()> {
+fn lora_tags_are_removed_from_the_text() -> Result<()> {
     let (text, loras) = take_loras("moss<lora:a b:0.5>, <b> <lora:c>")?;
-    assert_eq!((&*text, loras), ("moss, <b> ", vec![("a b".into(), 0.5), ("c".into(), 1.0)]));
-    assert!(take_loras("<lora:a:0,5>").is_err() && take_loras("<lora:a").is_err());
+    assert_eq!(text, "moss, <b> ");
+    let loras = Vec::from_iter(loras.iter().map(|tag| (&*tag.name, tag.strength)));
+    assert_eq!(loras, [("a b", 0.5), ("c", 1.0)]);
+    assert!(take_loras("<lora:a:0,5>").is_err());
+    assert!(take_loras("<lora:a").is_err());
     Ok(())
 }

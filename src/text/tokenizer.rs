@@ -1,28 +1,55 @@
-//! A tokenizer whose special tokens can be switched off for a player's text.
+//! A tokenizer whose special tokens can be switched off for untrusted text.
 
 use crate::error::{Error, Result};
 
+pub(super) struct SpecialToken {
+    text: &'static str,
+    pub id: u32,
+}
+
+impl SpecialToken {
+    pub fn new(text: &'static str, id: u32) -> Self {
+        Self { text, id }
+    }
+}
+
 pub(crate) struct Tokenizer {
-    /// Knows no special tokens.
+    /// Has no special tokens of its own.
     pub(super) inner: tokenizers::Tokenizer,
-    pub(super) specials: Vec<(String, u32)>,
-    /// The tokens that begin and end a text, or a turn of a chat.
+    pub(super) special_tokens: Vec<SpecialToken>,
+    /// The token that starts a text or a chat message.
     pub start: u32,
+    /// The token that ends a text or a chat message.
     pub end: u32,
 }
 
 impl Tokenizer {
-    /// Ids for `text`, with nothing added. Unless `literal`, it may spell out special tokens.
+    /// The ids of `text`, with no tokens added. Unless `literal`, special tokens are recognised.
     pub fn encode(&self, text: &str, literal: bool) -> Result<Vec<u32>> {
-        self.encode_around(text, if literal { &[] } else { &self.specials })
+        if literal {
+            self.encode_plain(text)
+        } else {
+            self.encode_with_special_tokens(text, &self.special_tokens)
+        }
     }
 
-    fn encode_around(&self, text: &str, specials: &[(String, u32)]) -> Result<Vec<u32>> {
-        let Some(at) = specials.iter().position(|(name, _)| text.contains(name)) else {
-            let encoding = self.inner.encode_fast(text, false).map_err(|error| Error::setting("prompt", error))?;
-            return Ok(encoding.get_ids().to_vec());
+    fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self
+            .inner
+            .encode_fast(text, false)
+            .map_err(|error| Error::setting("prompt", error))?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// Splits `text` at the first of `tokens`, and each piece at the others.
+    fn encode_with_special_tokens(&self, text: &str, tokens: &[SpecialToken]) -> Result<Vec<u32>> {
+        let Some((token, others)) = tokens.split_first() else {
+            return self.encode_plain(text);
         };
-        let pieces = text.split(&specials[at].0).map(|piece| self.encode_around(piece, &specials[at + 1..]));
-        Ok(pieces.collect::<Result<Vec<_>>>()?.join(&specials[at].1))
+        let mut pieces = Vec::new();
+        for piece in text.split(token.text) {
+            pieces.push(self.encode_with_special_tokens(piece, others)?);
+        }
+        Ok(pieces.join(&token.id))
     }
 }

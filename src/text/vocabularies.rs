@@ -1,169 +1,253 @@
-//! The tokenizers of CLIP, T5 and Qwen3, from a model's own vocabulary or from the built-in one.
+//! The tokenizers of CLIP, T5 and Qwen3, from a model's vocabulary or from the built-in one.
 
 use std::io::{Read, read_to_string};
 
 use flate2::read::GzDecoder;
 use serde_json::Value;
-use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::SplitDelimiterBehavior;
+use tokenizers::models::bpe::{BPE, BpeBuilder, Merges, Vocab};
 use tokenizers::models::unigram::Unigram;
-use tokenizers::normalizers::{self, Lowercase, NFC, Strip};
+use tokenizers::normalizers::{self, Lowercase, NFC, NormalizerWrapper, Strip};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::{NormalizerWrapper, SplitDelimiterBehavior};
 
-use super::Tokenizer;
+use super::tokenizer::{SpecialToken, Tokenizer};
 use crate::error::{Error, Result};
 use crate::weights::Vocabulary;
 
-/// `assets/vocabularies/README.md` gives their layouts.
-static CLIP: &[u8] = include_bytes!("../../assets/vocabularies/clip.txt.gz");
-static T5: &[u8] = include_bytes!("../../assets/vocabularies/t5.json.gz");
-static QWEN: &[u8] = include_bytes!("../../assets/vocabularies/qwen3.bin.gz");
+// `assets/vocabularies/README.md` describes their formats.
+static CLIP_MERGES: &[u8] = include_bytes!("../../assets/vocabularies/clip.txt.gz");
+static T5_JSON: &[u8] = include_bytes!("../../assets/vocabularies/t5.json.gz");
+static QWEN_TOKENS: &[u8] = include_bytes!("../../assets/vocabularies/qwen3.bin.gz");
 
-const CLIP_SPECIALS: [&str; 2] = ["<|startoftext|>", "<|endoftext|>"];
-const CLIP_WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+";
-const END_OF_WORD: &str = "</w>";
+const CLIP_START: &str = "<|startoftext|>";
+const CLIP_END: &str = "<|endoftext|>";
+const CLIP_END_OF_WORD: &str = "</w>";
+const CLIP_PATTERN: &str = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+";
 
-/// The first two begin and end a turn, and the third pads.
-const QWEN_SPECIALS: [(&str, u32); 5] = [
+const T5_END: &str = "</s>";
+const T5_UNKNOWN_ID: usize = 2;
+
+/// With their ids in the built-in vocabulary. The first two start and end a chat message, and the
+/// third is the padding.
+const QWEN_SPECIAL_TOKENS: [(&str, u32); 5] = [
     ("<|im_start|>", 151_644),
     ("<|im_end|>", 151_645),
     ("<|endoftext|>", 151_643),
     ("<think>", 151_667),
     ("</think>", 151_668),
 ];
-const QWEN_WORDS: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN_PATTERN: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 
-type Built<T> = tokenizers::Result<T>;
-
-fn blaming(label: &str, build: impl FnOnce() -> Built<Tokenizer>) -> Result<Tokenizer> {
-    build().map_err(|error| Error::model(label, format!("its tokenizer's vocabulary is damaged: {error}")))
-}
-
+/// In each constructor, `label` names the file that `vocabulary` came from. Without a `vocabulary`,
+/// the built-in one is used.
 impl Tokenizer {
-    /// Radford et al. 2021. `label` names the file that `own` came from.
-    pub fn clip(label: &str, own: Option<&Vocabulary>) -> Result<Self> {
-        blaming(label, || {
-            let (tokens, merges) = own.map_or_else(clip_pairs, own_pairs)?;
-            let [start, end] =
-                CLIP_SPECIALS.map(|name| tokens.get(name).copied().ok_or("it has no start and end tokens"));
-            let (start, end) = (start?, end?);
-            let model = BPE::builder().vocab_and_merges(tokens, merges).end_of_word_suffix(END_OF_WORD.into());
-            let inner = byte_pairs(model, vec![NFC.into(), Lowercase.into()], CLIP_WORDS)?;
-            Ok(Self {
-                inner,
-                specials: CLIP_SPECIALS.map(String::from).into_iter().zip([start, end]).collect(),
-                start,
-                end,
-            })
-        })
+    /// CLIP's byte-level BPE (Radford et al. 2021).
+    pub fn clip(label: &str, vocabulary: Option<&Vocabulary>) -> Result<Self> {
+        build_clip(vocabulary).map_err(|error| vocabulary_error(label, error))
     }
 
-    pub fn qwen(label: &str, own: Option<&Vocabulary>) -> Result<Self> {
-        blaming(label, || {
-            let (tokens, merges) = own.map_or_else(qwen_pairs, own_pairs)?;
-            let specials =
-                QWEN_SPECIALS.map(|(name, usual)| (name.to_owned(), tokens.get(name).copied().unwrap_or(usual)));
-            let inner = byte_pairs(BPE::builder().vocab_and_merges(tokens, merges), vec![NFC.into()], QWEN_WORDS)?;
-            Ok(Self { inner, start: specials[0].1, end: specials[1].1, specials: specials.into() })
-        })
+    /// Qwen3's byte-level BPE.
+    pub fn qwen(label: &str, vocabulary: Option<&Vocabulary>) -> Result<Self> {
+        build_qwen(vocabulary).map_err(|error| vocabulary_error(label, error))
     }
 
     /// SentencePiece's unigram model (Kudo 2018). T5 has no start token.
-    pub fn t5(label: &str, own: Option<&Vocabulary>) -> Result<Self> {
-        blaming(label, || {
-            let mut json: Value = match own {
-                Some(Vocabulary::Json(text)) => text.parse()?,
-                _ => read_to_string(GzDecoder::new(T5))?.parse()?,
-            };
-            let fields = json.as_object_mut().ok_or("it is not a JSON object")?;
-            fields.retain(|key, _| ["model", "normalizer", "pre_tokenizer"].contains(&key.as_str()));
-            let mut inner: tokenizers::Tokenizer = json.to_string().parse()?;
-            if let Some(Vocabulary::Listed { tokens, scores, .. }) = own {
-                inner.with_model(Unigram::from(
-                    tokens.iter().cloned().zip(scores.iter().copied()).collect(),
-                    Some(2),
-                    false,
-                )?);
-            }
-            // SentencePiece drops the spaces around a text, and its `tokenizer.json` does not.
-            let steps = inner.get_normalizer().cloned().into_iter().chain([Strip::new(true, true).into()]);
-            inner.with_normalizer(Some(normalizers::Sequence::new(steps.collect())))?;
-            let end = inner.token_to_id("</s>").ok_or("it has no end token")?;
-            Ok(Self { inner, specials: vec![("</s>".into(), end)], start: end, end })
-        })
+    pub fn t5(label: &str, vocabulary: Option<&Vocabulary>) -> Result<Self> {
+        build_t5(vocabulary).map_err(|error| vocabulary_error(label, error))
     }
 }
 
-fn byte_pairs(
-    model: tokenizers::models::bpe::BpeBuilder,
-    steps: Vec<NormalizerWrapper>,
-    words: &str,
-) -> Built<tokenizers::Tokenizer> {
+fn vocabulary_error(label: &str, error: tokenizers::Error) -> Error {
+    let problem = format!("its tokenizer's vocabulary is damaged: {error}");
+    Error::model(label, problem)
+}
+
+fn build_clip(vocabulary: Option<&Vocabulary>) -> tokenizers::Result<Tokenizer> {
+    let (vocab, merges) = match vocabulary {
+        Some(vocabulary) => parse_bpe(vocabulary)?,
+        None => builtin_clip_bpe()?,
+    };
+    let start = *vocab.get(CLIP_START).ok_or("it has no start token")?;
+    let end = *vocab.get(CLIP_END).ok_or("it has no end token")?;
+    let model = BPE::builder()
+        .vocab_and_merges(vocab, merges)
+        .end_of_word_suffix(CLIP_END_OF_WORD.into());
+    Ok(Tokenizer {
+        inner: byte_level_bpe(model, vec![NFC.into(), Lowercase.into()], CLIP_PATTERN)?,
+        special_tokens: vec![
+            SpecialToken::new(CLIP_START, start),
+            SpecialToken::new(CLIP_END, end),
+        ],
+        start,
+        end,
+    })
+}
+
+fn build_qwen(vocabulary: Option<&Vocabulary>) -> tokenizers::Result<Tokenizer> {
+    let (vocab, merges) = match vocabulary {
+        Some(vocabulary) => parse_bpe(vocabulary)?,
+        None => builtin_qwen_bpe()?,
+    };
+    let mut special_tokens = Vec::new();
+    for (text, default_id) in QWEN_SPECIAL_TOKENS {
+        let id = vocab.get(text).copied().unwrap_or(default_id);
+        special_tokens.push(SpecialToken::new(text, id));
+    }
+    let model = BPE::builder().vocab_and_merges(vocab, merges);
+    Ok(Tokenizer {
+        inner: byte_level_bpe(model, vec![NFC.into()], QWEN_PATTERN)?,
+        start: special_tokens[0].id,
+        end: special_tokens[1].id,
+        special_tokens,
+    })
+}
+
+fn build_t5(vocabulary: Option<&Vocabulary>) -> tokenizers::Result<Tokenizer> {
+    let mut json: Value = match vocabulary {
+        Some(Vocabulary::Json(text)) => text.parse()?,
+        _ => read_to_string(GzDecoder::new(T5_JSON))?.parse()?,
+    };
+    let fields = json.as_object_mut().ok_or("it is not a JSON object")?;
+    fields.retain(|key, _| ["model", "normalizer", "pre_tokenizer"].contains(&key.as_str()));
+    let mut inner: tokenizers::Tokenizer = json.to_string().parse()?;
+    if let Some(Vocabulary::Gguf { tokens, scores, .. }) = vocabulary {
+        let vocab = tokens.iter().cloned().zip(scores.iter().copied()).collect();
+        inner.with_model(Unigram::from(vocab, Some(T5_UNKNOWN_ID), false)?);
+    }
+    // SentencePiece strips the spaces around a text, but its `tokenizer.json` does not.
+    let mut normalizers = Vec::from_iter(inner.get_normalizer().cloned());
+    normalizers.push(Strip::new(true, true).into());
+    inner.with_normalizer(Some(normalizers::Sequence::new(normalizers)))?;
+    let end = inner.token_to_id(T5_END).ok_or("it has no end token")?;
+    Ok(Tokenizer {
+        inner,
+        special_tokens: vec![SpecialToken::new(T5_END, end)],
+        start: end,
+        end,
+    })
+}
+
+/// `pattern` matches the words that BPE is applied to.
+fn byte_level_bpe(
+    model: BpeBuilder,
+    normalizers: Vec<NormalizerWrapper>,
+    pattern: &str,
+) -> tokenizers::Result<tokenizers::Tokenizer> {
     // The cache is thread-local, and would outlive the engine.
     let mut tokenizer = tokenizers::Tokenizer::new(model.cache_capacity(0).build()?);
-    let words = Split::new(SplitPattern::Regex(words.into()), SplitDelimiterBehavior::Removed, true)?;
-    tokenizer.with_normalizer(Some(normalizers::Sequence::new(steps)))?;
-    tokenizer.with_pre_tokenizer(Some(Sequence::new(vec![words.into(), ByteLevel::new(false, false, false).into()])));
+    let pattern = SplitPattern::Regex(pattern.into());
+    let invert = true; // Keep the matches, and remove the text between them.
+    let split = Split::new(pattern, SplitDelimiterBehavior::Removed, invert)?;
+    let byte_level = ByteLevel::default()
+        .add_prefix_space(false)
+        .trim_offsets(false)
+        .use_regex(false);
+    tokenizer.with_normalizer(Some(normalizers::Sequence::new(normalizers)))?;
+    tokenizer.with_pre_tokenizer(Some(Sequence::new(vec![split.into(), byte_level.into()])));
     Ok(tokenizer)
 }
 
-fn pairs<'a>(lines: impl Iterator<Item = &'a str>) -> Merges {
-    let lines = lines.filter(|line| !line.starts_with("#version"));
-    lines.filter_map(|line| line.split_once(' ')).map(|(left, right)| (left.into(), right.into())).collect()
+/// Parses the lines of a `merges.txt`.
+fn parse_merges<'a>(lines: impl Iterator<Item = &'a str>) -> Merges {
+    lines
+        .filter(|line| !line.starts_with("#version"))
+        .filter_map(|line| line.split_once(' '))
+        .map(|(left, right)| (left.into(), right.into()))
+        .collect()
 }
 
-fn own_pairs(vocabulary: &Vocabulary) -> Built<(Vocab, Merges)> {
-    Ok(match vocabulary {
-        Vocabulary::Files { tokens, merges } => (serde_json::from_str(tokens)?, pairs(merges.lines())),
-        Vocabulary::Listed { tokens, merges, .. } => {
-            (tokens.iter().cloned().zip(0..).collect(), pairs(merges.iter().map(String::as_str)))
-        }
-        Vocabulary::Json(text) => {
-            let json: Value = text.parse()?;
-            let mut tokens: Vocab = serde_json::from_value(json["model"]["vocab"].clone())?;
-            let added = json["added_tokens"].as_array().into_iter().flatten();
-            tokens.extend(
-                added.filter_map(|token| Some((token["content"].as_str()?.into(), token["id"].as_u64()? as u32))),
-            );
-            // Newer files have each merge as a list, and older ones as a line.
-            let merges = &json["model"]["merges"];
-            let lines = || pairs(merges.as_array().into_iter().flatten().filter_map(Value::as_str));
-            (tokens, serde_json::from_value(merges.clone()).unwrap_or_else(|_| lines()))
-        }
-    })
+fn number_tokens(tokens: impl IntoIterator<Item = String>) -> Vocab {
+    tokens.into_iter().zip(0..).collect()
 }
 
-/// The character that stands for each byte: itself if it is printable, and otherwise the next from U+0100.
-fn byte_symbols() -> [char; 256] {
-    let mut spare = '\u{100}'..;
+fn parse_bpe(vocabulary: &Vocabulary) -> tokenizers::Result<(Vocab, Merges)> {
+    match vocabulary {
+        Vocabulary::Files { tokens, merges } => {
+            Ok((serde_json::from_str(tokens)?, parse_merges(merges.lines())))
+        }
+        Vocabulary::Gguf { tokens, merges, .. } => {
+            let merges = parse_merges(merges.iter().map(String::as_str));
+            Ok((number_tokens(tokens.iter().cloned()), merges))
+        }
+        Vocabulary::Json(text) => parse_tokenizer_json(text),
+    }
+}
+
+fn parse_tokenizer_json(text: &str) -> tokenizers::Result<(Vocab, Merges)> {
+    let json: Value = text.parse()?;
+    let mut vocab: Vocab = serde_json::from_value(json["model"]["vocab"].clone())?;
+    for token in elements(&json["added_tokens"]) {
+        if let Some(content) = token["content"].as_str()
+            && let Some(id) = token["id"].as_u64()
+        {
+            vocab.insert(content.into(), id as u32);
+        }
+    }
+    // Newer files have each merge as a pair, and older ones as a line.
+    let merges = &json["model"]["merges"];
+    let merges = match serde_json::from_value(merges.clone()) {
+        Ok(pairs) => pairs,
+        Err(_) => parse_merges(elements(merges).filter_map(Value::as_str)),
+    };
+    Ok((vocab, merges))
+}
+
+/// Empty if `array` is not an array.
+fn elements(array: &Value) -> impl Iterator<Item = &Value> {
+    array.as_array().into_iter().flatten()
+}
+
+/// GPT-2's `bytes_to_unicode`: a printable byte is itself, and the others count up from U+0100.
+fn bytes_to_unicode() -> [char; 256] {
+    let mut substitutes = '\u{100}'..;
     std::array::from_fn(|byte| match byte as u8 {
         byte @ (b'!'..=b'~' | 0xA1..=0xAC | 0xAE..) => char::from(byte),
-        _ => spare.next().unwrap_or_default(),
+        _ => substitutes.next().unwrap_or_default(),
     })
 }
 
-fn clip_pairs() -> Built<(Vocab, Merges)> {
-    let (merges, mut bytes) = (pairs(read_to_string(GzDecoder::new(CLIP))?.lines()), byte_symbols());
-    bytes.sort_unstable();
-    let symbols = ["", END_OF_WORD].into_iter().flat_map(|end| bytes.map(|c| format!("{c}{end}")));
-    let tokens = symbols.chain(merges.iter().map(|(left, right)| format!("{left}{right}")));
-    Ok((tokens.chain(CLIP_SPECIALS.map(String::from)).zip(0..).collect(), merges))
+/// CLIP's vocabulary follows from its merges.
+fn builtin_clip_bpe() -> tokenizers::Result<(Vocab, Merges)> {
+    let merges = parse_merges(read_to_string(GzDecoder::new(CLIP_MERGES))?.lines());
+    let mut alphabet = bytes_to_unicode();
+    alphabet.sort_unstable();
+    let mut tokens = Vec::new();
+    tokens.extend(alphabet.map(String::from));
+    tokens.extend(alphabet.map(|c| format!("{c}{CLIP_END_OF_WORD}")));
+    tokens.extend(merges.iter().map(|(left, right)| format!("{left}{right}")));
+    tokens.push(CLIP_START.into());
+    tokens.push(CLIP_END.into());
+    Ok((number_tokens(tokens), merges))
 }
 
-/// The table ranks whole tokens, so every way of joining two tokens into a third is a merge of that one's rank.
-fn qwen_pairs() -> Built<(Vocab, Merges)> {
-    let (mut table, symbols, mut ranked) = (Vec::new(), byte_symbols(), Vec::<String>::new());
-    GzDecoder::new(QWEN).read_to_end(&mut table)?;
+/// The table ranks whole tokens, so every way of joining two tokens into a third is a merge with
+/// the third's rank.
+fn builtin_qwen_bpe() -> tokenizers::Result<(Vocab, Merges)> {
+    let mut table = Vec::new();
+    GzDecoder::new(QWEN_TOKENS).read_to_end(&mut table)?;
+    let alphabet = bytes_to_unicode();
+    let mut tokens: Vec<String> = Vec::new();
     let mut rest = &table[..];
-    while let Some(token) = rest.split_off_first().and_then(|&len| rest.split_off(..usize::from(len))) {
-        ranked.push(token.iter().map(|&byte| symbols[usize::from(byte)]).collect());
+    while let Some(&len) = rest.split_off_first()
+        && let Some(bytes) = rest.split_off(..usize::from(len))
+    {
+        let token = bytes.iter().map(|&byte| alphabet[usize::from(byte)]);
+        tokens.push(token.collect());
     }
-    let tokens: Vocab = ranked.iter().cloned().zip(0..).collect();
-    let splits = ranked.iter().flat_map(|token| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
-    let merges = splits.filter(|(left, right)| tokens.contains_key(*left) && tokens.contains_key(*right));
-    let merges = merges.map(|(left, right)| (left.into(), right.into())).collect();
-    Ok((tokens, merges))
+    let vocab = number_tokens(tokens.iter().cloned());
+    let mut merges = Merges::new();
+    for token in &tokens {
+        for (index, _) in token.char_indices().skip(1) {
+            let (left, right) = token.split_at(index);
+            if vocab.contains_key(left) && vocab.contains_key(right) {
+                merges.push((left.into(), right.into()));
+            }
+        }
+    }
+    Ok((vocab, merges))
 }

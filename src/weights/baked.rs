@@ -1,19 +1,26 @@
-//! Prompts that were encoded ahead of time: one safetensors file, with `<i>.context` and `<i>.pooled` for each.
+//! Baked prompts: conditioning that was encoded ahead of time.
+//!
+//! They are stored in one safetensors file, as the tensors `<i>.context` and `<i>.pooled` for
+//! prompt `i`.
 
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Bytes, Checkpoint, Encoding, Tensors, Weight, safetensors};
+use super::bytes::Bytes;
+use super::encoding::Encoding;
+use super::formats::{self, TensorSpec, safetensors};
+use super::tensor_map::TensorMap;
+use super::weight::Weight;
 use crate::destination::Destination;
 use crate::error::{Error, Result};
 
-const VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 1;
 
-/// What a prompt's encoding depends on.
+/// Everything that a prompt's conditioning depends on.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub(crate) struct BakedPrompt {
     pub text: String,
@@ -22,100 +29,149 @@ pub(crate) struct BakedPrompt {
     pub negative: bool,
 }
 
+/// The metadata of a file of baked prompts.
 #[derive(Deserialize, Serialize)]
-pub(crate) struct Contents {
+pub(crate) struct BakedHeader {
+    /// The format version.
     baked_prompts: u64,
-    /// The family, and the member of it.
     pub family: String,
+    /// The member of that family, such as "SD-Turbo".
     pub model: String,
-    /// Each text encoder's fingerprint, by its flag.
-    encoders: BTreeMap<String, u32>,
+    /// The fingerprint of each text encoder, by its command-line flag.
+    pub(super) encoders: BTreeMap<String, u32>,
     pub prompts: Vec<BakedPrompt>,
 }
 
-pub(crate) struct Baked {
+/// An open file of baked prompts.
+pub(crate) struct BakedPrompts {
+    /// The file, for error messages.
     pub label: String,
-    pub contents: Contents,
-    tensors: Tensors,
+    pub header: BakedHeader,
+    tensors: TensorMap,
 }
 
-/// Those of a checkpoint's text encoders.
-pub(crate) fn fingerprints(checkpoint: &Checkpoint) -> BTreeMap<String, u32> {
-    let encoders = checkpoint.parts.values().filter(|component| component.part.encodes_text());
-    encoders.map(|component| (component.part.option().to_string(), component.fingerprint())).collect()
+/// One prompt's conditioning.
+pub(crate) struct BakedTensors<'a> {
+    pub context: &'a Weight,
+    pub pooled: Option<&'a Weight>,
 }
 
-fn names(index: usize) -> [String; 2] {
-    ["context", "pooled"].map(|kind| format!("{index}.{kind}"))
+impl BakedTensors<'_> {
+    fn is_valid(&self) -> bool {
+        is_batch_of_one(self.context, 3)
+            && self.pooled.is_none_or(|pooled| is_batch_of_one(pooled, 2))
+    }
 }
 
-impl Contents {
-    pub fn new(family: &str, model: &str, encoders: BTreeMap<String, u32>, prompts: Vec<BakedPrompt>) -> Self {
-        Self { baked_prompts: VERSION, family: family.into(), model: model.into(), encoders, prompts }
+/// The names of a prompt's context and of its pooled output.
+fn tensor_names(index: usize) -> [String; 2] {
+    [format!("{index}.context"), format!("{index}.pooled")]
+}
+
+impl BakedHeader {
+    pub fn new(
+        family: &str,
+        model: &str,
+        encoders: BTreeMap<String, u32>,
+        prompts: Vec<BakedPrompt>,
+    ) -> Self {
+        Self {
+            baked_prompts: FORMAT_VERSION,
+            family: family.into(),
+            model: model.into(),
+            encoders,
+            prompts,
+        }
     }
 
-    /// `shapes` has each prompt's one or two, and `encode` gives a prompt's values in that order.
+    /// Writes the file. `shapes[i]` has the shape of prompt `i`'s context and, if there is one, of
+    /// its pooled output. `encode(i)` returns the data of those tensors, concatenated.
     pub fn write(
         &self,
         path: &Path,
         shapes: &[Vec<Vec<usize>>],
         mut encode: impl FnMut(usize) -> Result<Vec<f32>>,
     ) -> Result<()> {
-        let named: Vec<_> =
-            shapes.iter().enumerate().flat_map(|(index, shapes)| names(index).into_iter().zip(shapes)).collect();
-        let tensors: Vec<_> = named.iter().map(|(name, dims)| (name.as_str(), &dims[..], Encoding::F32)).collect();
+        let mut tensors = Vec::new();
+        for (index, prompt_shapes) in shapes.iter().enumerate() {
+            for (name, dims) in tensor_names(index).into_iter().zip(prompt_shapes) {
+                tensors.push(TensorSpec {
+                    name,
+                    dims: dims.clone(),
+                    encoding: Encoding::F32,
+                });
+            }
+        }
+        let header = safetensors::header(&tensors, &json!(self).to_string());
+
         let mut destination = Destination::open(path).map_err(Error::write(path))?;
         let mut file = destination.file().map_err(Error::write(path))?;
-        file.write_all(&safetensors::header(&tensors, &serde_json::json!(self).to_string()))
-            .map_err(Error::write(path))?;
+        file.write_all(&header).map_err(Error::write(path))?;
         for index in 0..shapes.len() {
-            file.write_all(&Encoding::F32.encode(&encode(index)?).unwrap_or_default()).map_err(Error::write(path))?;
+            let data = Encoding::F32.encode(&encode(index)?).unwrap_or_default();
+            file.write_all(&data).map_err(Error::write(path))?;
         }
         destination.finish().map_err(Error::write(path))
     }
+
+    /// Parses the metadata of the file `label`.
+    fn parse(label: &str, json: &str) -> Result<Self> {
+        let metadata: Value = serde_json::from_str(json).unwrap_or_default();
+        let Some(version) = metadata["baked_prompts"].as_u64() else {
+            let problem = "this is not a file of baked prompts: make one with `rushlight bake`";
+            return Err(Error::model(label, problem));
+        };
+        if version > FORMAT_VERSION {
+            let problem = "these prompts were baked by a newer rushlight";
+            return Err(Error::model(label, problem));
+        }
+        Self::deserialize(metadata).map_err(|error| {
+            Error::model(label, format!("its list of prompts is corrupt: {error}"))
+        })
+    }
 }
 
-impl Baked {
+impl BakedPrompts {
     pub(super) fn read(label: &str, bytes: &Bytes) -> Result<Self> {
-        let refuse = |problem: &str| Error::model(label, problem);
-        let file = super::file::read(label, bytes)?;
-        let notes: Value = file.notes.and_then(|notes| serde_json::from_str(&notes).ok()).unwrap_or_default();
-        match notes["baked_prompts"].as_u64() {
-            Some(..=VERSION) => {}
-            Some(_) => return Err(refuse("these prompts were baked by a newer rushlight")),
-            None => return Err(refuse("this is not a file of baked prompts: make one with `rushlight bake`")),
+        let file = formats::read(label, bytes)?;
+        let baked = Self {
+            label: label.into(),
+            header: BakedHeader::parse(label, &file.metadata.unwrap_or_default())?,
+            tensors: file.tensors,
+        };
+        for index in 0..baked.header.prompts.len() {
+            let tensors = baked.prompt_tensors(index);
+            if !tensors.is_some_and(|tensors| tensors.is_valid()) {
+                return Err(Error::model(
+                    label,
+                    "a prompt's tensors are missing or corrupt",
+                ));
+            }
         }
-        let contents =
-            Contents::deserialize(notes).map_err(|why| refuse(&format!("its list of prompts is damaged: {why}")))?;
-        let baked = Self { label: label.into(), contents, tensors: file.tensors };
-        let sound =
-            |weight: &Weight, rank| weight.dims().len() == rank && weight.dims()[0] == 1 && weight.byte_len() > 0;
-        let whole = |index| matches!(baked.tensors_of(index), [Some(context), pooled] if sound(context, 3) && pooled.is_none_or(|pooled| sound(pooled, 2)));
-        if (0..baked.contents.prompts.len()).all(whole) {
-            Ok(baked)
-        } else {
-            Err(refuse("a prompt's tensors are missing or damaged"))
-        }
+        Ok(baked)
     }
 
-    /// The context and the pooled output of the prompt at this place in the list.
-    pub fn tensors_of(&self, index: usize) -> [Option<&Weight>; 2] {
-        names(index).map(|name| self.tensors.get(&name))
+    /// The tensors of prompt `index`, or `None` if the file lacks its context.
+    pub fn prompt_tensors(&self, index: usize) -> Option<BakedTensors<'_>> {
+        let [context, pooled] = tensor_names(index);
+        Some(BakedTensors {
+            context: self.tensors.get(&context)?,
+            pooled: self.tensors.get(&pooled),
+        })
     }
 
+    /// The error for a model that these prompts were not baked for.
     pub fn mismatch(&self) -> Error {
-        Error::model(
-            &self.label,
-            format!(
-                "these prompts were baked for another text encoder, of {}: bake them again with this model",
-                self.contents.model
-            ),
-        )
+        let model = &self.header.model;
+        let problem = format!(
+            "these prompts were baked for another text encoder, of {model}: \
+             bake them again with this model"
+        );
+        Error::model(&self.label, problem)
     }
+}
 
-    /// Fails unless it is for this family, and for whichever text encoders the checkpoint has.
-    pub fn check(&self, family: &str, checkpoint: &Checkpoint) -> Result<()> {
-        let same = fingerprints(checkpoint).iter().all(|(part, sum)| self.contents.encoders.get(part) == Some(sum));
-        if same && self.contents.family == family { Ok(()) } else { Err(self.mismatch()) }
-    }
+/// Whether `tensor` has `rank` axes, a batch size of one, and readable data.
+fn is_batch_of_one(tensor: &Weight, rank: usize) -> bool {
+    tensor.dims().len() == rank && tensor.dims()[0] == 1 && tensor.byte_len() > 0
 }

@@ -1,4 +1,4 @@
-//! Shared, immutable bytes: a mapped file, or memory that the host or the binary holds.
+//! Shared, immutable bytes: a memory-mapped file, or a buffer from the host or the binary.
 
 use std::fs::File;
 use std::io;
@@ -10,84 +10,109 @@ use memmap2::Mmap;
 
 use crate::error::{Error, Result};
 
+/// The smallest page size of any supported system.
+const PAGE_BYTES: usize = 4096;
+/// A page fault also maps the neighbouring pages, up to this distance.
 #[cfg(unix)]
-const NEIGHBOURS: usize = 64 << 10;
+const FAULT_AROUND_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
-enum Owner {
+enum Storage {
     Mapped(Arc<Mmap>),
-    Held(Arc<dyn AsRef<[u8]> + Send + Sync>),
+    Buffer(Arc<dyn AsRef<[u8]> + Send + Sync>),
 }
 
-/// Cloning and slicing copy nothing.
+/// A reference-counted byte slice. Cloning and slicing do not copy.
 #[derive(Clone)]
 pub(crate) struct Bytes {
-    owner: Owner,
+    storage: Storage,
     range: Range<usize>,
 }
 
 impl Bytes {
-    pub fn held(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        Self { range: 0..bytes.as_ref().len(), owner: Owner::Held(Arc::new(bytes)) }
+    /// Takes ownership of a buffer in memory.
+    pub fn from_buffer(buffer: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self {
+            range: 0..buffer.as_ref().len(),
+            storage: Storage::Buffer(Arc::new(buffer)),
+        }
     }
 
-    #[allow(unsafe_code, reason = "mapping a file")]
+    /// Memory-maps a file.
     pub fn map(path: &Path) -> Result<Self> {
-        let open = || {
-            // Opening a pipe would wait for a writer.
-            if !path.metadata()?.is_file() {
-                return Err(io::Error::other("not a regular file"));
-            }
-            // SAFETY: the file must not be changed in place while it is mapped, as `ModelSource` documents.
-            unsafe { Mmap::map(&File::open(path)?) }
-        };
-        let map = open().map_err(Error::read(path))?;
-        Ok(Self { range: 0..map.len(), owner: Owner::Mapped(Arc::new(map)) })
+        let map = map_file(path).map_err(Error::read(path))?;
+        Ok(Self {
+            range: 0..map.len(),
+            storage: Storage::Mapped(Arc::new(map)),
+        })
     }
 
-    /// `len` bytes from `start`, if there are that many.
+    /// The `len` bytes from `start`, or `None` if they are out of bounds.
     pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
-        let end = start.checked_add(len).filter(|&end| end <= self.range.len())?;
-        Some(Self { owner: self.owner.clone(), range: self.range.start + start..self.range.start + end })
+        let end = start.checked_add(len)?;
+        if end > self.range.len() {
+            return None;
+        }
+        Some(Self {
+            storage: self.storage.clone(),
+            range: self.range.start + start..self.range.start + end,
+        })
     }
 
     pub fn is_mapped(&self) -> bool {
-        matches!(self.owner, Owner::Mapped(_))
+        matches!(self.storage, Storage::Mapped(_))
     }
 
-    /// Brings in mapped pages: `now`, or else in the background.
-    pub fn fetch(&self, now: bool) {
+    /// Asks the system to read mapped pages in the background.
+    pub fn prefetch(&self) {
         #[cfg(unix)]
-        if let Owner::Mapped(map) = &self.owner {
-            let _ = map.advise_range(memmap2::Advice::WillNeed, self.range.start, self.range.len());
+        if let Storage::Mapped(map) = &self.storage {
+            let advice = memmap2::Advice::WillNeed;
+            let _ = map.advise_range(advice, self.range.start, self.range.len());
         }
-        std::hint::black_box(
-            self.iter().step_by(4096).take(if now { usize::MAX } else { 0 }).fold(0, |all, byte| all | byte),
-        );
     }
 
-    /// Stops counting mapped pages against this process. They return from the system's cache when next read.
-    #[allow(unsafe_code, reason = "advice on a mapping")]
+    /// Touches every page, so that all are resident when it returns.
+    pub fn prefault(&self) {
+        self.prefetch();
+        for &byte in self.iter().step_by(PAGE_BYTES) {
+            std::hint::black_box(byte);
+        }
+    }
+
+    /// Drops mapped pages from this process's resident set. The next read faults them back in from
+    /// the page cache.
+    #[allow(unsafe_code, reason = "madvise on a file mapping")]
     pub fn release(&self) {
         #[cfg(unix)]
-        if let Owner::Mapped(map) = &self.owner {
+        if let Storage::Mapped(map) = &self.storage {
             let advice = memmap2::UncheckedAdvice::DontNeed;
-            // A fault maps the neighbouring pages too.
-            let (start, end) =
-                (self.range.start.saturating_sub(NEIGHBOURS), map.len().min(self.range.end + NEIGHBOURS));
+            let start = self.range.start.saturating_sub(FAULT_AROUND_BYTES);
+            let end = map.len().min(self.range.end + FAULT_AROUND_BYTES);
             // SAFETY: the mapping is a read-only view of a file, so its pages come back unchanged.
             let _ = unsafe { map.unchecked_advise_range(advice, start, end - start) };
         }
     }
 }
 
+#[allow(unsafe_code, reason = "mapping a file")]
+fn map_file(path: &Path) -> io::Result<Mmap> {
+    // Opening a pipe would block until it has a writer.
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("not a regular file"));
+    }
+    let file = File::open(path)?;
+    // SAFETY: the file must not be modified in place while mapped, as `ModelSource` documents.
+    unsafe { Mmap::map(&file) }
+}
+
 impl Deref for Bytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        let all: &[u8] = match &self.owner {
-            Owner::Mapped(map) => map,
-            Owner::Held(held) => (**held).as_ref(),
+        let all: &[u8] = match &self.storage {
+            Storage::Mapped(map) => map,
+            Storage::Buffer(buffer) => (**buffer).as_ref(),
         };
         &all[self.range.clone()]
     }

@@ -1,67 +1,22 @@
-//! Sorting a file's tensors into networks, by what the names show.
+//! A model's tensors, grouped into networks.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::component::has_prefix;
-use super::file::Contents;
-use super::names::Naming;
-use super::{Component, Lora, Tensors, convert};
+use super::architecture;
+use super::baked::BakedPrompts;
+use super::component::Component;
+use super::formats::WeightFile;
+use super::lora::Lora;
+use super::metadata::ModelMetadata;
+use super::part::Part;
+use super::tensor_map::TensorMap;
 use crate::error::{Error, Result};
 
-/// A network's role in a model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
-pub(crate) enum Part {
-    #[strum(to_string = "denoiser")]
-    Denoiser,
-    #[strum(to_string = "CLIP text encoder")]
-    Clip,
-    #[strum(to_string = "CLIP-G text encoder")]
-    ClipG,
-    #[strum(to_string = "T5 text encoder")]
-    T5,
-    #[strum(to_string = "Qwen3 language model")]
-    Llm,
-    #[strum(to_string = "VAE")]
-    Vae,
-    #[strum(to_string = "TAESD")]
-    Taesd,
-    #[strum(to_string = "ControlNet")]
-    ControlNet,
-}
-
-impl Part {
-    /// How a user names a separate file for it, and where the files that we write keep it.
-    fn names(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Denoiser => ("--diffusion-model", "model.diffusion_model."),
-            Self::Clip => ("--clip_l", "text_encoders.clip_l.transformer."),
-            Self::ClipG => ("--clip_g", "text_encoders.clip_g.transformer."),
-            Self::T5 => ("--t5xxl", "text_encoders.t5xxl.transformer."),
-            Self::Llm => ("--llm", "text_encoders.llm."),
-            Self::Vae => ("--vae", "first_stage_model."),
-            Self::Taesd => ("--taesd", "tae."),
-            Self::ControlNet => ("--control-net", "control_model."),
-        }
-    }
-
-    pub fn option(self) -> &'static str {
-        self.names().0
-    }
-
-    pub(super) fn prefix(self) -> &'static str {
-        self.names().1
-    }
-
-    pub fn encodes_text(self) -> bool {
-        matches!(self, Self::Clip | Self::ClipG | Self::T5 | Self::Llm)
-    }
-}
-
-/// Where files that hold several networks put each. A tensor belongs to the first that it starts with.
-const PREFIXES: &[&str] = &[
+/// The prefixes of the networks in a single-file checkpoint. The first match applies.
+const NETWORK_PREFIXES: &[&str] = &[
     "model.diffusion_model.",
     "diffusion_model.",
     "first_stage_model.",
@@ -83,173 +38,135 @@ const PREFIXES: &[&str] = &[
     "",
 ];
 
-/// Parts of names that mark a file that only adjusts a model, and what to say about it.
-const ADAPTERS: &[(&[&str], &str)] = &[
-    (
-        &["lora_down", "lora_A", "lora.down", "_lora1.down", "_lora.down", "hada_w1", "lokr_w"],
-        "a LoRA, which only adjusts a model: put it in --lora-model-dir, and <lora:name:1> in the prompt",
-    ),
-    (&["emb_params", "string_to_param"], "a textual inversion: put it in --embd-dir, and its name in the prompt"),
-];
+/// [`Checkpoint::unmap_extras`] keeps only the extras that are smaller than this.
+const MAX_EXTRA_BYTES: usize = 1 << 20;
 
-/// The same for the models that we do not run.
-const FOREIGN: &[(&[&str], &str)] = &[
-    (
-        &["cross_attn.norm_k", "condition_embedder.time_proj.", "decoder.upsamples.0.residual"],
-        "part of Wan, a video model that rushlight does not run",
-    ),
-    (
-        &["encoder.block.1.layer.0.SelfAttention.relative", "enc.blk.1.attn_rel_b", "blocks.1.pos_embedding"],
-        "UMT5, the text encoder of Wan, which rushlight does not run",
-    ),
-    (&["distilled_guidance_layer."], "Chroma, which rushlight does not run"),
-    (
-        &["individual_token_refiner.", "context_embedder.token_refiner."],
-        "Hunyuan Video or Image, which rushlight does not run",
-    ),
-    (&["patchify_proj.", "transformer_blocks.0.attn1.norm_q."], "LTX-Video, a video model that rushlight does not run"),
-    (
-        &["time_stack.", "temporal_transformer_blocks."],
-        "Stable Video Diffusion, a video model that rushlight does not run",
-    ),
-    (&["transformer_blocks.0.img_mod."], "Qwen-Image, which rushlight does not run"),
-    (&["cap_embedder."], "Z-Image or Lumina, which rushlight does not run"),
-    (
-        &["controlnet_blocks.", "control_add_embedding.", "task_embedding"],
-        "a kind of ControlNet that rushlight does not run",
-    ),
-];
-
-/// Everything that the files of one model hold.
+/// Everything that the files of one model contain.
 #[derive(Clone, Default)]
 pub(crate) struct Checkpoint {
-    /// The main file or folder, for errors.
+    /// The main file or folder, for error messages.
     pub label: String,
-    /// Its last word. Only this tells some distilled models from their teachers.
+    /// The last component of its path. Nothing else tells some distilled models from their
+    /// teachers.
     pub name: String,
     pub parts: BTreeMap<Part, Component>,
     /// Tensors that belong to no network, such as `alphas_cumprod`.
-    pub extras: Tensors,
-    /// A folder's `scheduler_config.json` and `model_index.json`, or null.
+    pub extras: TensorMap,
+    /// A diffusers folder's `scheduler_config.json`, or null.
     pub scheduler: Value,
+    /// A diffusers folder's `model_index.json`, or null.
     pub index: Value,
-    /// Prompts that take the place of its text encoders.
-    pub baked: Option<Arc<super::Baked>>,
+    /// Baked prompts, which replace the text encoders.
+    pub baked: Option<Arc<BakedPrompts>>,
 }
 
 impl Checkpoint {
-    pub(super) fn from_contents(label: &str, contents: Contents) -> Result<Self> {
-        let marked = |marks: &[&str]| contents.tensors.keys().any(|name| marks.iter().any(|mark| name.contains(mark)));
-        if let Some((_, what)) = ADAPTERS.iter().find(|(marks, _)| marked(marks)) {
-            return Err(Error::Incomplete { file: label.into(), description: format!("this is {what}") });
-        }
-        if let Some((_, what)) = FOREIGN.iter().find(|(marks, _)| marked(marks)) {
-            return Err(Error::model(label, format!("this is {what}")));
-        }
-        let is_language_model = marked(&["embed_tokens.", "lm_head.", "wte.weight", "token_embd.", "word_embeddings."]);
-        let mut groups: BTreeMap<&'static str, Tensors> = BTreeMap::new();
-        for (name, weight) in contents.tensors {
-            if let Some((prefix, rest)) = PREFIXES.iter().find_map(|prefix| Some((prefix, name.strip_prefix(prefix)?)))
-            {
-                groups.entry(prefix).or_default().insert(rest.to_owned(), weight);
-            }
-        }
-        let (mut checkpoint, vocabulary) =
-            (Self { label: label.into(), ..Self::default() }, contents.vocabulary.map(Arc::new));
-        for (prefix, group) in groups {
-            let Some((part, naming)) = recognise(prefix, &group) else {
-                checkpoint.extras.extend(group);
+    pub(super) fn from_file(label: &str, file: WeightFile) -> Result<Self> {
+        architecture::reject_unsupported(label, &file.tensors)?;
+        let is_language_model = architecture::is_language_model(&file.tensors);
+        let vocabulary = file.vocabulary.map(Arc::new);
+        let mut checkpoint = Self {
+            label: label.into(),
+            ..Self::default()
+        };
+        for (prefix, tensors) in group_by_prefix(file.tensors) {
+            let Some((part, naming)) = architecture::identify(prefix, &tensors) else {
+                checkpoint.extras.extend(tensors);
                 continue;
             };
-            let mut component = Component::new(part, label, prefix, naming, group);
-            component.vocabulary = vocabulary.clone().filter(|_| matches!(part, Part::T5 | Part::Llm));
+            let mut component = Component::new(part, label, prefix, naming, tensors);
+            if matches!(part, Part::T5 | Part::Llm) {
+                component.vocabulary = vocabulary.clone();
+            }
             checkpoint.parts.insert(part, component);
         }
         if checkpoint.parts.is_empty() {
-            let what = if is_language_model {
-                "a language model, and not one that rushlight uses"
+            let problem = if is_language_model {
+                "this is a language model, and not one that rushlight uses"
             } else {
-                "no model that rushlight knows"
+                "this is not a model that rushlight recognizes"
             };
-            return Err(Error::model(label, format!("this is {what}")));
+            return Err(Error::model(label, problem));
         }
-        contents.notes.iter().try_for_each(|notes| convert::restore(&mut checkpoint, notes))?;
+        if let Some(json) = &file.metadata {
+            checkpoint.apply_metadata(ModelMetadata::parse(label, json)?);
+        }
         Ok(checkpoint)
     }
 
-    /// What it holds, for errors: "a VAE and a CLIP text encoder".
-    pub fn contents(&self) -> String {
-        self.parts.keys().map(|part| format!("a {part}")).collect::<Vec<_>>().join(" and ")
+    fn apply_metadata(&mut self, mut metadata: ModelMetadata) {
+        self.name = metadata.name;
+        self.scheduler = metadata.scheduler;
+        self.index = metadata.index;
+        for (part, component) in &mut self.parts {
+            let (config, vocabulary) = metadata.parts.remove(part.prefix()).unwrap_or_default();
+            component.config = config;
+            component.vocabulary = vocabulary.map(Arc::new);
+        }
     }
 
-    /// Whether its name has `word` in it, whatever the case and the punctuation.
+    /// Lists the networks for an error message: "a CLIP text encoder and a VAE".
+    pub fn describe_parts(&self) -> String {
+        let parts: Vec<_> = self.parts.keys().map(|part| format!("a {part}")).collect();
+        parts.join(" and ")
+    }
+
+    /// Whether the name contains `word`, ignoring the name's case and punctuation.
     pub fn is_named(&self, word: &str) -> bool {
-        self.name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "").contains(word)
+        let mut name = self.name.to_lowercase();
+        name.retain(char::is_alphanumeric);
+        name.contains(word)
     }
 
-    /// Takes the network that a file was named for, or else its only one.
+    /// Takes the network with the role `part`, or else the only network, whatever its role.
     pub fn into_part(mut self, part: Part) -> Result<Component> {
-        let error = Error::model(&self.label, format!("this is not a {part}: it holds {}", self.contents()));
-        let only = self.parts.len() == 1;
-        self.parts.remove(&part).or_else(|| self.parts.into_values().next().filter(|_| only)).ok_or(error)
+        if let Some(component) = self.parts.remove(&part) {
+            return Ok(component);
+        }
+        if self.parts.len() == 1
+            && let Some((_, component)) = self.parts.pop_first()
+        {
+            return Ok(component);
+        }
+        let problem = format!("this is not a {part}: it holds {}", self.describe_parts());
+        Err(Error::model(&self.label, problem))
     }
 
-    /// Lets go of the files that only its extras keep mapped.
-    pub fn own_extras(&mut self) -> Result<()> {
-        self.extras.retain(|_, weight| weight.byte_len() < 1 << 20);
-        for weight in self.extras.values_mut().filter(|weight| weight.mapped_len() > 0) {
-            *weight = weight.owned(weight.stored()?.encoding, true)?;
+    /// Copies the small extras into memory and drops the rest, so that none keeps a file mapped.
+    pub fn unmap_extras(&mut self) -> Result<()> {
+        self.extras
+            .retain(|_, weight| weight.byte_len() < MAX_EXTRA_BYTES);
+        for weight in self.extras.values_mut() {
+            if weight.mapped_len() > 0 {
+                *weight = weight.copy_to_memory()?;
+            }
         }
         Ok(())
     }
 
-    /// The same files, with `loras` applied to each weight as it is asked for.
-    pub fn adapted(&self, loras: &Arc<[Lora]>) -> Self {
-        let mut adapted = self.clone();
-        adapted.parts.values_mut().for_each(|component| component.loras = loras.clone());
-        adapted
+    /// A copy that applies `loras` to each weight when a network requests it.
+    pub fn with_loras(&self, loras: &Arc<[Lora]>) -> Self {
+        let mut checkpoint = self.clone();
+        for component in checkpoint.parts.values_mut() {
+            component.loras = loras.clone();
+        }
+        checkpoint
     }
 }
 
-fn recognise(prefix: &str, tensors: &Tensors) -> Option<(Part, Naming)> {
-    let has = |start: &str| has_prefix(tensors, start);
-    let unet = || {
-        if has("input_hint_block.") || has("controlnet_cond_embedding.") { Part::ControlNet } else { Part::Denoiser }
-    };
-    let clip = || {
-        let wide =
-            tensors.iter().any(|(name, table)| name.ends_with("token_embedding.weight") && table.columns() == 1280);
-        if wide || prefix.contains(".1.") || prefix.contains("clip_g") { Part::ClipG } else { Part::Clip }
-    };
-    Some(if has("input_blocks.") {
-        let per_level = (1..16).find(|block| has(&format!("input_blocks.{block}.0.op."))).unwrap_or(3);
-        (unet(), Naming::OriginalUnet { per_level })
-    } else if has("down_blocks.") || has("transformer_blocks.") {
-        (unet(), Naming::Diffusers)
-    } else if has("double_blocks.") {
-        (Part::Denoiser, Naming::Flux)
-    } else if has("joint_blocks.") {
-        (Part::Denoiser, Naming::Mmdit)
-    } else if has("decoder.up.") {
-        let levels = (0..).take_while(|level| has(&format!("decoder.up.{level}."))).count();
-        (Part::Vae, Naming::OriginalVae { levels })
-    } else if has("decoder.up_blocks.") {
-        (Part::Vae, Naming::Diffusers)
-    } else if has("decoder.layers.2.conv.") {
-        (Part::Taesd, Naming::Diffusers)
-    } else if has("text_model.encoder.") || has("encoder.layers.0.self_attn.") {
-        (clip(), Naming::Diffusers)
-    } else if has("transformer.resblocks.") {
-        (clip(), Naming::OpenClip)
-    } else if has("encoder.block.") {
-        (Part::T5, Naming::Diffusers)
-    } else if has("enc.blk.") {
-        (Part::T5, Naming::LlamaCpp)
-    } else if has("model.layers.0.self_attn.q_norm.") || has("layers.0.self_attn.q_norm.") {
-        (Part::Llm, Naming::Diffusers)
-    } else if has("blk.0.attn_q_norm.") {
-        (Part::Llm, Naming::LlamaCpp)
-    } else {
-        return None;
-    })
+/// Groups tensors by their entry in [`NETWORK_PREFIXES`], and strips it from their names.
+fn group_by_prefix(tensors: TensorMap) -> BTreeMap<&'static str, TensorMap> {
+    let mut groups: BTreeMap<_, TensorMap> = BTreeMap::new();
+    for (name, weight) in tensors {
+        for &prefix in NETWORK_PREFIXES {
+            if let Some(rest) = name.strip_prefix(prefix) {
+                groups
+                    .entry(prefix)
+                    .or_default()
+                    .insert(rest.to_owned(), weight);
+                break;
+            }
+        }
+    }
+    groups
 }

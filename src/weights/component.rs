@@ -1,64 +1,70 @@
-//! The tensors of one network, and what its folder says about it.
+//! One network of a model: its tensors, config and vocabulary.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::names::{Cut, Naming};
-use super::params::Store;
-use super::{Encoding, Lora, Params, Part, Tensors, Weight, precision};
+use super::encoding::Encoding;
+use super::lora::Lora;
+use super::names::{Naming, Slice};
+use super::params::{Params, Store};
+use super::part::Part;
+use super::precision;
+use super::tensor_map::{TensorMap, contains_any, has_prefix};
+use super::vocabulary::Vocabulary;
+use super::weight::Weight;
 use crate::error::{Error, Result};
 use crate::progress::{Monitor, lock};
 
-/// Parts of names that files carry and no network needs.
-const IGNORED: &[&str] = &["position_ids", "logit_scale", "model_ema.", "loss.", "num_batches_tracked"];
+/// Substrings of the names of tensors that files carry and no network needs.
+const IGNORED_PATTERNS: &[&str] = &[
+    "position_ids",
+    "logit_scale",
+    "model_ema.",
+    "loss.",
+    "num_batches_tracked",
+];
 
-/// The vocabulary that came with a text encoder.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Vocabulary {
-    /// The text of `vocab.json` and of `merges.txt`.
-    Files { tokens: String, merges: String },
-    /// The text of `tokenizer.json`.
-    Json(String),
-    /// A GGUF file's lists: merges for byte pairs, or scores for unigrams.
-    Listed { tokens: Vec<String>, merges: Vec<String>, scores: Vec<f64> },
-}
-
-/// How weights are brought in.
+/// How [`Component::prepare`] loads weights.
 #[derive(Clone, Copy)]
-pub(crate) struct Preparing {
+pub(crate) struct LoadOptions {
+    /// The dtype to convert weights to, where that makes them smaller.
     pub target: Option<Encoding>,
-    /// Whether they may stay in their mapped files.
+    /// Whether weights may stay in their memory-mapped files.
     pub mapped: bool,
-    /// Nothing is read, and a weight that would move gets only the size that it would have.
-    pub rehearsal: bool,
+    /// Read no data. A weight that would be converted or copied gets a placeholder of its size.
+    pub dry_run: bool,
 }
 
 #[derive(Clone)]
 pub(crate) struct Component {
     pub part: Part,
-    /// The file or folder, for errors.
+    /// The file or folder, for error messages.
     pub label: String,
-    /// The folder's `config.json`.
+    /// The `config.json` of a diffusers folder.
     pub config: Option<Value>,
     pub vocabulary: Option<Arc<Vocabulary>>,
-    /// What the file has before each name.
+    /// The prefix of this network's tensor names in the file.
     pub prefix: &'static str,
-    pub(super) naming: Naming,
-    /// Keyed without the prefix.
-    pub(super) tensors: Tensors,
+    naming: Naming,
+    /// Keyed by name without the prefix.
+    pub(super) tensors: TensorMap,
     pub(super) loras: Arc<[Lora]>,
+    /// The keys of the tensors that a network has requested.
     used: Arc<Mutex<BTreeSet<String>>>,
-    /// Beginnings of names that a network has declared needless.
+    /// The prefixes of the modules that a network leaves out on purpose.
     skipped: Arc<Mutex<BTreeSet<String>>>,
 }
 
 impl Component {
-    pub(super) fn new(part: Part, label: &str, prefix: &'static str, naming: Naming, tensors: Tensors) -> Self {
-        let (loras, used, skipped) = Default::default();
+    pub(super) fn new(
+        part: Part,
+        label: &str,
+        prefix: &'static str,
+        naming: Naming,
+        tensors: TensorMap,
+    ) -> Self {
         Self {
             part,
             label: label.into(),
@@ -67,9 +73,9 @@ impl Component {
             prefix,
             naming,
             tensors,
-            loras,
-            used,
-            skipped,
+            loras: Arc::default(),
+            used: Arc::default(),
+            skipped: Arc::default(),
         }
     }
 
@@ -77,106 +83,161 @@ impl Component {
         Params::new(self)
     }
 
-    /// Whether any tensor lies under `module`. One missing tensor therefore never hides a whole block.
+    /// Whether `module` has any tensor at all, so that one missing tensor never hides a block.
     pub fn has(&self, module: &str) -> bool {
-        self.naming.candidates(module).iter().any(|(name, _)| has_prefix(&self.tensors, &format!("{name}.")))
+        let candidates = self.naming.candidates(module);
+        candidates
+            .iter()
+            .any(|(name, _)| has_prefix(&self.tensors, &format!("{name}.")))
     }
 
-    /// How many of `module(0)`, `module(1)` and so on there are.
+    /// How many of the modules `module(0)`, `module(1)`, ... exist.
     pub fn count(&self, module: impl Fn(usize) -> String) -> usize {
         (0..).take_while(|&index| self.has(&module(index))).count()
     }
 
-    /// See [`Params::length`].
-    pub fn length(&self, name: &str, axis: usize) -> Result<usize> {
-        self.params().length(name, axis)
+    /// See [`Params::dim`].
+    pub fn dim(&self, name: &str, axis: usize) -> Result<usize> {
+        self.params().dim(name, axis)
     }
 
-    /// Notes that what lies under `module`, unless it is asked for, is left out on purpose.
+    /// Marks `module` as left out on purpose, so that [`Self::unused`] does not list its tensors.
     pub fn skip(&self, module: &str) {
-        lock(&self.skipped).extend(self.naming.candidates(module).into_iter().map(|(name, _)| name + "."));
+        let mut skipped = lock(&self.skipped);
+        for (name, _) in self.naming.candidates(module) {
+            skipped.insert(format!("{name}."));
+        }
     }
 
+    /// An error about the file that this network is in.
     pub fn error(&self, problem: impl std::fmt::Display) -> Error {
         Error::model(&self.label, problem)
     }
 
-    /// Fails unless a size of this network is the one that the denoiser needs.
-    pub fn expect(&self, what: &str, found: usize, needed: usize) -> Result<()> {
-        let problem = format!("its {} is for another kind of model: its {what} is {found}, not {needed}", self.part);
-        if found == needed { Ok(()) } else { Err(self.error(problem)) }
+    /// Fails unless a size of this network, described by `what`, is the one the denoiser needs.
+    pub fn check_size(&self, what: &str, found: usize, needed: usize) -> Result<()> {
+        if found == needed {
+            return Ok(());
+        }
+        let part = self.part;
+        Err(self.error(format!(
+            "its {part} is for another kind of model: its {what} is {found}, not {needed}"
+        )))
     }
 
-    /// The weights that a network has asked for, by their names without the prefix.
+    /// The weights that a network has requested, with their names without the prefix.
     pub fn used(&self) -> Vec<(String, Weight)> {
-        lock(&self.used).iter().map(|name| (name.clone(), self.tensors[name].clone())).collect()
+        lock(&self.used)
+            .iter()
+            .map(|name| (name.clone(), self.tensors[name].clone()))
+            .collect()
     }
 
-    /// The names of tensors that no network asked for, less those known to be of no use.
+    /// The names of the tensors that were not requested, skipped, or known to be useless.
     pub fn unused(&self) -> Vec<&str> {
-        let (used, skipped) = (lock(&self.used), lock(&self.skipped));
-        let explained = |name: &String| {
-            used.contains(name)
-                || skipped.iter().any(|start| format!("{name}.").starts_with(start))
-                || IGNORED.iter().any(|word| name.contains(word))
-        };
-        self.tensors.iter().filter(|(name, _)| !explained(name)).map(|(_, weight)| weight.name()).collect()
+        let used = lock(&self.used);
+        let skipped = lock(&self.skipped);
+        let mut unused = Vec::new();
+        for (name, weight) in &self.tensors {
+            if used.contains(name) || contains_any(name, IGNORED_PATTERNS) {
+                continue;
+            }
+            let path = format!("{name}.");
+            if !skipped.iter().any(|prefix| path.starts_with(prefix)) {
+                unused.push(weight.name());
+            }
+        }
+        unused
     }
 
-    /// Fails if a weight holds NaN or infinity. Runs on the current rayon pool.
-    pub(super) fn check(&self, weight: &Weight) -> Result<()> {
-        let problem = || format!("the tensor {} holds NaN or infinity, so the file is damaged", weight.name());
-        if weight.is_finite()? { Ok(()) } else { Err(self.error(problem())) }
+    /// Fails if a weight contains NaN or infinity. Runs on the current rayon pool.
+    pub(super) fn check_finite(&self, weight: &Weight) -> Result<()> {
+        if weight.is_finite()? {
+            return Ok(());
+        }
+        let name = weight.name();
+        Err(self.error(format!(
+            "the tensor {name} contains NaN or infinity, so the file is corrupt"
+        )))
     }
 
-    /// Reads each used weight once: checks it, and converts it if that makes it smaller or no kernel can read it as
-    /// it is. Says whether any has moved, in which case networks must be loaded again.
-    pub fn prepare(&mut self, Preparing { target, mapped, rehearsal }: Preparing, monitor: &Monitor) -> Result<bool> {
+    /// Reads each used weight once and checks it. Converts it if that makes it smaller, or if no
+    /// kernel can read it as stored.
+    ///
+    /// Returns whether any weight was replaced, in which case the networks must be loaded again.
+    pub fn prepare(&mut self, options: LoadOptions, monitor: &Monitor) -> Result<bool> {
         let mut changed = false;
         for (name, weight) in self.used() {
             monitor.check()?;
-            if !rehearsal {
-                self.check(&weight)?;
+            if !options.dry_run {
+                self.check_finite(&weight)?;
             }
-            let moved = match precision::in_memory(self.part, &weight, target)? {
-                Some(to) if rehearsal => Some(weight.owned(to, false)?.scaled(Vec::new())),
-                Some(to) => Some(Weight::new(weight.name(), weight.dims(), to, weight.encoded(to)?)),
-                None if !mapped && weight.mapped_len() > 0 => {
-                    Some(weight.owned(weight.stored()?.encoding, !rehearsal)?)
-                }
-                None => None,
-            };
-            changed |= moved.and_then(|moved| self.tensors.insert(name, moved)).is_some();
-            if !rehearsal {
+            if let Some(replacement) = self.replacement(&weight, options)? {
+                self.tensors.insert(name, replacement);
+                changed = true;
+            }
+            if !options.dry_run {
                 weight.release();
                 monitor.advance(weight.byte_len());
             }
         }
-        for weight in self.tensors.values_mut().filter(|weight| !mapped && (weight.mapped_len() > 0)) {
-            *weight = Weight::of_other_type(weight.name(), weight.dims(), "unread".into());
+        if !options.mapped {
+            // The unused tensors would keep the file mapped.
+            for weight in self.tensors.values_mut() {
+                if weight.mapped_len() > 0 {
+                    *weight = Weight::unsupported(weight.name(), weight.dims(), "unread".into());
+                }
+            }
         }
         Ok(changed)
     }
 
-    /// A number that tells a text encoder from another: from the first row of each matrix of its first layer, as f16.
-    pub(super) fn fingerprint(&self) -> u32 {
-        let sum = |(_, weight): (&String, &Weight)| {
-            let (mut crc, row) = (flate2::Crc::new(), weight.rows(0..1).and_then(|row| row.to_vec()));
-            crc.update(&Encoding::F16.encode(&row.unwrap_or_default()).unwrap_or_default());
-            crc.sum()
-        };
-        let is_first =
-            |name: &str| ["layers.0.", "block.0.", "blocks.0.", "blk.0."].iter().any(|layer| name.contains(layer));
-        self.tensors
-            .iter()
-            .filter(|tensor| is_first(tensor.0) && tensor.1.dims().len() == 2)
-            .map(sum)
-            .fold(0, u32::wrapping_add)
+    /// A converted or in-memory copy of `weight`, or `None` if it can be used as it is.
+    fn replacement(&self, weight: &Weight, options: LoadOptions) -> Result<Option<Weight>> {
+        if let Some(encoding) = precision::conversion_on_load(self.part, weight, options.target)? {
+            let converted = if options.dry_run {
+                weight.placeholder(encoding)?.with_scales(Vec::new())
+            } else {
+                Weight::new(
+                    weight.name(),
+                    weight.dims(),
+                    encoding,
+                    weight.encoded(encoding)?,
+                )
+            };
+            return Ok(Some(converted));
+        }
+        if !options.mapped && weight.mapped_len() > 0 {
+            let copy = if options.dry_run {
+                weight.placeholder(weight.stored()?.encoding)?
+            } else {
+                weight.copy_to_memory()?
+            };
+            return Ok(Some(copy));
+        }
+        Ok(None)
     }
 
-    /// Gives its mapped weights' memory back to the system until they are next used.
+    /// Drops the pages of mapped weights from the resident set until they are next used.
     pub fn release(&self) {
-        self.tensors.values().for_each(Weight::release);
+        for weight in self.tensors.values() {
+            weight.release();
+        }
+    }
+
+    /// The error for a weight that is stored under none of `candidates`. It names the candidate
+    /// whose module the file has, or else the likeliest.
+    fn missing_tensor(&self, name: &str, candidates: &[(String, Slice)]) -> Error {
+        let in_existing_module = candidates.iter().find(|(stored, _)| {
+            stored
+                .rsplit_once('.')
+                .is_some_and(|(module, _)| has_prefix(&self.tensors, module))
+        });
+        let name = match in_existing_module.or(candidates.first()) {
+            Some((stored, _)) => stored,
+            None => name,
+        };
+        self.error(format!("the tensor {}{name} is missing", self.prefix))
     }
 }
 
@@ -185,25 +246,31 @@ impl Store for Component {
         &self.label
     }
 
-    fn find(&self, name: &str) -> Result<(Weight, Cut)> {
+    fn has_module(&self, module: &str, _: &str) -> bool {
+        self.has(module)
+    }
+
+    fn find(&self, name: &str) -> Result<(Weight, Slice)> {
         let candidates = self.naming.candidates(name);
-        let Some((stored, cut)) = candidates.iter().find(|(name, _)| self.tensors.contains_key(name)) else {
-            // Of several spellings, name the one whose module the file has.
-            let mut names = candidates.iter().map(|(name, _)| name.as_str());
-            let has_module =
-                |name: &&str| name.rsplit_once('.').is_some_and(|(module, _)| has_prefix(&self.tensors, module));
-            let name = names.clone().find(has_module).or(names.next()).unwrap_or(name);
-            return Err(self.error(format!("the tensor {}{name} is missing", self.prefix)));
-        };
-        lock(&self.used).insert(stored.clone());
-        Ok((self.tensors[stored].clone(), *cut))
+        for (stored, slice) in &candidates {
+            if let Some(weight) = self.tensors.get(stored) {
+                lock(&self.used).insert(stored.clone());
+                return Ok((weight.clone(), *slice));
+            }
+        }
+        Err(self.missing_tensor(name, &candidates))
     }
 
-    fn adapt(&self, name: &str, weight: Weight) -> Result<Weight> {
-        self.loras.iter().try_fold(weight, |weight, lora| lora.adapt(self, name, weight))
+    fn adapt(&self, name: &str, mut weight: Weight) -> Result<Weight> {
+        // LoRAs change only matrices and convolution kernels.
+        if self.loras.is_empty() || weight.dims().len() < 2 {
+            return Ok(weight);
+        }
+        let resnets = self.count(|index| format!("down_blocks.0.resnets.{index}.conv1"));
+        let blocks_per_level = resnets + 1;
+        for (adapter, lora) in self.loras.iter().enumerate() {
+            weight = lora.apply(adapter, self.part, blocks_per_level, name, weight)?;
+        }
+        Ok(weight)
     }
-}
-
-pub(super) fn has_prefix(tensors: &Tensors, prefix: &str) -> bool {
-    tensors.range(prefix.to_owned()..).next().is_some_and(|(name, _)| name.starts_with(prefix))
 }

@@ -1,121 +1,182 @@
 //! Writing a model's used weights to one GGUF or safetensors file.
 //!
-//! Tensors keep their file's own names. What a folder's JSON said, and any vocabulary, goes into one
-//! metadata entry, so that the file alone makes the same pictures.
+//! Tensors keep the names that they had in their source file. The JSON configs and vocabularies go
+//! into one metadata entry, so that the file alone generates the same images.
 
 use std::collections::BTreeMap;
 use std::io::{BufWriter, Write};
 use std::path::Path;
-use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
-
-use super::{Checkpoint, Encoding, Vocabulary, gguf, precision, safetensors};
+use super::checkpoint::Checkpoint;
+use super::component::Component;
+use super::encoding::Encoding;
+use super::formats::{METADATA_KEY, TensorSpec, gguf, safetensors};
+use super::metadata::{FORMAT_VERSION, ModelMetadata};
+use super::precision;
+use super::weight::Weight;
 use crate::destination::Destination;
 use crate::error::{Error, Result};
 use crate::progress::{Monitor, Stage};
 
-/// The key of that entry, whose value is the JSON of [`Notes`].
-pub(super) const NOTES: &str = "rushlight";
-const FORMAT: u32 = 1;
-/// The tensors outside any network that a model's meaning depends on.
-const EXTRAS: [&str; 3] = ["alphas_cumprod", "v_pred", "edm_vpred.sigma_max"];
+/// The tensors outside any network that affect a model's output.
+const KEPT_EXTRAS: [&str; 3] = ["alphas_cumprod", "v_pred", "edm_vpred.sigma_max"];
 
-#[derive(Default, Deserialize, Serialize)]
-#[serde(default)]
-struct Notes {
-    format: u32,
+#[derive(Clone, Copy)]
+enum FileFormat {
+    Gguf,
+    Safetensors,
+}
+
+impl FileFormat {
+    fn header(self, tensors: &[OutputTensor], metadata: &str) -> Vec<u8> {
+        let specs: Vec<_> = tensors.iter().map(OutputTensor::spec).collect();
+        match self {
+            Self::Gguf => {
+                let entries = [
+                    ("general.architecture", "rushlight"),
+                    (METADATA_KEY, metadata),
+                ];
+                gguf::header(&specs, &entries)
+            }
+            Self::Safetensors => safetensors::header(&specs, metadata),
+        }
+    }
+
+    /// Each tensor's data is padded to a multiple of this.
+    fn alignment(self) -> usize {
+        match self {
+            Self::Gguf => gguf::DEFAULT_ALIGNMENT,
+            Self::Safetensors => 1,
+        }
+    }
+}
+
+struct OutputTensor<'a> {
     name: String,
-    scheduler: Value,
-    index: Value,
-    /// Each network's config and vocabulary, by the prefix that it has when there are several.
-    parts: BTreeMap<String, (Option<Value>, Option<Vocabulary>)>,
+    encoding: Encoding,
+    source: Weight,
+    /// `None` for one of [`KEPT_EXTRAS`].
+    component: Option<&'a Component>,
 }
 
-/// Puts back what the notes in a converted file say.
-pub(super) fn restore(checkpoint: &mut Checkpoint, notes: &str) -> Result<()> {
-    let refuse = |problem: String| Error::model(&checkpoint.label, problem);
-    let mut notes: Notes =
-        serde_json::from_str(notes).map_err(|error| refuse(format!("its metadata is damaged: {error}")))?;
-    if notes.format > FORMAT {
-        return Err(refuse(format!("a newer rushlight wrote it, in format {}: upgrade", notes.format)));
+impl OutputTensor<'_> {
+    fn spec(&self) -> TensorSpec {
+        TensorSpec {
+            name: self.name.clone(),
+            dims: self.source.dims().to_vec(),
+            encoding: self.encoding,
+        }
     }
-    (checkpoint.name, checkpoint.scheduler, checkpoint.index) = (notes.name, notes.scheduler, notes.index);
-    for (part, component) in &mut checkpoint.parts {
-        let (config, vocabulary) = notes.parts.remove(part.prefix()).unwrap_or_default();
-        (component.config, component.vocabulary) = (config, vocabulary.map(Arc::new));
-    }
-    Ok(())
 }
 
-/// A file that a model is to be written to.
+/// The output file of a conversion.
 pub(crate) struct Conversion<'a> {
     path: &'a Path,
     destination: Destination,
     target: Encoding,
-    is_gguf: bool,
+    format: FileFormat,
 }
 
 impl<'a> Conversion<'a> {
-    /// Fails at once if the file cannot be written, or cannot hold the type.
-    pub fn to(path: &'a Path, target: Encoding) -> Result<Self> {
-        let is_gguf = match path.extension().map(|extension| extension.to_ascii_lowercase()) {
-            Some(extension) if extension == "gguf" => true,
-            Some(extension) if extension == "safetensors" && target.block() == 1 => false,
-            _ if target.block() > 1 => return Err(Error::write(path)(format!("{target} needs a .gguf file"))),
-            _ => return Err(Error::write(path)("its extension is not .gguf or .safetensors")),
+    /// Fails early if the file cannot be written, or if its format cannot store `target`.
+    pub fn new(path: &'a Path, target: Encoding) -> Result<Self> {
+        let extension = path.extension().unwrap_or_default();
+        let format = if extension.eq_ignore_ascii_case("gguf") {
+            FileFormat::Gguf
+        } else if target.block_size() > 1 {
+            return Err(Error::write(path)(format!("{target} needs a .gguf file")));
+        } else if extension.eq_ignore_ascii_case("safetensors") {
+            FileFormat::Safetensors
+        } else {
+            return Err(Error::write(path)(
+                "its extension is not .gguf or .safetensors",
+            ));
         };
-        Ok(Self { path, destination: Destination::open(path).map_err(Error::write(path))?, target, is_gguf })
+        Ok(Self {
+            path,
+            destination: Destination::open(path).map_err(Error::write(path))?,
+            target,
+            format,
+        })
     }
 
-    /// Writes the weights that networks have asked `checkpoint` for. Runs on the current rayon pool.
+    /// Writes the weights that networks have requested from `checkpoint`. Runs on the current rayon
+    /// pool.
     pub fn write(mut self, checkpoint: &Checkpoint, monitor: &Monitor) -> Result<()> {
-        let Checkpoint { name, scheduler, index, .. } = checkpoint.clone();
-        let (mut notes, mut tensors) =
-            (Notes { format: FORMAT, name, scheduler, index, parts: BTreeMap::new() }, Vec::new());
-        for (&part, component) in &checkpoint.parts {
-            notes
-                .parts
-                .insert(part.prefix().into(), (component.config.clone(), component.vocabulary.as_deref().cloned()));
-            // A network by itself keeps bare names, as other programs expect of such a file.
-            let prefix = match component.prefix {
-                "" if checkpoint.parts.len() > 1 => part.prefix(),
-                own => own,
-            };
-            for (name, weight) in component.used() {
-                tensors.push((
-                    format!("{prefix}{name}"),
-                    precision::chosen(part, &weight, self.target)?,
-                    weight,
-                    Some(component),
-                ));
-            }
-        }
-        let extras = EXTRAS.iter().filter_map(|&name| Some((name, checkpoint.extras.get(name)?)));
-        let extras = extras.filter(|(_, weight)| weight.unusable_type().is_none());
-        tensors.extend(extras.map(|(name, weight)| (name.into(), Encoding::F32, weight.clone(), None)));
+        let path = self.path;
+        let tensors = output_tensors(checkpoint, self.target)?;
+        let metadata =
+            serde_json::to_string(&metadata_of(checkpoint)).map_err(Error::write(path))?;
+        let header = self.format.header(&tensors, &metadata);
 
-        let listed: Vec<_> = tensors.iter().map(|(name, to, weight, _)| (name.as_str(), weight.dims(), *to)).collect();
-        let notes = serde_json::to_string(&notes).map_err(Error::write(self.path))?;
-        let (header, alignment) = match self.is_gguf {
-            true => (gguf::header(&listed, &[("general.architecture", "rushlight"), (NOTES, &notes)]), gguf::ALIGNMENT),
-            false => (safetensors::header(&listed, &notes), 1),
-        };
-        monitor.begin(Stage::Converting, tensors.iter().map(|tensor| tensor.2.byte_len()).sum());
-        let mut file = BufWriter::new(self.destination.file().map_err(Error::write(self.path))?);
-        file.write_all(&header).map_err(Error::write(self.path))?;
-        for (_, to, weight, component) in &tensors {
+        let source_bytes = tensors.iter().map(|tensor| tensor.source.byte_len()).sum();
+        monitor.begin(Stage::Converting, source_bytes);
+        let mut file = BufWriter::new(self.destination.file().map_err(Error::write(path))?);
+        file.write_all(&header).map_err(Error::write(path))?;
+        for tensor in &tensors {
             monitor.check()?;
-            component.iter().try_for_each(|component| component.check(weight))?;
-            let bytes = weight.encoded(*to)?;
-            let padding = vec![0; bytes.len().next_multiple_of(alignment) - bytes.len()];
-            file.write_all(&bytes).and_then(|()| file.write_all(&padding)).map_err(Error::write(self.path))?;
-            weight.release();
-            monitor.advance(weight.byte_len());
+            if let Some(component) = tensor.component {
+                component.check_finite(&tensor.source)?;
+            }
+            let data = tensor.source.encoded(tensor.encoding)?;
+            let padded_len = data.len().next_multiple_of(self.format.alignment());
+            let padding = vec![0; padded_len - data.len()];
+            file.write_all(&data).map_err(Error::write(path))?;
+            file.write_all(&padding).map_err(Error::write(path))?;
+            tensor.source.release();
+            monitor.advance(tensor.source.byte_len());
         }
-        file.flush().map_err(Error::write(self.path))?;
+        file.flush().map_err(Error::write(path))?;
         drop(file);
-        self.destination.finish().map_err(Error::write(self.path))
+        self.destination.finish().map_err(Error::write(path))
+    }
+}
+
+fn output_tensors(checkpoint: &Checkpoint, target: Encoding) -> Result<Vec<OutputTensor<'_>>> {
+    let mut tensors = Vec::new();
+    for (&part, component) in &checkpoint.parts {
+        // A single network keeps its unprefixed names, which other programs expect of such a file.
+        let prefix = if component.prefix.is_empty() && checkpoint.parts.len() > 1 {
+            part.prefix()
+        } else {
+            component.prefix
+        };
+        for (name, weight) in component.used() {
+            tensors.push(OutputTensor {
+                name: format!("{prefix}{name}"),
+                encoding: precision::encoding_for(part, &weight, target)?,
+                source: weight,
+                component: Some(component),
+            });
+        }
+    }
+    for name in KEPT_EXTRAS {
+        if let Some(weight) = checkpoint.extras.get(name)
+            && weight.unsupported_dtype().is_none()
+        {
+            tensors.push(OutputTensor {
+                name: name.into(),
+                encoding: Encoding::F32,
+                source: weight.clone(),
+                component: None,
+            });
+        }
+    }
+    Ok(tensors)
+}
+
+fn metadata_of(checkpoint: &Checkpoint) -> ModelMetadata {
+    let mut parts = BTreeMap::new();
+    for (part, component) in &checkpoint.parts {
+        let config = component.config.clone();
+        let vocabulary = component.vocabulary.as_deref().cloned();
+        parts.insert(part.prefix().to_owned(), (config, vocabulary));
+    }
+    ModelMetadata {
+        format: FORMAT_VERSION,
+        name: checkpoint.name.clone(),
+        scheduler: checkpoint.scheduler.clone(),
+        index: checkpoint.index.clone(),
+        parts,
     }
 }

@@ -1,63 +1,79 @@
-//! The demo models' folders, inside the binary.
+//! The folders of the demo models, embedded in the binary.
 
-use super::Bytes;
-use super::folder::Files;
+use super::bytes::Bytes;
+use super::folder::Folder;
 use crate::error::{Error, Result};
 
-type Embedded = &'static [(&'static str, &'static [u8])];
+/// The name and contents of each file.
+type EmbeddedFiles = &'static [(&'static str, &'static [u8])];
 
 macro_rules! embed {
-    ($folder:literal: $($name:literal),*) => {
+    ($folder:literal: $($name:literal,)*) => {
         &[$(($name, include_bytes!(concat!("../../assets/demo/", $folder, "/", $name)))),*]
     };
 }
 
-static COMMON: Embedded = embed!["textures":
-    "text_encoder/config.json", "text_encoder/model.safetensors", "tokenizer/merges.txt", "tokenizer/vocab.json",
-    "vae/config.json", "vae/diffusion_pytorch_model.safetensors"
+static SHARED_FILES: EmbeddedFiles = embed!["textures":
+    "text_encoder/config.json",
+    "text_encoder/model.safetensors",
+    "tokenizer/merges.txt",
+    "tokenizer/vocab.json",
+    "vae/config.json",
+    "vae/diffusion_pytorch_model.safetensors",
 ];
-static TEXTURES: Embedded = embed!["textures":
-    "scheduler/scheduler_config.json", "unet/config.json", "unet/diffusion_pytorch_model.safetensors"
+static TEXTURES_FILES: EmbeddedFiles = embed!["textures":
+    "scheduler/scheduler_config.json",
+    "unet/config.json",
+    "unet/diffusion_pytorch_model.safetensors",
 ];
-static MATERIALS: Embedded = embed!["materials":
-    "model_index.json", "scheduler/scheduler_config.json", "unet/config.json", "unet/diffusion_pytorch_model.safetensors"
+static MATERIALS_FILES: EmbeddedFiles = embed!["materials":
+    "model_index.json",
+    "scheduler/scheduler_config.json",
+    "unet/config.json",
+    "unet/diffusion_pytorch_model.safetensors",
 ];
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Demo {
+pub(super) enum DemoModel {
     Textures,
     Materials,
 }
 
-impl Demo {
-    pub fn files(self) -> impl Files {
-        let own = match self {
-            Self::Textures => TEXTURES,
-            Self::Materials => MATERIALS,
+impl DemoModel {
+    pub fn folder(self) -> impl Folder {
+        let model_files = match self {
+            Self::Textures => TEXTURES_FILES,
+            Self::Materials => MATERIALS_FILES,
         };
-        let (names, contents) = COMMON.iter().chain(own).map(|&(name, bytes)| (name.to_owned(), bytes)).unzip();
-        Folder { names, contents }
+        let mut folder = EmbeddedFolder::default();
+        for &(name, contents) in SHARED_FILES.iter().chain(model_files) {
+            folder.file_names.push(name.to_owned());
+            folder.contents.push(contents);
+        }
+        folder
     }
 }
 
-struct Folder {
-    names: Vec<String>,
+#[derive(Default)]
+struct EmbeddedFolder {
+    file_names: Vec<String>,
+    /// In the order of `file_names`.
     contents: Vec<&'static [u8]>,
 }
 
-impl Files for Folder {
+impl Folder for EmbeddedFolder {
     fn label(&self, name: &str) -> String {
         format!("the demo model {name}").trim_end().to_owned()
     }
 
-    fn names(&self) -> &[String] {
-        &self.names
+    fn file_names(&self) -> &[String] {
+        &self.file_names
     }
 
     fn open(&self, name: &str) -> Result<Bytes> {
-        let index = self.names.iter().position(|known| known == name);
-        index
-            .map(|index| Bytes::held(self.contents[index]))
-            .ok_or_else(|| Error::model(self.label(name), "no such file"))
+        match self.file_names.iter().position(|file| file == name) {
+            Some(index) => Ok(Bytes::from_buffer(self.contents[index])),
+            None => Err(Error::model(self.label(name), "no such file")),
+        }
     }
 }

@@ -1,201 +1,115 @@
-//! diffusers folders, wherever their files come from. Only the files that are needed are opened.
+//! A folder of model files, wherever it is stored.
 
+use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use serde_json::Value;
-
-use super::file::{self, Contents};
-use super::{Bytes, Checkpoint, Part, Vocabulary};
+use super::bytes::Bytes;
 use crate::error::{Error, Result};
 
-/// A folder on disk, on the hub, or in this binary. Names are relative, with `/` between their parts.
-pub(super) trait Files {
-    /// What errors call the file `name`, or the folder itself if that is empty.
+/// The extensions of weight files, in order of preference.
+const WEIGHT_EXTENSIONS: &[&str] = &[
+    ".safetensors",
+    ".sft",
+    ".ckpt",
+    ".pt",
+    ".pth",
+    ".bin",
+    ".gguf",
+];
+
+/// A folder on disk, on the hub or embedded in the binary. File names are relative to it, with `/`
+/// as the separator.
+pub(super) trait Folder {
+    /// How error messages refer to the file `name`, or to the folder itself if `name` is empty.
     fn label(&self, name: &str) -> String;
 
-    /// The names of its files and of those in its subfolders.
-    fn names(&self) -> &[String];
+    /// The names of the files in the folder and its subfolders.
+    fn file_names(&self) -> &[String];
 
     fn open(&self, name: &str) -> Result<Bytes>;
-}
 
-/// The subfolders of a pipeline that hold networks, each with its usual role.
-const NETWORKS: &[(&str, Part)] = &[
-    ("unet/", Part::Denoiser),
-    ("transformer/", Part::Denoiser),
-    ("text_encoder/", Part::Clip),
-    ("text_encoder_2/", Part::ClipG),
-    ("text_encoder_3/", Part::T5),
-    ("vae/", Part::Vae),
-];
+    /// Called once all the files that a load needs have been opened.
+    fn mark_complete(&self) {}
 
-const STEMS: &[&str] = &["diffusion_pytorch_model", "model", "pytorch_model"];
-/// In order of preference: half precision takes half the memory, and half the download.
-const ENDINGS: &[&str] = &[
-    ".fp16.safetensors",
-    ".safetensors.index.fp16.json",
-    ".fp16.safetensors.index.json",
-    ".safetensors",
-    ".safetensors.index.json",
-    ".fp16.bin",
-    ".bin",
-    ".bin.index.json",
-];
-
-/// The extensions of files that hold weights.
-pub(super) const EXTENSIONS: &[&str] = &[".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf"];
-
-/// Reads a pipeline's `wanted` networks, or a folder that holds one network or one checkpoint.
-pub(super) fn read(files: &dyn Files, wanted: &dyn Fn(Part) -> bool) -> Result<Checkpoint> {
-    let folder = Folder(files);
-    let present = |network: &&(&str, Part)| files.names().iter().any(|name| name.starts_with(network.0));
-    let networks: Vec<_> = NETWORKS.iter().filter(present).collect();
-    if networks.is_empty() {
-        return folder.lone_model();
-    }
-    let [scheduler, index] = ["scheduler/scheduler_config.json", "model_index.json"].map(|name| folder.json(name));
-    let (scheduler, index) = (scheduler?.unwrap_or_default(), index?.unwrap_or_default());
-    let mut checkpoint = Checkpoint { label: files.label(""), scheduler, index, ..Checkpoint::default() };
-    for &(subfolder, usual) in networks {
-        // A text encoder's kind is read from its config, so that an unwanted one is never downloaded.
-        let config = if usual.encodes_text() { folder.json(&format!("{subfolder}config.json"))? } else { None };
-        let part = match config.as_ref().and_then(|config| config["model_type"].as_str()) {
-            Some("t5") => Part::T5,
-            Some("qwen3") => Part::Llm,
-            _ => usual,
-        };
-        if wanted(part) {
-            let missing =
-                || Error::model(files.label(subfolder), "the folder has no weight file, such as a .safetensors");
-            let mut component = folder.network(subfolder)?.ok_or_else(missing)?.into_part(part)?;
-            if (component.part, part) == (Part::Clip, Part::ClipG) {
-                component.part = part;
-            }
-            checkpoint.parts.insert(component.part, component);
-        }
-    }
-    Ok(checkpoint)
-}
-
-struct Folder<'a>(&'a dyn Files);
-
-impl Folder<'_> {
-    fn has(&self, name: &str) -> bool {
-        self.0.names().iter().any(|present| present == name)
-    }
-
-    fn bytes(&self, name: &str) -> Result<Option<Bytes>> {
-        self.has(name).then(|| self.0.open(name)).transpose()
-    }
-
-    fn text(&self, name: &str) -> Result<Option<String>> {
-        let text = |bytes: Bytes| str::from_utf8(&bytes).map(|text| text.trim_start_matches('\u{FEFF}').to_owned());
-        self.bytes(name)?.map(text).transpose().map_err(|error| Error::model(self.0.label(name), error))
-    }
-
-    fn json(&self, name: &str) -> Result<Option<Value>> {
-        let parsed = self.text(name)?.map(|text| text.parse()).transpose();
-        parsed.map_err(|error| Error::model(self.0.label(name), format!("this is not valid JSON: {error}")))
-    }
-
-    /// The vocabulary of the text encoder in `subfolder`: in the matching `tokenizer` folder, or else beside it.
-    fn vocabulary(&self, subfolder: &str) -> Result<Option<Vocabulary>> {
-        let [tokens, merges, json] = ["vocab.json", "merges.txt", "tokenizer.json"]
-            .map(|name| subfolder.replace("text_encoder", "tokenizer") + name);
-        if self.has(&tokens) && self.has(&merges) {
-            return Ok(self
-                .text(&tokens)?
-                .zip(self.text(&merges)?)
-                .map(|(tokens, merges)| Vocabulary::Files { tokens, merges }));
-        }
-        Ok(self.text(&json)?.map(Vocabulary::Json))
-    }
-
-    /// The tensors of a weight file, or of the shards that an index names.
-    fn tensors(&self, subfolder: &str, name: &str) -> Result<Contents> {
-        let read = |name: &str| match self.bytes(name)? {
-            Some(bytes) => file::read(&self.0.label(name), &bytes),
-            None => Err(Error::model(self.0.label(name), "this shard is missing: download it")),
-        };
-        let Some(index) = name.ends_with(".json").then(|| self.json(name)).transpose()?.flatten() else {
-            return read(name);
-        };
-        let map = index["weight_map"].as_object().ok_or_else(|| Error::model(self.0.label(name), "no weight_map"))?;
-        let shards: std::collections::BTreeSet<&str> = map.values().filter_map(Value::as_str).collect();
-        let mut contents = Contents::default();
-        for shard in shards {
-            contents.tensors.extend(read(&format!("{subfolder}{shard}"))?.tensors);
-        }
-        Ok(contents)
-    }
-
-    /// The network that diffusers or transformers saved in `subfolder`, if it has weights.
-    fn network(&self, subfolder: &str) -> Result<Option<Checkpoint>> {
-        let mut names =
-            ENDINGS.iter().flat_map(|ending| STEMS.iter().map(move |stem| format!("{subfolder}{stem}{ending}")));
-        let Some(name) = names.find(|name| self.has(name)) else { return Ok(None) };
-        let config = self.json(&format!("{subfolder}config.json"))?;
-        let mut checkpoint = Checkpoint::from_contents(&self.0.label(&name), self.tensors(subfolder, &name)?)?;
-        for component in checkpoint.parts.values_mut() {
-            component.config = config.clone().or(component.config.take());
-            if component.part.encodes_text() {
-                component.vocabulary = self.vocabulary(subfolder)?.map(Arc::new).or(component.vocabulary.take());
-            }
-        }
-        Ok(Some(checkpoint))
-    }
-
-    fn lone_model(&self) -> Result<Checkpoint> {
-        if let Some(checkpoint) = self.network("")? {
-            return Ok(checkpoint);
-        }
-        let name = only_file(self.0)?;
-        Checkpoint::from_contents(&self.0.label(name), self.tensors("", name)?)
+    fn contains(&self, name: &str) -> bool {
+        self.file_names().iter().any(|file| file == name)
     }
 }
 
-/// The name of a folder's one weight file, in the best format that it has.
-pub(super) fn only_file(files: &dyn Files) -> Result<&str> {
-    let names = || files.names().iter().map(String::as_str).filter(|name| !name.contains('/'));
-    let ending_in = |extension: &&str| names().filter(|name| name.ends_with(extension)).collect::<Vec<_>>();
-    let problem = match EXTENSIONS.iter().map(ending_in).find(|names| !names.is_empty()).as_deref() {
-        Some([name]) => return Ok(name),
-        Some(names) => format!("the folder holds several models, so name one of: {}", names.join(", ")),
-        None => "the folder holds no model: neither a diffusers pipeline nor a weight file".into(),
-    };
-    Err(Error::model(files.label(""), problem))
+/// `name` without its extension, or `None` if it is not the name of a weight file.
+pub(super) fn strip_weight_extension(name: &str) -> Option<&str> {
+    WEIGHT_EXTENSIONS
+        .iter()
+        .find_map(|extension| name.strip_suffix(extension))
 }
 
-pub(super) struct OnDisk {
+/// The name of the only top-level weight file in the most preferred format that the folder has.
+pub(super) fn single_weight_file(folder: &dyn Folder) -> Result<&str> {
+    for extension in WEIGHT_EXTENSIONS {
+        let names: Vec<&str> = folder
+            .file_names()
+            .iter()
+            .map(String::as_str)
+            .filter(|name| !name.contains('/') && name.ends_with(extension))
+            .collect();
+        if names.len() > 1 {
+            let names = names.join(", ");
+            let problem = format!("the folder holds several models, so name one of: {names}");
+            return Err(Error::model(folder.label(""), problem));
+        }
+        if let Some(name) = names.first() {
+            return Ok(name);
+        }
+    }
+    let problem = "the folder holds no model: neither a diffusers pipeline nor a weight file";
+    Err(Error::model(folder.label(""), problem))
+}
+
+/// A folder on disk, listed to a depth of one subfolder.
+pub(super) struct LocalFolder {
     root: PathBuf,
-    names: Vec<String>,
+    file_names: Vec<String>,
 }
 
-impl OnDisk {
+impl LocalFolder {
     pub fn new(root: &Path) -> Result<Self> {
-        let list = |folder: &Path| -> std::io::Result<Vec<String>> {
-            folder.read_dir()?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
-        };
-        let mut names = Vec::new();
-        for name in list(root).map_err(Error::read(root))? {
-            match list(&root.join(&name)) {
-                Ok(inner) => names.extend(inner.iter().map(|inner| format!("{name}/{inner}"))),
-                Err(_) => names.push(name),
+        let mut file_names = Vec::new();
+        for name in list_directory(root).map_err(Error::read(root))? {
+            let Ok(children) = list_directory(&root.join(&name)) else {
+                file_names.push(name);
+                continue;
+            };
+            for child in children {
+                file_names.push(format!("{name}/{child}"));
             }
         }
-        names.sort();
-        Ok(Self { root: root.into(), names })
+        file_names.sort();
+        Ok(Self {
+            root: root.into(),
+            file_names,
+        })
     }
 }
 
-impl Files for OnDisk {
+fn list_directory(path: &Path) -> io::Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in path.read_dir()? {
+        names.push(entry?.file_name().to_string_lossy().into_owned());
+    }
+    Ok(names)
+}
+
+impl Folder for LocalFolder {
     fn label(&self, name: &str) -> String {
-        (if name.is_empty() { self.root.clone() } else { self.root.join(name) }).display().to_string()
+        if name.is_empty() {
+            self.root.display().to_string()
+        } else {
+            self.root.join(name).display().to_string()
+        }
     }
 
-    fn names(&self) -> &[String] {
-        &self.names
+    fn file_names(&self) -> &[String] {
+        &self.file_names
     }
 
     fn open(&self, name: &str) -> Result<Bytes> {

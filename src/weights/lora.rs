@@ -1,37 +1,69 @@
-//! Low-rank adaptations (Hu et al. 2021), in the namings of kohya, PEFT, diffusers, ai-toolkit and XLabs.
+//! LoRAs (Hu et al. 2021), in the naming conventions of kohya, PEFT, diffusers, ai-toolkit and
+//! XLabs.
 //!
-//! kohya's names have underscores for dots, so all names are compared in that form. A LoRA is never
-//! merged into stored weights: each weight carries its [`Delta`], which kernels add as they widen it.
+//! kohya writes underscores for dots, so all names are compared in that form. A LoRA is never
+//! merged into the stored weights: each weight carries a [`LoraDelta`]. An executor adds that to
+//! its own copy of a float weight, and a graph runs it as a branch beside a quantized one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::names::Naming;
-use super::{Component, Delta, Part, Tensors, Weight};
+use super::names::{Naming, Slice};
+use super::part::Part;
+use super::tensor_map::{Signature, TensorMap, find_signature, read_finite};
+use super::weight::{LoraDelta, Weight};
 use crate::error::{Error, Result};
 
-/// How a name begins, and the networks that it may then be for. The first that matches holds.
-const OWNERS: &[(&[&str], &[Part])] = &[
-    (&["lora_te3_", "text_encoder_3_", "text_encoders_t5xxl_transformer_"], &[Part::T5]),
-    (&["lora_te2_", "text_encoder_2_", "text_encoders_clip_g_transformer_"], &[Part::ClipG, Part::T5]),
-    (&["lora_te1_", "lora_te_", "text_encoder_", "text_encoders_clip_l_transformer_"], &[Part::Clip, Part::Llm]),
-    (
-        &[
+/// A module whose name starts with one of `prefixes` applies to one of `parts`.
+struct Target {
+    prefixes: &'static [&'static str],
+    parts: &'static [Part],
+}
+
+/// The first match applies. A module that matches none is for the denoiser.
+const TARGETS: &[Target] = &[
+    Target {
+        prefixes: &[
+            "lora_te3_",
+            "text_encoder_3_",
+            "text_encoders_t5xxl_transformer_",
+        ],
+        parts: &[Part::T5],
+    },
+    Target {
+        prefixes: &[
+            "lora_te2_",
+            "text_encoder_2_",
+            "text_encoders_clip_g_transformer_",
+        ],
+        parts: &[Part::ClipG, Part::T5],
+    },
+    Target {
+        prefixes: &[
+            "lora_te1_",
+            "lora_te_",
+            "text_encoder_",
+            "text_encoders_clip_l_transformer_",
+        ],
+        parts: &[Part::Clip, Part::Llm],
+    },
+    Target {
+        prefixes: &[
             "lora_unet_",
             "lora_transformer_",
             "unet_",
             "model_diffusion_model_",
             "diffusion_model_",
             "base_model_model_",
+            "transformer_",
         ],
-        &[Part::Denoiser],
-    ),
-    (&["transformer_", ""], &[Part::Denoiser]),
+        parts: &[Part::Denoiser],
+    },
 ];
 
-/// Attention processors' names for a projection, and the projection's own.
-const PROCESSORS: &[(&str, &str)] = &[
+/// An attention processor's name for a projection, then the projection's own name.
+const PROCESSOR_NAMES: &[(&str, &str)] = &[
     ("processor_qkv_lora1", "img_attn_qkv"),
     ("processor_proj_lora1", "img_attn_proj"),
     ("processor_qkv_lora2", "txt_attn_qkv"),
@@ -42,142 +74,266 @@ const PROCESSORS: &[(&str, &str)] = &[
     ("processor_to_out_lora", "to_out_0"),
 ];
 
-/// The endings of a module's two matrices.
-const PAIRS: &[(&str, &str)] = &[
+/// The suffixes of a module's down and up matrices. The first match applies.
+const MATRIX_SUFFIXES: &[(&str, &str)] = &[
     (".lora_down.weight", ".lora_up.weight"),
     (".lora_A.weight", ".lora_B.weight"),
     (".lora_A.default.weight", ".lora_B.default.weight"),
     (".lora.down.weight", ".lora.up.weight"),
-    (".lora_linear_layer.down.weight", ".lora_linear_layer.up.weight"),
+    (
+        ".lora_linear_layer.down.weight",
+        ".lora_linear_layer.up.weight",
+    ),
     (".down.weight", ".up.weight"),
 ];
 
-const UNSUPPORTED: &[(&[&str], &str)] = &[
-    (&["dora_scale", "lora_magnitude_vector"], "a DoRA"),
-    (&["hada_w"], "a LoHa"),
-    (&["lokr_w"], "a LoKr"),
-    (&["lora_mid"], "a LoCon with Tucker factors"),
-    (&["img_in.lora_B.bias"], "a FLUX Control LoRA, which changes the model's inputs"),
+const UNSUPPORTED_VARIANTS: &[Signature] = &[
+    Signature {
+        patterns: &["dora_scale", "lora_magnitude_vector"],
+        description: "a DoRA",
+    },
+    Signature {
+        patterns: &["hada_w"],
+        description: "a LoHa",
+    },
+    Signature {
+        patterns: &["lokr_w"],
+        description: "a LoKr",
+    },
+    Signature {
+        patterns: &["lora_mid"],
+        description: "a LoCon with Tucker factors",
+    },
+    Signature {
+        patterns: &["img_in.lora_B.bias"],
+        description: "a FLUX Control LoRA, which changes the model's inputs",
+    },
 ];
 
-struct Module {
+/// The names of one module's tensors in a LoRA file.
+struct ModuleKeys {
+    stem: String,
+    down: String,
+    up: String,
+    alpha: String,
+}
+
+impl ModuleKeys {
+    /// Returns `None` unless `name` is that of a down matrix.
+    fn from_down_name(name: &str) -> Option<Self> {
+        for (down_suffix, up_suffix) in MATRIX_SUFFIXES {
+            if let Some(stem) = name.strip_suffix(down_suffix) {
+                return Some(Self {
+                    stem: stem.to_owned(),
+                    down: name.to_owned(),
+                    up: format!("{stem}{up_suffix}"),
+                    alpha: format!("{stem}.alpha"),
+                });
+            }
+        }
+        None
+    }
+}
+
+/// The update `scale * up @ down` to one layer.
+struct LoraModule {
+    /// The networks that the layer may be in.
     parts: &'static [Part],
-    down: Arc<[f32]>,
-    /// The name and shape of that matrix, and the other one.
-    stored_down: Weight,
+    down: Weight,
+    /// `down` as f32, shared by all the weights that a fused layer is split into.
+    down_data: Arc<[f32]>,
     up: Weight,
-    factor: f32,
+    /// `alpha / rank`.
+    scale: f32,
     applied: AtomicBool,
 }
 
-/// One LoRA file, at one strength.
+/// How much of a LoRA matches the model.
+pub(crate) struct ModuleCounts {
+    /// The modules applied so far.
+    pub applied: usize,
+    /// All modules, and the unpaired tensors.
+    pub total: usize,
+}
+
+/// One LoRA file. Its strength is bound with each request.
 pub(crate) struct Lora {
     label: String,
-    /// By name, which text encoders may share.
-    modules: BTreeMap<String, Vec<Module>>,
-    /// Tensors that are no part of any pair.
-    strays: usize,
+    /// Keyed by layer name. Several text encoders can have a layer of the same name.
+    modules: BTreeMap<String, Vec<LoraModule>>,
+    /// The number of tensors that belong to no module.
+    unpaired_tensors: usize,
 }
 
 impl Lora {
-    pub(super) fn new(label: &str, mut tensors: Tensors, strength: f32) -> Result<Self> {
-        let marked = |marks: &[&str]| tensors.keys().any(|name| marks.iter().any(|mark| name.contains(mark)));
-        if let Some((_, kind)) = UNSUPPORTED.iter().find(|(marks, _)| marked(marks)) {
-            return Err(Error::model(label, format!("this is {kind}, which rushlight does not apply")));
+    pub(super) fn new(label: &str, mut tensors: TensorMap) -> Result<Self> {
+        if let Some(variant) = find_signature(&tensors, UNSUPPORTED_VARIANTS) {
+            let problem = format!("this is {variant}, which rushlight does not apply");
+            return Err(Error::model(label, problem));
         }
-        let pair =
-            |name: &String| PAIRS.iter().find_map(|&(down, up)| Some((name.strip_suffix(down)?.to_owned(), down, up)));
-        let mut modules: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (stem, down, up) in tensors.keys().filter_map(pair).collect::<Vec<_>>() {
-            let [stored_down, up, alpha] =
-                [down, up, ".alpha"].map(|ending| tensors.remove(&format!("{stem}{ending}")));
-            let matched =
-                |(down, up): &(Weight, Weight)| down.count() > 0 && down.dims().first() == Some(&up.columns());
-            let problem = || Error::model(label, format!("the two matrices of {stem} are not a pair"));
-            let (stored_down, up) = stored_down.zip(up).filter(matched).ok_or_else(problem)?;
-            let alpha = alpha.map(|alpha| finite(label, &alpha)).transpose()?.and_then(|alpha| alpha.first().copied());
-            let factor = strength * alpha.map_or(1.0, |alpha| alpha / up.columns() as f32);
-            let (parts, name) = owner(&stem);
-            let down = finite(label, &stored_down)?.into();
-            modules.entry(name).or_default().push(Module {
-                parts,
-                down,
-                stored_down,
-                up,
-                factor,
-                applied: false.into(),
-            });
-        }
-        if modules.is_empty() {
+        let module_keys: Vec<_> = tensors
+            .keys()
+            .filter_map(|name| ModuleKeys::from_down_name(name))
+            .collect();
+        if module_keys.is_empty() {
             return Err(Error::model(label, "this is not a LoRA"));
         }
-        Ok(Self { label: label.into(), modules, strays: tensors.len() })
+        let mut modules: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for keys in module_keys {
+            let Some((down, up)) = take_matrices(&mut tensors, &keys) else {
+                let problem = format!("the two matrices of {} are not a pair", keys.stem);
+                return Err(Error::model(label, problem));
+            };
+            let rank = up.columns();
+            let mut scale = 1.0;
+            if let Some(alpha) = tensors.remove(&keys.alpha)
+                && let Some(&alpha) = read_finite(label, &alpha)?.first()
+            {
+                scale = alpha / rank as f32;
+            }
+            let (parts, layer) = parse_module_name(&keys.stem);
+            modules.entry(layer).or_default().push(LoraModule {
+                parts,
+                down_data: read_finite(label, &down)?.into(),
+                down,
+                up,
+                scale,
+                applied: AtomicBool::new(false),
+            });
+        }
+        Ok(Self {
+            label: label.into(),
+            modules,
+            unpaired_tensors: tensors.len(),
+        })
     }
 
-    /// `weight`, which a network knows as `name`, with this LoRA's change if it has one.
-    pub(super) fn adapt(&self, network: &Component, name: &str, weight: Weight) -> Result<Weight> {
-        if weight.dims().len() < 2 {
+    /// Attaches this LoRA's update, if it has one, to the weight `name` of the network `part`.
+    ///
+    /// `adapter` is its place among the request's LoRAs. `weight` has at least two axes.
+    /// `blocks_per_level` is as in [`Naming::OriginalUnet`].
+    pub(super) fn apply(
+        &self,
+        adapter: usize,
+        part: Part,
+        blocks_per_level: usize,
+        name: &str,
+        weight: Weight,
+    ) -> Result<Weight> {
+        let Some((module, slice)) = self.find_module(part, blocks_per_level, name) else {
             return Ok(weight);
-        }
-        let per_level = 1 + network.count(|index| format!("down_blocks.0.resnets.{index}.conv1"));
-        let namings = [Naming::Diffusers, Naming::OriginalUnet { per_level }, Naming::Flux, Naming::Mmdit];
-        let found = namings.iter().flat_map(|naming| naming.candidates(name)).find_map(|(name, cut)| {
-            let modules = self.modules.get(&name.strip_suffix(".weight")?.replace('.', "_"))?;
-            Some((modules.iter().find(|module| module.parts.contains(&network.part))?, cut))
-        });
-        let Some((module, cut)) = found else { return Ok(weight) };
-        let fits = |up: &Weight| {
-            up.dims().first() == Some(&weight.dims()[0]) && module.stored_down.columns() == weight.columns()
         };
-        let Some(up) = cut.apply(&module.up, weight.dims()[0])?.filter(fits) else {
-            let (name, dims) = (module.stored_down.name(), weight.dims());
-            return Err(Error::model(
-                &self.label,
-                format!("this LoRA is for another kind of model: {name} does not fit {dims:?}"),
-            ));
+        let rows = weight.dims()[0];
+        let columns_match = module.down.columns() == weight.columns();
+        let up = match slice.apply(&module.up, rows)? {
+            Some(up) if columns_match && up.dims().first() == Some(&rows) => up,
+            _ => {
+                let problem = format!(
+                    "this LoRA is for another kind of model: {} does not fit {:?}",
+                    module.down.name(),
+                    weight.dims()
+                );
+                return Err(Error::model(&self.label, problem));
+            }
         };
         module.applied.store(true, Ordering::Relaxed);
-        let scaled = finite(&self.label, &up)?.iter().map(|value| value * module.factor).collect();
-        Ok(weight.plus(Delta { rank: up.columns(), up: scaled, down: module.down.clone() }))
+        let up_data = read_finite(&self.label, &up)?;
+        Ok(weight.with_delta(LoraDelta {
+            adapter,
+            rank: up.columns(),
+            up: up_data.iter().map(|value| value * module.scale).collect(),
+            down: module.down_data.clone(),
+        }))
     }
 
-    /// How many of its modules have found their weights so far, and how many it has.
-    pub fn matches(&self) -> (usize, usize) {
-        let modules = || self.modules.values().flatten();
-        (modules().filter(|module| module.applied.load(Ordering::Relaxed)).count(), modules().count() + self.strays)
+    /// Looks for a weight's module in every naming convention, since a LoRA need not use the same
+    /// one as the model's file.
+    fn find_module(
+        &self,
+        part: Part,
+        blocks_per_level: usize,
+        name: &str,
+    ) -> Option<(&LoraModule, Slice)> {
+        let namings = [
+            Naming::Diffusers,
+            Naming::OriginalUnet { blocks_per_level },
+            Naming::Flux,
+            Naming::Mmdit,
+        ];
+        for naming in namings {
+            for (stored, slice) in naming.candidates(name) {
+                if let Some(layer) = stored.strip_suffix(".weight")
+                    && let Some(modules) = self.modules.get(&layer.replace('.', "_"))
+                    && let Some(module) = modules.iter().find(|module| module.parts.contains(&part))
+                {
+                    return Some((module, slice));
+                }
+            }
+        }
+        None
     }
 
-    /// To be called once a model has been loaded with it. No match is an error, and a partial one a warning.
-    pub fn report(&self) -> Result<()> {
-        let (applied, total) = self.matches();
+    pub fn module_counts(&self) -> ModuleCounts {
+        let mut applied = 0;
+        let mut total = self.unpaired_tensors;
+        for module in self.modules.values().flatten() {
+            total += 1;
+            if module.applied.load(Ordering::Relaxed) {
+                applied += 1;
+            }
+        }
+        ModuleCounts { applied, total }
+    }
+
+    /// Call this after loading a model with the LoRA. It fails if no module was applied, and warns
+    /// if only some were.
+    pub fn check_applied(&self) -> Result<()> {
+        let label = &self.label;
+        let ModuleCounts { applied, total } = self.module_counts();
         if applied == 0 {
-            return Err(Error::model(
-                &self.label,
-                format!("this LoRA is for another kind of model: none of its {total} modules matches"),
-            ));
+            let problem = format!(
+                "this LoRA is for another kind of model: none of its {total} modules matches"
+            );
+            return Err(Error::model(label, problem));
         }
         if applied < total {
-            tracing::warn!("{}: only {applied} of the LoRA's {total} modules match the model", self.label);
+            tracing::warn!("{label}: only {applied} of the LoRA's {total} modules match the model");
         }
         Ok(())
     }
 
+    /// Whether any module is for a text encoder.
     pub fn changes_text(&self) -> bool {
-        self.modules.values().flatten().any(|module| module.parts[0].encodes_text())
+        let mut modules = self.modules.values().flatten();
+        modules.any(|module| module.parts[0].encodes_text())
     }
 }
 
-/// The networks that a module may belong to, and its name within them.
-fn owner(stem: &str) -> (&'static [Part], String) {
-    let name = PROCESSORS.iter().fold(stem.replace('.', "_"), |name, (theirs, ours)| name.replace(theirs, ours));
-    let strip = |start: &&str| name.strip_prefix(start).filter(|rest| !rest.starts_with("blocks_"));
-    let owned = OWNERS.iter().find_map(|&(starts, parts)| Some((parts, starts.iter().find_map(strip)?.to_owned())));
-    owned.unwrap_or((&[Part::Denoiser], name))
+/// Removes a module's down and up matrices. Returns `None` unless both exist and their ranks agree.
+fn take_matrices(tensors: &mut TensorMap, keys: &ModuleKeys) -> Option<(Weight, Weight)> {
+    let down = tensors.remove(&keys.down)?;
+    let up = tensors.remove(&keys.up)?;
+    if down.count() == 0 || down.dims().first() != Some(&up.columns()) {
+        return None;
+    }
+    Some((down, up))
 }
 
-pub(super) fn finite(label: &str, weight: &Weight) -> Result<Vec<f32>> {
-    let values = weight.to_vec().ok().filter(|values| values.iter().all(|value| value.is_finite()));
-    values.ok_or_else(|| {
-        Error::model(label, format!("the tensor {} holds NaN, or is of a type that is not supported", weight.name()))
-    })
+/// The networks that a module may apply to, and the name of its layer within them.
+fn parse_module_name(stem: &str) -> (&'static [Part], String) {
+    let mut name = stem.replace('.', "_");
+    for (processor, projection) in PROCESSOR_NAMES {
+        name = name.replace(processor, projection);
+    }
+    for target in TARGETS {
+        for prefix in target.prefixes {
+            // The start of `transformer_blocks_0` is not a prefix.
+            if let Some(layer) = name.strip_prefix(prefix)
+                && !layer.starts_with("blocks_")
+            {
+                return (target.parts, layer.to_owned());
+            }
+        }
+    }
+    (&[Part::Denoiser], name)
 }

@@ -1,8 +1,10 @@
-//! From files to named weights.
+//! Loading weights from files, folders and the Hugging Face hub.
 //!
-//! Nothing here reads a weight's values until asked: opening a model parses its headers and maps
-//! its files. Networks ask for weights by their diffusers names, whatever the file calls them.
+//! Opening a model only parses headers and memory-maps files. No tensor data is read until it is
+//! needed. Networks request weights by their diffusers names, whatever the file calls them.
 
+mod adapter_folder;
+mod architecture;
 mod baked;
 mod blocks;
 mod bytes;
@@ -11,47 +13,40 @@ mod component;
 mod convert;
 #[cfg(feature = "demo")]
 mod demo;
+mod diffusers;
 mod encoding;
-mod file;
+mod fingerprint;
 mod folder;
-mod gguf;
+mod formats;
 #[cfg(feature = "hub")]
 mod hub;
-mod library;
 mod lora;
+mod metadata;
 mod names;
 mod params;
-mod pickle;
+mod part;
 mod precision;
-mod safetensors;
 mod source;
+mod tensor_map;
 #[cfg(test)]
 mod tests;
-mod torch;
+mod textual_inversion;
+mod vocabulary;
 mod weight;
 
-pub(crate) use baked::{Baked, BakedPrompt, Contents as BakedContents, fingerprints};
+pub(crate) use adapter_folder::AdapterFolder;
+pub(crate) use baked::{BakedHeader, BakedPrompt, BakedPrompts, BakedTensors};
+#[cfg(test)]
 pub(crate) use bytes::Bytes;
-pub(crate) use checkpoint::{Checkpoint, Part};
-pub(crate) use component::{Component, Preparing, Vocabulary};
+pub(crate) use checkpoint::Checkpoint;
+pub(crate) use component::{Component, LoadOptions};
 pub(crate) use convert::Conversion;
 pub(crate) use encoding::Encoding;
-pub(crate) use library::{Inversion, Library};
+pub(crate) use fingerprint::fingerprints;
 pub(crate) use lora::Lora;
 pub(crate) use params::Params;
+pub(crate) use part::Part;
 pub use source::ModelSource;
-pub(crate) use weight::{Delta, Stored, Weight, WeightId};
-
-/// A file's tensors by name.
-type Tensors = std::collections::BTreeMap<String, Weight>;
-
-/// What a parser finds wrong with a file. The caller adds which file.
-type Parsed<T> = Result<T, String>;
-
-/// A shape's number of values, unless it is absurd. A length of zero does not excuse the others, so that no
-/// partial product of a shape that passes can overflow.
-fn checked_count(dims: &[usize]) -> Option<usize> {
-    dims.iter().try_fold(8usize, |bytes, &length| bytes.checked_mul(length.max(1))).map(|_| dims.iter().product())
-}
-
-const CUT_SHORT: &str = "the file is cut short, or declares sizes beyond its end: download it again";
+pub(crate) use textual_inversion::TextualInversion;
+pub(crate) use vocabulary::Vocabulary;
+pub(crate) use weight::{LoraDelta, StoredMatrix, Weight, WeightId};

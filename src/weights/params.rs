@@ -4,8 +4,8 @@ use std::fmt::Display;
 
 use candle_nn::VarBuilder;
 
-use super::Weight;
-use super::names::{Cut, Naming};
+use super::names::{Naming, Slice};
+use super::weight::Weight;
 use crate::error::{Error, Result};
 
 /// Somewhere that weights can be found by their diffusers names.
@@ -13,8 +13,13 @@ pub(crate) trait Store {
     /// What errors call it.
     fn label(&self) -> &str;
 
+    /// Whether it has a module. A store that cannot list its names looks for its tensor `probe`.
+    fn has_module(&self, module: &str, probe: &str) -> bool {
+        self.find(&format!("{module}.{probe}")).is_ok()
+    }
+
     /// The stored tensor that holds the weight `name`, and where in it the weight lies.
-    fn find(&self, name: &str) -> Result<(Weight, Cut)>;
+    fn find(&self, name: &str) -> Result<(Weight, Slice)>;
 
     /// The weight `name` after any LoRAs.
     fn adapt(&self, _name: &str, weight: Weight) -> Result<Weight> {
@@ -27,10 +32,24 @@ impl Store for VarBuilder<'_> {
         "the VarBuilder"
     }
 
-    fn find(&self, name: &str) -> Result<(Weight, Cut)> {
-        let found = Naming::Diffusers.candidates(name).into_iter().find(|(name, _)| self.contains_tensor(name));
-        let (stored, cut) = found.ok_or_else(|| Error::model(self.label(), format!("the tensor {name} is missing")))?;
-        Ok((Weight::from_tensor(&stored, self.get_unchecked(&stored)?), cut))
+    fn find(&self, name: &str) -> Result<(Weight, Slice)> {
+        for naming in [Naming::Diffusers, Naming::Flux, Naming::Mmdit] {
+            for (stored, slice) in naming.candidates(name) {
+                if self.contains_tensor(&stored) {
+                    let tensor = self.get_unchecked(&stored)?;
+                    return Ok((Weight::from_tensor(&stored, tensor), slice));
+                }
+            }
+        }
+        // diffusers fuses or renames some of our weights, so `name` may be in no real file.
+        let mut names = Vec::new();
+        for (stored, _) in Naming::Diffusers.candidates(name) {
+            if !names.contains(&stored) {
+                names.push(stored);
+            }
+        }
+        let problem = format!("the tensor {} is missing", names.join(" or "));
+        Err(Error::model(self.label(), problem))
     }
 }
 
@@ -41,53 +60,106 @@ pub(crate) struct Params<'a> {
     prefix: String,
 }
 
+fn squeezed(dims: &[usize]) -> Vec<usize> {
+    dims.iter().copied().filter(|&len| len != 1).collect()
+}
+
 impl<'a> Params<'a> {
     pub fn new(store: &'a dyn Store) -> Self {
-        Self { store, prefix: String::new() }
+        Self {
+            store,
+            prefix: String::new(),
+        }
     }
 
     pub fn at(&self, name: impl Display) -> Self {
-        Self { store: self.store, prefix: format!("{}{name}.", self.prefix) }
+        Self {
+            store: self.store,
+            prefix: format!("{}.", self.path(name)),
+        }
+    }
+
+    fn path(&self, name: impl Display) -> String {
+        format!("{}{name}", self.prefix)
     }
 
     /// Loads `name.0`, `name.1` and so on.
-    pub fn list<T>(&self, name: &str, count: usize, load: impl Fn(&Self, usize) -> Result<T>) -> Result<Vec<T>> {
-        (0..count).map(|index| load(&self.at(name).at(index), index)).collect()
+    pub fn list<T>(
+        &self,
+        name: &str,
+        count: usize,
+        load: impl Fn(&Self, usize) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let list = self.at(name);
+        (0..count)
+            .map(|index| load(&list.at(index), index))
+            .collect()
     }
 
     /// A weight that must have the shape `dims`, apart from any axes of length one.
     pub fn get(&self, name: &str, dims: &[usize]) -> Result<Weight> {
-        let name = format!("{}{name}", self.prefix);
-        let (stored, cut) = self.store.find(&name)?;
-        if let Some(kind) = stored.unusable_type() {
-            return Err(self.error(format!("the tensor {} has the type {kind}, which is not supported", stored.name())));
+        let name = self.path(name);
+        let (stored, slice) = self.store.find(&name)?;
+        let stored_name = stored.name();
+        if let Some(dtype) = stored.unsupported_dtype() {
+            return Err(self.error(format!(
+                "the tensor {stored_name} has the type {dtype}, which is not supported"
+            )));
         }
-        let long = |dims: &[usize]| dims.iter().copied().filter(|&length| length != 1).collect::<Vec<_>>();
-        let Some(weight) =
-            cut.apply(&stored, dims[0])?.filter(|weight| long(weight.dims()) == long(dims) && !dims.contains(&0))
-        else {
-            let (name, found) = (stored.name(), stored.dims());
-            let needed = if cut == Cut::Whole {
-                format!("{dims:?} is needed")
-            } else {
-                format!("it should hold one of {dims:?}")
-            };
-            return Err(self.error(format!("the tensor {name} has the shape {found:?}, where {needed}")));
+        if let Some(weight) = slice.apply(&stored, dims[0])?
+            && squeezed(weight.dims()) == squeezed(dims)
+            && !dims.contains(&0)
+        {
+            return self.store.adapt(&name, weight.reshaped(dims));
+        }
+        let found = stored.dims();
+        let needed = match slice {
+            Slice::Whole => format!("{dims:?} is needed"),
+            _ => format!("it should hold one of {dims:?}"),
         };
-        self.store.adapt(&name, weight.reshaped(dims))
+        Err(self.error(format!(
+            "the tensor {stored_name} has the shape {found:?}, where {needed}"
+        )))
     }
 
     /// Whether there is a weight of this name.
     pub fn contains(&self, name: &str) -> bool {
-        self.store.find(&format!("{}{name}", self.prefix)).is_ok()
+        self.store.find(&self.path(name)).is_ok()
+    }
+
+    /// Whether there is a module of this name. `probes` are some of the tensors that it would have.
+    /// With two, a module that lacks one of them fails to load, and is not taken to be absent.
+    pub fn has_module(&self, name: impl Display, probes: &[&str]) -> bool {
+        let module = self.path(name);
+        probes
+            .iter()
+            .any(|probe| self.store.has_module(&module, probe))
+    }
+
+    /// How many of the modules `name.0`, `name.1` and so on there are.
+    pub fn count(&self, name: &str, probes: &[&str]) -> usize {
+        let list = self.at(name);
+        (0..)
+            .take_while(|index| list.has_module(index, probes))
+            .count()
     }
 
     /// The length of one axis of a stored tensor, for sizes that are taken from the file.
-    pub fn length(&self, name: &str, axis: usize) -> Result<usize> {
-        let (weight, cut) = self.store.find(&format!("{}{name}", self.prefix))?;
-        let problem = || format!("the tensor {} has the wrong shape, {:?}", weight.name(), weight.dims());
-        let length = weight.dims().get(axis ^ usize::from(cut == Cut::Transposed));
-        length.copied().filter(|_| weight.count() > 0).ok_or_else(|| self.error(problem()))
+    pub fn dim(&self, name: &str, axis: usize) -> Result<usize> {
+        let (weight, slice) = self.store.find(&self.path(name))?;
+        let axis = if slice == Slice::Transposed {
+            axis ^ 1
+        } else {
+            axis
+        };
+        match weight.dims().get(axis) {
+            Some(&len) if weight.count() > 0 => Ok(len),
+            _ => Err(self.error(format!(
+                "the tensor {} has the wrong shape, {:?}",
+                weight.name(),
+                weight.dims()
+            ))),
+        }
     }
 
     /// An error about the file that these weights are in.

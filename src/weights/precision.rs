@@ -1,47 +1,80 @@
-//! Which weights a chosen type applies to.
+//! Choosing each weight's dtype when a model is cast or quantized.
 
 use candle_core::quantized::GgmlDType;
 
-use super::{Encoding, Part, Weight};
+use super::encoding::Encoding;
+use super::part::Part;
+use super::tensor_map::contains_any;
+use super::weight::Weight;
 use crate::error::Result;
 
-/// The bulk of a network is the matrices of its repeated blocks. Its first and last layers and its
-/// embeddings are small, and their errors reach everything, so they are never quantized.
-const BULK: &[&str] = &["block", "layers.", "blk."];
-const SENSITIVE: &[&str] = &["emb", "rel_b", "relative_attention_bias"];
-/// A language model's table of tokens is as large as several of its blocks.
-const LARGE_TABLE: usize = 100_000_000;
+/// Most of a network's size is in the matrices of its repeated blocks. Its first and last layers
+/// are small, and their errors affect everything, so they are not quantized.
+const BLOCK_PATTERNS: &[&str] = &["block", "layers.", "blk."];
+/// For the same reason, embeddings are not quantized even inside a block.
+const EMBEDDING_PATTERNS: &[&str] = &["emb", "rel_b", "relative_attention_bias"];
+/// The exception is a language model's token embedding, which is as large as several of its blocks.
+/// A matrix with more elements than this is quantized to 8 bits.
+const LARGE_MATRIX_ELEMENTS: usize = 100_000_000;
 
+const Q8_0: Encoding = Encoding::Blocks(GgmlDType::Q8_0);
+
+/// Whether this is the weight of a linear layer or a 1x1 convolution.
 fn is_matrix(weight: &Weight) -> bool {
     weight.dims().len() >= 2 && weight.columns() == weight.dims()[1]
 }
 
-/// The encoding that a weight has in a model of the type `target`.
-pub(super) fn chosen(part: Part, weight: &Weight, target: Encoding) -> Result<Encoding> {
-    let (stored, named) =
-        (weight.stored()?.encoding, |words: &[&str]| words.iter().any(|word| weight.name().contains(word)));
-    let half = if stored == Encoding::Bf16 { stored } else { Encoding::F16 };
-    let name_in_network = weight.name().rsplit("embedders").next().unwrap_or_default();
-    let bulk = named(BULK) && !SENSITIVE.iter().any(|word| name_in_network.contains(word));
-    let eight_bits = Encoding::Blocks(GgmlDType::Q8_0);
-    let fitting = |choices: &[Encoding]| choices.iter().copied().find(|to| weight.columns().is_multiple_of(to.block()));
-    Ok(match target {
-        _ if weight.dims().len() < 2 => Encoding::F32,
-        _ if target.block() == 1 => target,
-        _ if !is_matrix(weight) || matches!(part, Part::Vae | Part::Taesd) => half,
-        _ if bulk => fitting(&[target, eight_bits]).unwrap_or(half),
-        _ if weight.count() > LARGE_TABLE => fitting(&[eight_bits]).unwrap_or(half),
-        _ => half,
-    })
+/// Kernels read whole blocks along the rows of a matrix.
+fn can_quantize(weight: &Weight, encoding: Encoding) -> bool {
+    is_matrix(weight) && weight.columns().is_multiple_of(encoding.block_size())
 }
 
-/// The encoding that a weight has to be converted to as it is loaded, if any.
-pub(super) fn in_memory(part: Part, weight: &Weight, target: Option<Encoding>) -> Result<Option<Encoding>> {
-    // Kernels read whole blocks along a matrix's rows. ComfyUI's files have them in other shapes too.
-    let block = weight.stored()?.encoding.block();
-    if block > 1 && !(is_matrix(weight) && weight.columns().is_multiple_of(block)) {
+fn is_block_weight(name: &str) -> bool {
+    // The "emb" in the prefix `conditioner.embedders` does not mark an embedding.
+    let name_in_network = name.rsplit("embedders").next().unwrap_or_default();
+    contains_any(name, BLOCK_PATTERNS) && !contains_any(name_in_network, EMBEDDING_PATTERNS)
+}
+
+/// The dtype of `weight` in a model that is converted to `target`.
+pub(super) fn encoding_for(part: Part, weight: &Weight, target: Encoding) -> Result<Encoding> {
+    let half_precision = match weight.stored()?.encoding {
+        Encoding::Bf16 => Encoding::Bf16,
+        _ => Encoding::F16,
+    };
+    if weight.dims().len() < 2 {
+        return Ok(Encoding::F32);
+    }
+    if target.block_size() == 1 {
+        return Ok(target);
+    }
+    if matches!(part, Part::Vae | Part::Taesd) {
+        return Ok(half_precision);
+    }
+    let in_block = is_block_weight(weight.name());
+    if in_block && can_quantize(weight, target) {
+        return Ok(target);
+    }
+    if (in_block || weight.count() > LARGE_MATRIX_ELEMENTS) && can_quantize(weight, Q8_0) {
+        return Ok(Q8_0);
+    }
+    Ok(half_precision)
+}
+
+/// The dtype that `weight` must be converted to as it is loaded, if any.
+pub(super) fn conversion_on_load(
+    part: Part,
+    weight: &Weight,
+    target: Option<Encoding>,
+) -> Result<Option<Encoding>> {
+    // ComfyUI's files also quantize shapes that the kernels cannot read.
+    let stored = weight.stored()?.encoding;
+    if stored.block_size() > 1 && !can_quantize(weight, stored) {
         return Ok(Some(Encoding::F16));
     }
-    let chosen = target.map(|target| chosen(part, weight, target)).transpose()?;
-    Ok(chosen.filter(|to| to.bytes(weight.count()) < weight.byte_len()))
+    let Some(target) = target else {
+        return Ok(None);
+    };
+    let encoding = encoding_for(part, weight, target)?;
+    let is_smaller = encoding.byte_len(weight.count()) < weight.byte_len();
+    Ok(is_smaller.then_some(encoding))
 }

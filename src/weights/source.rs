@@ -1,21 +1,30 @@
-//! Where a model comes from.
+//! Where a model is loaded from.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::folder::{self, Files, OnDisk};
-use super::{Baked, Bytes, Checkpoint, Lora, Part, file};
+use super::baked::BakedPrompts;
+use super::bytes::Bytes;
+use super::checkpoint::Checkpoint;
+#[cfg(feature = "demo")]
+use super::demo::DemoModel;
+use super::folder::{Folder, LocalFolder, single_weight_file};
+#[cfg(feature = "hub")]
+use super::hub::{self, HubEntry, HubName};
+use super::lora::Lora;
+use super::part::Part;
+use super::{diffusers, formats};
 use crate::error::Result;
 use crate::progress::Monitor;
 
 /// A model file or folder, a name on the Hugging Face hub, or bytes in memory.
 ///
-/// Paths and strings convert into this. A relative path that does not exist, of the form `owner/name`
-/// or `owner/name/file`, is downloaded from the hub (feature `hub`). A file's format is told from its
-/// contents.
+/// Paths and strings convert into this. A relative path that does not exist, of the form
+/// `owner/name[@revision][/path]`, is downloaded from the hub (feature `hub`). A file's format is
+/// detected from its contents.
 ///
-/// Files are mapped into memory. While an engine uses one it may be deleted or renamed over, but it
-/// must not be overwritten in place.
+/// Files are memory-mapped. While an engine uses one, it may be deleted or replaced by a rename,
+/// but it must not be overwritten in place.
 #[derive(Clone, Debug)]
 pub struct ModelSource(Source);
 
@@ -24,7 +33,7 @@ enum Source {
     Path(PathBuf),
     Bytes(Bytes),
     #[cfg(feature = "demo")]
-    Demo(super::demo::Demo),
+    Demo(DemoModel),
 }
 
 impl<P: Into<PathBuf>> From<P> for ModelSource {
@@ -34,48 +43,65 @@ impl<P: Into<PathBuf>> From<P> for ModelSource {
 }
 
 impl ModelSource {
-    /// The contents of a model file that the host already holds. They are used in place, not copied.
+    /// The contents of a model file that are already in memory. They are used in place, not copied.
     pub fn bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        Self(Source::Bytes(Bytes::held(bytes)))
+        Self(Source::Bytes(Bytes::from_buffer(bytes)))
     }
 
-    /// The small built-in model, which draws 256×256 game textures and nothing else.
+    /// The small built-in model, which generates 256×256 game textures and nothing else.
     #[cfg(feature = "demo")]
     pub fn demo() -> Self {
-        Self(Source::Demo(super::demo::Demo::Textures))
+        Self(Source::Demo(DemoModel::Textures))
     }
 
-    /// The small built-in materials model, which knows only the textures that the other one draws.
+    /// The small built-in materials model, which knows only the textures of [`Self::demo`].
     #[cfg(feature = "demo")]
     pub fn demo_materials() -> Self {
-        Self(Source::Demo(super::demo::Demo::Materials))
+        Self(Source::Demo(DemoModel::Materials))
     }
 
-    /// Something that differs when the source, or its file's contents, do. It holds while `self` is kept.
+    /// A cache key that changes with the source or its file's contents. It is valid only while
+    /// `self` is alive, since bytes in memory are identified by their address.
     pub(crate) fn fingerprint(&self) -> String {
         match &self.0 {
-            Source::Path(path) => format!("{path:?} {:?}", path.metadata().map(|file| (file.len(), file.modified()))),
+            Source::Path(path) => {
+                let size_and_time = path.metadata().map(|file| (file.len(), file.modified()));
+                format!("{path:?} {size_and_time:?}")
+            }
             Source::Bytes(bytes) => format!("{:?}", bytes.as_ptr_range()),
             #[cfg(feature = "demo")]
             Source::Demo(_) => self.name(),
         }
     }
 
-    /// A short name for people, such as the file's.
+    /// A short display name, such as the file name.
     pub(crate) fn name(&self) -> String {
         match &self.0 {
-            Source::Path(path) => path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned(),
+            Source::Path(path) => {
+                let name = path.file_name().unwrap_or(path.as_os_str());
+                name.to_string_lossy().into_owned()
+            }
             Source::Bytes(_) => "memory".into(),
             #[cfg(feature = "demo")]
             Source::Demo(_) => "rushlight-demo".into(),
         }
     }
 
-    /// Reads headers only. Of a folder, only the `wanted` networks are opened or downloaded.
-    pub(crate) fn open(&self, wanted: &dyn Fn(Part) -> bool, monitor: &Arc<Monitor>) -> Result<Checkpoint> {
-        let mut checkpoint = match self.locate(monitor)? {
-            Located::File(label, bytes) => Checkpoint::from_contents(&label, file::read(&label, &bytes)?)?,
-            Located::Folder(files) => folder::read(&*files, wanted)?,
+    /// Reads headers only. In a folder, only the `wanted` networks are opened or downloaded.
+    pub(crate) fn open(
+        &self,
+        wanted: &dyn Fn(Part) -> bool,
+        monitor: &Arc<Monitor>,
+    ) -> Result<Checkpoint> {
+        let mut checkpoint = match self.resolve(monitor)? {
+            Resolved::File { label, bytes } => {
+                Checkpoint::from_file(&label, formats::read(&label, &bytes)?)?
+            }
+            Resolved::Folder(folder) => {
+                let checkpoint = diffusers::read(&*folder, wanted)?;
+                folder.mark_complete();
+                checkpoint
+            }
         };
         if checkpoint.name.is_empty() {
             checkpoint.name = self.name();
@@ -83,61 +109,78 @@ impl ModelSource {
         Ok(checkpoint)
     }
 
-    pub(crate) fn open_lora(&self, strength: f32, monitor: &Arc<Monitor>) -> Result<Lora> {
-        let (label, bytes) = self.one_file(monitor)?;
-        Lora::new(&label, file::read(&label, &bytes)?.tensors, strength)
+    pub(crate) fn open_lora(&self, monitor: &Arc<Monitor>) -> Result<Lora> {
+        let (label, bytes) = self.open_single_file(monitor)?;
+        Lora::new(&label, formats::read(&label, &bytes)?.tensors)
     }
 
-    pub(crate) fn open_baked(&self, monitor: &Arc<Monitor>) -> Result<Baked> {
-        self.one_file(monitor).and_then(|(label, bytes)| Baked::read(&label, &bytes))
+    pub(crate) fn open_baked(&self, monitor: &Arc<Monitor>) -> Result<BakedPrompts> {
+        let (label, bytes) = self.open_single_file(monitor)?;
+        BakedPrompts::read(&label, &bytes)
     }
 
     /// Whether it can be opened without the hub.
     pub(crate) fn is_local(&self) -> bool {
-        !matches!(&self.0, Source::Path(path) if !path.exists())
+        match &self.0 {
+            Source::Path(path) => path.exists(),
+            _ => true,
+        }
     }
 
-    fn one_file(&self, monitor: &Arc<Monitor>) -> Result<(String, Bytes)> {
-        Ok(match self.locate(monitor)? {
-            Located::File(label, bytes) => (label, bytes),
-            Located::Folder(files) => {
-                folder::only_file(&*files).and_then(|name| Ok((files.label(name), files.open(name)?)))?
+    /// The label and contents of the file, or of a folder's only weight file.
+    fn open_single_file(&self, monitor: &Arc<Monitor>) -> Result<(String, Bytes)> {
+        match self.resolve(monitor)? {
+            Resolved::File { label, bytes } => Ok((label, bytes)),
+            Resolved::Folder(folder) => {
+                let name = single_weight_file(&*folder)?;
+                let bytes = folder.open(name)?;
+                folder.mark_complete();
+                Ok((folder.label(name), bytes))
             }
-        })
+        }
     }
 
     #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
-    fn locate(&self, monitor: &Arc<Monitor>) -> Result<Located> {
+    fn resolve(&self, monitor: &Arc<Monitor>) -> Result<Resolved> {
         match &self.0 {
             Source::Path(path) => {
                 #[cfg(feature = "hub")]
-                if let Some(name) = super::hub::HubName::parse(path) {
-                    return match super::hub::find(name, monitor)? {
-                        super::hub::Found::Local(path) => Located::on_disk(&path),
-                        super::hub::Found::Folder(files) => Ok(Located::Folder(files)),
+                if let Some(name) = HubName::parse(path) {
+                    return match hub::find(&name, monitor)? {
+                        HubEntry::File(path) => Resolved::local(&path),
+                        HubEntry::Folder(folder) => Ok(Resolved::Folder(folder)),
                     };
                 }
-                Located::on_disk(path)
+                Resolved::local(path)
             }
-            Source::Bytes(bytes) => Ok(Located::File("the model in memory".into(), bytes.clone())),
+            Source::Bytes(bytes) => Ok(Resolved::File {
+                label: "the model in memory".into(),
+                bytes: bytes.clone(),
+            }),
             #[cfg(feature = "demo")]
-            Source::Demo(demo) => Ok(Located::Folder(Box::new(demo.files()))),
+            Source::Demo(model) => Ok(Resolved::Folder(Box::new(model.folder()))),
         }
     }
 }
 
-enum Located {
-    /// What errors call it, and its contents.
-    File(String, Bytes),
-    Folder(Box<dyn Files>),
+/// What a [`ModelSource`] refers to.
+enum Resolved {
+    File {
+        /// How error messages refer to the file.
+        label: String,
+        bytes: Bytes,
+    },
+    Folder(Box<dyn Folder>),
 }
 
-impl Located {
-    fn on_disk(path: &Path) -> Result<Self> {
-        Ok(if path.is_dir() {
-            Self::Folder(Box::new(OnDisk::new(path)?))
-        } else {
-            Self::File(path.display().to_string(), Bytes::map(path)?)
+impl Resolved {
+    fn local(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            return Ok(Self::Folder(Box::new(LocalFolder::new(path)?)));
+        }
+        Ok(Self::File {
+            label: path.display().to_string(),
+            bytes: Bytes::map(path)?,
         })
     }
 }

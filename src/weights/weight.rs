@@ -1,34 +1,54 @@
 //! One named tensor of a model, unread until a kernel needs it.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use candle_core::{Device, Tensor};
+use memmap2::MmapMut;
 use rayon::prelude::*;
 
-use super::{Bytes, Encoding};
+use super::bytes::Bytes;
+use super::encoding::Encoding;
 use crate::error::{Error, Result};
 
-/// Values that one thread checks or converts at a time. It is a whole number of any encoding's blocks.
-const PIECE: usize = 1 << 18;
+/// Elements that one thread checks or converts at a time: a whole number of any encoding's blocks.
+const CHUNK: usize = 1 << 18;
 
 #[derive(Clone, Debug)]
 enum Data {
     Stored(Encoding, Bytes),
+    /// The rows of several stored weights, one after another, as a fused GEMM reads them.
+    Stacked(Arc<[Weight]>),
     /// From a candle user's `VarBuilder`.
     Candle(Tensor),
-    /// Of a type that is no weight's, such as an integer. A file may hold these if no network asks for them.
-    Other(String),
+    /// Of a dtype that is no weight's, such as an integer. A file may hold these if no network asks
+    /// for them.
+    Unsupported(String),
 }
 
-/// A LoRA's change to a weight, which is seen as a matrix of its first axis by all the others: `up · down`.
+/// A LoRA's change to a weight, which is seen as a matrix of its first axis by all the others:
+/// `strength · up · down`.
 #[derive(Clone, Debug)]
-pub(crate) struct Delta {
+pub(crate) struct LoraDelta {
+    /// Which of the request's LoRAs it is from. Its strength is bound with each request.
+    pub adapter: usize,
     pub rank: usize,
-    /// `[rows, rank]`, with the strength multiplied in.
+    /// `[rows, rank]`, with `alpha / rank` multiplied in.
     pub up: Arc<[f32]>,
     /// `[rank, columns]`.
     pub down: Arc<[f32]>,
+}
+
+/// All of a weight's LoRAs as one, of their total rank.
+#[derive(Debug)]
+pub(crate) struct LoraFactors {
+    /// `[rows, rank]`.
+    pub up: Weight,
+    /// `[rank, columns]`.
+    pub down: Weight,
+    /// The adapter that each unit of the rank is from.
+    pub adapters: Vec<usize>,
 }
 
 /// Its values are the stored ones, times its scales, plus its deltas. Cloning copies none of them.
@@ -39,21 +59,33 @@ pub(crate) struct Weight {
     data: Data,
     /// None, one for all, or one for each row.
     scales: Arc<[f32]>,
-    deltas: Arc<[Delta]>,
+    deltas: Arc<[LoraDelta]>,
+    /// Shared by its clones, so that all graphs that use it as a branch share one copy.
+    factors: Arc<OnceLock<LoraFactors>>,
+    /// Whether it has a LoRA, or is a factor of one.
+    is_from_lora: bool,
+}
+
+/// The same for two weights exactly when their values are, for as long as one of them is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct WeightId {
+    data: u64,
+    bytes: usize,
+    deltas: usize,
 }
 
 /// A weight as a matrix, for a kernel to read.
 #[derive(Clone, Copy)]
-pub(crate) struct Stored<'a> {
+pub(crate) struct StoredMatrix<'a> {
     pub encoding: Encoding,
     pub columns: usize,
-    pub deltas: &'a [Delta],
+    pub deltas: &'a [LoraDelta],
     pub data: &'a [u8],
     pub scales: &'a [f32],
     row_bytes: usize,
 }
 
-impl<'a> Stored<'a> {
+impl<'a> StoredMatrix<'a> {
     #[inline(always)]
     pub fn row_bytes(&self) -> usize {
         self.row_bytes
@@ -61,53 +93,181 @@ impl<'a> Stored<'a> {
 
     #[inline(always)]
     pub fn bytes(&self, row: usize, columns: Range<usize>) -> &'a [u8] {
-        &self.data[row * self.row_bytes..][self.encoding.bytes(columns.start)..self.encoding.bytes(columns.end)]
+        let start = self.encoding.byte_len(columns.start);
+        let end = self.encoding.byte_len(columns.end);
+        &self.data[row * self.row_bytes..][start..end]
     }
 
     /// Applies a row's scale to values decoded from it.
     #[inline(always)]
     pub fn scale(&self, row: usize, values: &mut [f32]) {
         if let Some(scale) = self.scales.get(row).or(self.scales.first()) {
-            values.iter_mut().for_each(|value| *value *= scale);
+            for value in values {
+                *value *= scale;
+            }
         }
     }
 
     /// The values from flat index `start` on, scaled but without the deltas.
     fn read(&self, start: usize, mut out: &mut [f32]) {
-        self.encoding.decode(&self.data[self.encoding.bytes(start)..self.encoding.bytes(start + out.len())], out);
-        let mut at = start;
+        let bytes = self.encoding.byte_len(start)..self.encoding.byte_len(start + out.len());
+        self.encoding.decode(&self.data[bytes], out);
+        let mut index = start;
         while !out.is_empty() && !self.scales.is_empty() {
-            let (part, rest) = out.split_at_mut((self.columns - at % self.columns).min(out.len()));
-            self.scale(at / self.columns, part);
-            (at, out) = (at + part.len(), rest);
+            let len = (self.columns - index % self.columns).min(out.len());
+            let (row, rest) = out.split_at_mut(len);
+            self.scale(index / self.columns, row);
+            index += len;
+            out = rest;
         }
     }
 }
 
 impl Weight {
-    fn of(name: &str, dims: &[usize], data: Data) -> Self {
-        Self { name: name.into(), dims: dims.into(), data, scales: Arc::default(), deltas: Arc::default() }
+    fn from_data(name: &str, dims: &[usize], data: Data) -> Self {
+        Self {
+            name: name.into(),
+            dims: dims.into(),
+            data,
+            scales: Arc::default(),
+            deltas: Arc::default(),
+            factors: Arc::default(),
+            is_from_lora: false,
+        }
     }
 
     /// `bytes` must be as long as `dims` and `encoding` say.
     pub fn new(name: &str, dims: &[usize], encoding: Encoding, bytes: Bytes) -> Self {
-        Self::of(name, dims, Data::Stored(encoding, bytes))
+        Self::from_data(name, dims, Data::Stored(encoding, bytes))
     }
 
-    pub(super) fn of_other_type(name: &str, dims: &[usize], type_name: String) -> Self {
-        Self::of(name, dims, Data::Other(type_name))
+    fn from_f32(name: &str, dims: &[usize], values: &[f32]) -> Self {
+        let bytes = Encoding::F32.encode(values).unwrap_or_default();
+        Self::new(name, dims, Encoding::F32, Bytes::from_buffer(bytes))
+    }
+
+    pub(super) fn unsupported(name: &str, dims: &[usize], type_name: String) -> Self {
+        Self::from_data(name, dims, Data::Unsupported(type_name))
     }
 
     pub(super) fn from_tensor(name: &str, tensor: Tensor) -> Self {
-        Self::of(name, tensor.shape().clone().dims(), Data::Candle(tensor))
+        let dims = tensor.dims().to_vec();
+        Self::from_data(name, &dims, Data::Candle(tensor))
     }
 
-    pub fn scaled(self, scales: Vec<f32>) -> Self {
-        Self { scales: scales.into(), ..self }
+    /// Joins weights along their first axis, without a copy. Matrices must be
+    /// [stackable](Self::is_stackable), and alike in their columns and their encoding.
+    pub fn stack(mut segments: Vec<Self>) -> Self {
+        if segments.len() == 1 {
+            return segments.swap_remove(0);
+        }
+        let mut dims = segments[0].dims.to_vec();
+        dims[0] = segments.iter().map(|segment| segment.dims[0]).sum();
+        let name = segments[0].name.clone();
+        Self::from_data(&name, &dims, Data::Stacked(segments.into()))
     }
 
-    pub fn plus(self, delta: Delta) -> Self {
-        Self { deltas: self.deltas.iter().cloned().chain([delta]).collect(), ..self }
+    /// Rows come in multiples of 8, so that what follows them in a stack stays aligned.
+    pub fn is_stackable(&self) -> bool {
+        matches!(self.data, Data::Stored(..))
+            && self.scales.is_empty()
+            && self.deltas.is_empty()
+            && self.dims[0].is_multiple_of(8)
+    }
+
+    /// The weights that it was stacked from, or else itself.
+    pub fn segments(&self) -> &[Self] {
+        match &self.data {
+            Data::Stacked(segments) => segments,
+            _ => std::slice::from_ref(self),
+        }
+    }
+
+    pub fn with_scales(mut self, scales: Vec<f32>) -> Self {
+        self.scales = scales.into();
+        self
+    }
+
+    pub fn with_delta(mut self, delta: LoraDelta) -> Self {
+        self.deltas = self.deltas.iter().cloned().chain([delta]).collect();
+        self.factors = Arc::default();
+        self.is_from_lora = true;
+        self
+    }
+
+    pub fn without_deltas(&self) -> Self {
+        Self {
+            deltas: Arc::default(),
+            factors: Arc::default(),
+            is_from_lora: false,
+            ..self.clone()
+        }
+    }
+
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn scales(&self) -> &[f32] {
+        &self.scales
+    }
+
+    pub fn deltas(&self) -> &[LoraDelta] {
+        &self.deltas
+    }
+
+    /// The strength of each of its LoRAs, given those of the request's.
+    pub fn lora_strengths(&self, adapter_strengths: &[f32]) -> Vec<f32> {
+        let adapters = self.deltas.iter().map(|delta| delta.adapter);
+        adapters.map(|adapter| adapter_strengths[adapter]).collect()
+    }
+
+    /// The RAM that a LoRA takes for this weight.
+    pub fn lora_bytes(&self) -> usize {
+        if self.is_from_lora && self.deltas.is_empty() {
+            // A factor is a copy, beside the delta that it was made from.
+            return 2 * self.byte_len();
+        }
+        let deltas = self.deltas.iter();
+        deltas
+            .map(|delta| 4 * (delta.up.len() + delta.down.len()))
+            .sum()
+    }
+
+    /// The `up` matrices of its LoRAs side by side, each times `strength(adapter)`.
+    pub fn lora_up(&self, strength: impl Fn(usize) -> f32) -> Vec<f32> {
+        let mut up = Vec::new();
+        for row in 0..self.dims[0] {
+            for delta in self.deltas() {
+                let factors = &delta.up[row * delta.rank..][..delta.rank];
+                let strength = strength(delta.adapter);
+                up.extend(factors.iter().map(|factor| factor * strength));
+            }
+        }
+        up
+    }
+
+    /// The `down` matrices of its LoRAs, one below another.
+    pub fn lora_down(&self) -> Vec<f32> {
+        let rows = self.deltas.iter().flat_map(|delta| &*delta.down);
+        rows.copied().collect()
+    }
+
+    /// Its LoRAs at strength 1, as weights of their own.
+    pub fn lora_factors(&self) -> &LoraFactors {
+        self.factors.get_or_init(|| {
+            let mut adapters = Vec::new();
+            for delta in self.deltas() {
+                adapters.extend(std::iter::repeat_n(delta.adapter, delta.rank));
+            }
+            let rank = adapters.len();
+            let factor = |dims: [usize; 2], values: Vec<f32>| Self {
+                is_from_lora: true,
+                ..Self::from_f32(&self.name, &dims, &values)
+            };
+            LoraFactors {
+                up: factor([self.dims[0], rank], self.lora_up(|_| 1.0)),
+                down: factor([rank, self.columns()], self.lora_down()),
+                adapters,
+            }
+        })
     }
 
     /// The name that its file gives it.
@@ -128,25 +288,42 @@ impl Weight {
         self.dims.iter().skip(1).product()
     }
 
-    /// The name of its type, if that is one that no kernel reads.
-    pub(super) fn unusable_type(&self) -> Option<&str> {
-        if let Data::Other(name) = &self.data { Some(name) } else { None }
-    }
-
-    fn parts(&self) -> Result<(Encoding, &Bytes)> {
+    /// The name of its dtype, if that is one that no kernel reads.
+    pub(super) fn unsupported_dtype(&self) -> Option<&str> {
         match &self.data {
-            Data::Stored(encoding, bytes) => Ok((*encoding, bytes)),
-            _ => Err(Error::Shape(format!("{} is not a weight of a supported type", self.name))),
+            Data::Unsupported(name) => Some(name),
+            _ => None,
         }
     }
 
-    pub fn stored(&self) -> Result<Stored<'_>> {
-        let ((encoding, data), columns) = (self.parts()?, self.columns());
-        Ok(Stored {
+    fn storage(&self) -> Result<(Encoding, &Bytes)> {
+        match &self.data {
+            Data::Stored(encoding, bytes) => Ok((*encoding, bytes)),
+            _ => Err(Error::Shape(format!(
+                "{} is not a weight of a supported type",
+                self.name
+            ))),
+        }
+    }
+
+    /// The bytes of each of its segments.
+    fn all_bytes(&self) -> impl Iterator<Item = &Bytes> {
+        let segments = self.segments().iter();
+        segments.filter_map(|segment| Some(segment.storage().ok()?.1))
+    }
+
+    pub fn encoding(&self) -> Result<Encoding> {
+        Ok(self.segments()[0].storage()?.0)
+    }
+
+    /// Fails for a stacked weight, whose [segments](Self::segments) lie apart.
+    pub fn stored(&self) -> Result<StoredMatrix<'_>> {
+        let (encoding, data) = self.storage()?;
+        Ok(StoredMatrix {
             encoding,
-            columns,
+            columns: self.columns(),
             data,
-            row_bytes: encoding.bytes(columns),
+            row_bytes: encoding.byte_len(self.columns()),
             scales: &self.scales,
             deltas: &self.deltas,
         })
@@ -154,23 +331,45 @@ impl Weight {
 
     /// The memory that it takes in its stored form.
     pub fn byte_len(&self) -> usize {
-        self.parts().map_or(0, |(_, bytes)| bytes.len())
+        self.all_bytes().map(|bytes| bytes.len()).sum()
     }
 
+    /// Those of its bytes that are a file's pages, and so can be given back.
+    pub fn mapped_len(&self) -> usize {
+        let mapped = self.all_bytes().filter(|bytes| bytes.is_mapped());
+        mapped.map(|bytes| bytes.len()).sum()
+    }
+
+    /// The values of a weight that has no LoRA.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
-        let stored = self.stored()?;
+        self.merged(&[])
+    }
+
+    /// Its values, with its LoRAs merged at these strengths.
+    pub fn merged(&self, strengths: &[f32]) -> Result<Vec<f32>> {
         let mut values = vec![0.0; self.count()];
-        stored.read(0, &mut values);
-        for Delta { rank, up, down } in stored.deltas {
-            for (row, up) in values.chunks_mut(stored.columns).zip(up.chunks(*rank)) {
-                for (factor, down) in up.iter().zip(down.chunks(stored.columns)) {
-                    row.iter_mut().zip(down).for_each(|(value, down)| *value += factor * down);
+        let mut start = 0;
+        for segment in self.segments() {
+            let end = start + segment.count();
+            segment.stored()?.read(0, &mut values[start..end]);
+            start = end;
+        }
+        let columns = self.columns();
+        for delta in self.deltas() {
+            let unbound = || Error::Shape(format!("the LoRA on {} has no strength", self.name));
+            let strength = strengths.get(delta.adapter).ok_or_else(unbound)?;
+            for (row, up) in values.chunks_mut(columns).zip(delta.up.chunks(delta.rank)) {
+                for (factor, down) in up.iter().zip(delta.down.chunks(columns)) {
+                    for (value, down) in row.iter_mut().zip(down) {
+                        *value += strength * factor * down;
+                    }
                 }
             }
         }
         Ok(values)
     }
 
+    /// A weight that has no LoRA, as a candle tensor.
     pub fn tensor(&self, device: &Device) -> Result<Tensor> {
         Ok(match &self.data {
             Data::Candle(tensor) => tensor.to_device(device)?.reshape(self.dims())?,
@@ -178,112 +377,180 @@ impl Weight {
         })
     }
 
-    /// The same values under other dimensions, of the same product.
-    pub fn reshaped(self, dims: &[usize]) -> Self {
-        Self { dims: dims.into(), ..self }
+    /// The same values in another shape.
+    pub fn reshaped(mut self, dims: &[usize]) -> Self {
+        self.dims = dims.into();
+        self
     }
 
-    /// A run of its first axis, without a copy of the stored values.
+    /// A range of its first axis, without a copy of the stored values.
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
         if rows.end > self.dims[0] {
-            return Err(Error::Shape(format!("{} has no row {}, being {:?}", self.name, rows.end - 1, self.dims)));
+            return Err(Error::Shape(format!(
+                "{} has no row {}, being {:?}",
+                self.name,
+                rows.end - 1,
+                self.dims
+            )));
         }
         let data = match &self.data {
             Data::Candle(tensor) => Data::Candle(tensor.narrow(0, rows.start, rows.len())?),
+            Data::Stacked(segments) => return Self::rows_of_stack(segments, rows),
             _ => {
-                let (encoding, bytes) = self.parts()?;
-                let [start, len] = [rows.start, rows.len()].map(|count| encoding.bytes(count * self.columns()));
-                Data::Stored(encoding, bytes.slice(start, len).ok_or_else(|| Error::Shape(self.name.to_string()))?)
+                let (encoding, bytes) = self.storage()?;
+                let start = encoding.byte_len(rows.start * self.columns());
+                let len = encoding.byte_len(rows.len() * self.columns());
+                let out_of_range = || Error::Shape(self.name.to_string());
+                Data::Stored(encoding, bytes.slice(start, len).ok_or_else(out_of_range)?)
             }
         };
-        let cut = |delta: &Delta| Delta {
+        let mut dims = self.dims.to_vec();
+        dims[0] = rows.len();
+        let mut weight = Self::from_data(&self.name, &dims, data);
+        weight.scales = if self.scales.len() > 1 {
+            self.scales[rows.clone()].into()
+        } else {
+            self.scales.clone()
+        };
+        let deltas = self.deltas.iter().map(|delta| LoraDelta {
             up: delta.up[rows.start * delta.rank..rows.end * delta.rank].into(),
             ..delta.clone()
-        };
-        Ok(Self {
-            name: self.name.clone(),
-            dims: [&[rows.len()], &self.dims[1..]].concat().into(),
-            data,
-            scales: if self.scales.len() > 1 { self.scales[rows.clone()].into() } else { self.scales.clone() },
-            deltas: self.deltas.iter().map(cut).collect(),
-        })
+        });
+        weight.deltas = deltas.collect();
+        weight.is_from_lora = self.is_from_lora;
+        Ok(weight)
     }
 
-    /// A transposed f32 copy of a matrix.
+    fn rows_of_stack(segments: &[Self], rows: Range<usize>) -> Result<Self> {
+        let mut parts = Vec::new();
+        let mut first_row = 0;
+        for segment in segments {
+            let len = segment.dims[0];
+            let start = rows.start.saturating_sub(first_row);
+            let end = rows.end.saturating_sub(first_row).min(len);
+            if start < end {
+                parts.push(segment.rows(start..end)?);
+            }
+            first_row += len;
+        }
+        Ok(Self::stack(parts))
+    }
+
+    /// A transposed copy of a matrix.
     pub(super) fn transposed(&self) -> Result<Self> {
-        let (values, columns) = (self.to_vec()?, self.columns());
-        let values = (0..columns).flat_map(|column| values[column..].iter().step_by(columns));
-        let bytes = Bytes::held(values.flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>());
-        Ok(Self::new(&self.name, &[columns, self.dims[0]], Encoding::F32, bytes))
+        if let Data::Candle(tensor) = &self.data {
+            return Ok(Self::from_tensor(&self.name, tensor.t()?.contiguous()?));
+        }
+        let values = self.to_vec()?;
+        let columns = self.columns();
+        let mut transposed = Vec::with_capacity(values.len());
+        for column in 0..columns {
+            transposed.extend(values[column..].iter().step_by(columns));
+        }
+        let dims = [columns, self.dims[0]];
+        Ok(Self::from_f32(&self.name, &dims, &transposed))
     }
 
     /// Whether it is free of NaN and infinity. Runs on the current rayon pool.
     pub(super) fn is_finite(&self) -> Result<bool> {
-        let (encoding, bytes) = self.parts()?;
-        let scales = self.scales.iter().all(|scale| scale.is_finite());
-        Ok(scales && bytes.par_chunks(encoding.bytes(PIECE)).all(|piece| encoding.is_finite(piece)))
+        let (encoding, bytes) = self.storage()?;
+        let chunks = bytes.par_chunks(encoding.byte_len(CHUNK));
+        Ok(self.scales.iter().all(|scale| scale.is_finite())
+            && chunks.all(|chunk| encoding.is_finite(chunk)))
     }
 
     /// Its bytes in the encoding `to`, with its scales applied. Runs on the current rayon pool.
     pub(super) fn encoded(&self, to: Encoding) -> Result<Bytes> {
-        let (stored, len) = (self.stored()?, to.bytes(self.count()));
+        let stored = self.stored()?;
         if stored.encoding == to && self.scales.is_empty() {
-            return Ok(self.parts()?.1.clone());
+            return Ok(self.storage()?.1.clone());
         }
+        let len = to.byte_len(self.count());
         let mut bytes = Vec::new();
-        bytes.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes: len as u64 })?;
-        bytes.resize(len, 0);
-        let done = bytes.par_chunks_mut(to.bytes(PIECE)).enumerate().try_for_each(|(index, out)| {
-            let mut values = vec![0.0; PIECE.min(self.count() - index * PIECE)];
-            stored.read(index * PIECE, &mut values);
-            to.encode(&values).filter(|piece| to.is_finite(piece)).map(|piece| out.copy_from_slice(&piece))
-        });
-        done.ok_or_else(|| Error::setting("type", format!("the values of {} do not fit in {to}", self.name)))?;
-        Ok(Bytes::held(bytes))
-    }
-
-    /// Its bytes, if they are a file's pages that can be given back, and otherwise 0.
-    pub fn mapped_len(&self) -> usize {
-        self.parts().map_or(0, |(_, bytes)| if bytes.is_mapped() { bytes.len() } else { 0 })
-    }
-
-    /// The same weight in memory of its own. Unless `filled`, that is only reserved, and reads as zeros.
-    pub(super) fn owned(&self, to: Encoding, filled: bool) -> Result<Self> {
-        let len = to.bytes(self.count());
-        let mut bytes = memmap2::MmapMut::map_anon(len).map_err(|_| Error::OutOfMemory { bytes: len as u64 })?;
-        if filled {
-            bytes.copy_from_slice(self.parts()?.1);
+        if bytes.try_reserve_exact(len).is_err() {
+            return Err(Error::OutOfMemory { bytes: len as u64 });
         }
-        Ok(Self { data: Data::Stored(to, Bytes::held(bytes)), ..self.clone() })
+        bytes.resize(len, 0);
+        let chunks = bytes.par_chunks_mut(to.byte_len(CHUNK)).enumerate();
+        let converted = chunks.try_for_each(|(index, out)| {
+            let mut values = vec![0.0; CHUNK.min(self.count() - index * CHUNK)];
+            stored.read(index * CHUNK, &mut values);
+            let encoded = to.encode(&values).filter(|encoded| to.is_finite(encoded))?;
+            out.copy_from_slice(&encoded);
+            Some(())
+        });
+        if converted.is_none() {
+            let problem = format!("the values of {} do not fit in {to}", self.name);
+            return Err(Error::setting("type", problem));
+        }
+        Ok(Bytes::from_buffer(bytes))
     }
 
-    /// See [`Bytes::fetch`].
-    pub fn fetch(&self, now: bool) {
-        if let Data::Stored(_, bytes) = &self.data {
-            bytes.fetch(now);
+    /// A copy in anonymous memory, which keeps no file mapped.
+    pub(super) fn copy_to_memory(&self) -> Result<Self> {
+        let (encoding, bytes) = self.storage()?;
+        let mut copy = map_anonymous(encoding.byte_len(self.count()))?;
+        copy.copy_from_slice(bytes);
+        Ok(Self {
+            data: Data::Stored(encoding, Bytes::from_buffer(copy)),
+            ..self.clone()
+        })
+    }
+
+    /// A stand-in for a dry run, of its size in `encoding`. The memory is only reserved, and reads
+    /// as zeros.
+    pub(super) fn placeholder(&self, encoding: Encoding) -> Result<Self> {
+        let zeros = map_anonymous(encoding.byte_len(self.count()))?;
+        Ok(Self {
+            data: Data::Stored(encoding, Bytes::from_buffer(zeros)),
+            ..self.clone()
+        })
+    }
+
+    /// See [`Bytes::prefetch`].
+    pub fn prefetch(&self) {
+        for bytes in self.all_bytes() {
+            bytes.prefetch();
+        }
+    }
+
+    /// See [`Bytes::prefault`].
+    pub fn prefault(&self) {
+        for bytes in self.all_bytes() {
+            bytes.prefault();
         }
     }
 
     /// See [`Bytes::release`].
     pub fn release(&self) {
-        if let Data::Stored(_, bytes) = &self.data {
+        for bytes in self.all_bytes() {
             bytes.release();
         }
     }
+
+    pub fn id(&self) -> WeightId {
+        let mut addresses = DefaultHasher::new();
+        for bytes in self.all_bytes() {
+            bytes.as_ptr_range().hash(&mut addresses);
+        }
+        let has_deltas = !self.deltas.is_empty();
+        WeightId {
+            data: addresses.finish(),
+            bytes: self.byte_len(),
+            deltas: if has_deltas {
+                self.deltas.as_ptr().addr()
+            } else {
+                0
+            },
+        }
+    }
+
+    /// Whether this is the last clone of a weight that a LoRA made, so that no network has it.
+    pub fn is_orphan(&self) -> bool {
+        self.is_from_lora && Arc::strong_count(&self.factors) == 1
+    }
 }
 
-/// The same for two weights exactly when their values are, for as long as one of them is kept.
-pub(crate) type WeightId = [usize; 3];
-
-impl Weight {
-    pub fn id(&self) -> WeightId {
-        let deltas = if self.deltas.is_empty() { 0 } else { self.deltas.as_ptr().addr() };
-        [self.parts().map_or(0, |(_, bytes)| bytes.as_ptr().addr()), self.byte_len(), deltas]
-    }
-
-    /// Whether this is the last copy of a weight with a LoRA, so that no network has it any more.
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
-    pub fn is_orphan(&self) -> bool {
-        !self.deltas.is_empty() && Arc::strong_count(&self.deltas) == 1
-    }
+fn map_anonymous(len: usize) -> Result<MmapMut> {
+    MmapMut::map_anon(len).map_err(|_| Error::OutOfMemory { bytes: len as u64 })
 }

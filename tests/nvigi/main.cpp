@@ -1,13 +1,14 @@
 // The test host, as one translation unit. Its argument names the case to run.
 #include "core.hpp"
+#include "cuda.hpp"
 #include "deliveries.hpp"
+#include "extensions.hpp"
 #include "parameters.hpp"
 #include "plugin_role.hpp"
 #include "repository.hpp"
-#include "sharing.hpp"
 #include "soak.hpp"
 
-int main(int count, char** words) {
-    CHECK(count == 2);
-    cases.at(words[1])();
+int main(int argc, char** argv) {
+    CHECK(argc == 2);
+    test_cases.at(argv[1])();
 }

@@ -1,127 +1,237 @@
-// What each input and parameter does, and what is refused. tests/product/nvigi.rs checks the files that are written.
+// What each input and parameter does, and which values are rejected. tests/product/nvigi.rs checks
+// the files that are written.
 #include "host.hpp"
 
-CASE(parameters) {
-    Core core;
-    auto* instance = core.create();
-    Picture rgb(61, 40, 3), rgba(61, 40, 4);
-    auto save = [&](const std::string& name, auto change) {
-        Job job(instance);
-        change(job);
-        write_file(name + ".raw", job.picture());
-    };
-    save("defaults", [](Job& job) { job.sd = NVIGI_NEW_SDRuntimeParameters, job.sd.seed = 1; });
-    save("guided", [](Job& job) { job.say(1, "lava"), job.sd.cfgScale = 4, job.sd.clipSkip = 2, job.sd.seed = -5; });
-    save("empty", [](Job& job) { job.say(0, ""); });
-    save("unterminated", [](Job& job) { job.data[0].sizeInBytes = 9; });
-    save("literal", [](Job& job) { job.say(0, "(lava:2) <lora:x>"), job.extras.literalPrompts = true; });
-    save("redrawn", [&](Job& job) { job.from(rgb); });
-    save("unchanged", [&](Job& job) { job.from(rgba).sd.strength = 0; });
-    save("masked", [&](Job& job) { job.from(rgba).extras.mask = &rgb.image; });
-    for (int n = 0; n < 18; n++) save("sampler" + std::to_string(n), [&](Job& job) { job.sd.sampleMethod = n, job.sd.steps = 4; });
-    for (int n = 0; n < 16; n++) {
-        Job job(instance);
-        job.sd.scheduler = n, job.sd.steps = 4;
-        if (job.run() == NvigiResultOk) write_file("scheduler" + std::to_string(n) + ".raw", job.pictures["image"][0]);
-        else CHECK(n >= NvigiSDScheduler_eLTX2 && n <= NvigiSDScheduler_eFlux);
-    }
-    save("absent", [&](Job& job) { job.from(rgb), rgb.data.sizeInBytes = 0; });
+// Runs a job that `configure` has changed, and writes its pixels to <name>.raw.
+inline void save_image(NvigiInferenceInstance* instance, const std::string& name,
+                       const std::function<void(Job&)>& configure) {
+    Job job(instance);
+    configure(job);
+    write_file(name + ".raw", job.generate());
+}
 
-    Job clock(instance);
-    clock.context.runtimeParameters = nullptr;
-    auto before = std::time(nullptr);
-    auto timed = clock.picture();
-    bool found = false;
-    for (auto seed = before, after = std::time(nullptr) + 1; seed <= after; seed++) {
+inline void save_text_to_image(NvigiInferenceInstance* instance) {
+    save_image(instance, "defaults", [](Job& job) {
+        job.sd = NVIGI_NEW_SDRuntimeParameters;
+        job.sd.seed = 1;
+    });
+    save_image(instance, "guided", [](Job& job) {
+        job.negative_prompt.set("lava");
+        job.sd.cfgScale = 4;
+        job.sd.clipSkip = 2;
+        job.sd.seed = -5;
+    });
+    save_image(instance, "empty", [](Job& job) { job.prompt.set(""); });
+    save_image(instance, "unterminated", [](Job& job) { job.prompt.data.sizeInBytes = 9; });
+    save_image(instance, "literal", [](Job& job) {
+        job.prompt.set("(lava:2) <lora:x>");
+        job.extras.literalPrompts = true;
+    });
+}
+
+inline void save_image_to_image(NvigiInferenceInstance* instance) {
+    TestImage rgb(61, 40, 3);
+    TestImage rgba(61, 40, 4);
+    save_image(instance, "img2img", [&](Job& job) { job.set_input(rgb); });
+    save_image(instance, "unchanged", [&](Job& job) {
+        job.set_input(rgba);
+        job.sd.strength = 0;
+    });
+    save_image(instance, "masked", [&](Job& job) {
+        job.set_input(rgba);
+        job.extras.mask = &rgb.image;
+    });
+    save_image(instance, "empty_input", [&](Job& job) {
+        job.set_input(rgb);
+        rgb.data.sizeInBytes = 0;
+    });
+}
+
+inline void save_samplers_and_schedulers(NvigiInferenceInstance* instance) {
+    for (int sampler = 0; sampler <= NvigiSDSampleMethod_eEulerGE; sampler++) {
+        save_image(instance, "sampler" + std::to_string(sampler), [&](Job& job) {
+            job.sd.sampleMethod = sampler;
+            job.sd.steps = 4;
+        });
+    }
+    for (int scheduler = 0; scheduler <= NvigiSDScheduler_eBeta; scheduler++) {
         Job job(instance);
-        job.sd.steps = 4, job.sd.seed = seed, found |= job.picture() == timed;
+        job.sd.scheduler = scheduler;
+        job.sd.steps = 4;
+        if (job.run() == NvigiResultOk) {
+            write_file("scheduler" + std::to_string(scheduler) + ".raw", job.images.at("image")[0]);
+        } else {
+            // These are for flow models.
+            CHECK(scheduler >= NvigiSDScheduler_eLTX2 && scheduler <= NvigiSDScheduler_eFlux);
+        }
+    }
+}
+
+inline void check_default_seed_is_the_time(NvigiInferenceInstance* instance) {
+    Job defaults(instance);
+    defaults.context.runtimeParameters = nullptr;
+    auto before = std::time(nullptr);
+    auto image = defaults.generate();
+    auto after = std::time(nullptr) + 1;
+    bool found = false;
+    for (auto seed = before; seed <= after; seed++) {
+        Job job(instance);
+        job.sd.steps = 4;
+        job.sd.seed = seed;
+        if (job.generate() == image) {
+            found = true;
+        }
     }
     CHECK(found);
+}
+
+TEST_CASE(parameters) {
+    Core core;
+    auto* instance = core.create();
+    save_text_to_image(instance);
+    save_image_to_image(instance);
+    save_samplers_and_schedulers(instance);
+    check_default_seed_is_the_time(instance);
 
     Creation tiled;
-    tiled.sd.width = 250, tiled.sd.height = 128, tiled.sd.vaeTiling.enabled = tiled.sd.vaeTiling.temporalTiling = true;
-    tiled.sd.vaeTiling.relativeSizeY = 0.5f, tiled.sd.vaeTiling.targetOverlap = 7;
-    instance = core.create(tiled);
-    save("tiled", [](Job&) {});
+    tiled.sd.width = 250;
+    tiled.sd.height = 128;
+    tiled.sd.vaeTiling.enabled = true;
+    tiled.sd.vaeTiling.temporalTiling = true;
+    tiled.sd.vaeTiling.relativeSizeY = 0.5f;
+    tiled.sd.vaeTiling.targetOverlap = 7;
+    write_file("tiled.raw", Job(core.create(tiled)).generate());
 
     Job maps(core.create(Creation(MATERIALS)));
-    REFUSED(InvalidParameter, "needs an input image", maps.run());
-    maps.from(rgba).sd.sampleMethod = NvigiSDSampleMethod_eHeun;
-    write_file("albedo.raw", maps.picture());
-    write_file("roughness.raw", maps.pictures["roughness"][0]);
-    write_file("metallic.raw", maps.pictures["metallic"][0]);
+    CHECK_ERROR(InvalidParameter, "needs an input image", maps.run());
+    TestImage input(61, 40, 4);
+    maps.set_input(input);
+    maps.sd.sampleMethod = NvigiSDSampleMethod_eHeun;
+    write_file("albedo.raw", maps.generate());
+    write_file("roughness.raw", maps.images.at("roughness")[0]);
+    write_file("metallic.raw", maps.images.at("metallic")[0]);
+}
+
+inline bool count_previews(const RushlightProgress* progress, void* user_data) {
+    int& count = *(int*)user_data;
+    if (progress->preview && pixels_of(*progress->preview).size() == 64 * 64 * 3) {
+        count++;
+    }
+    return true;
 }
 
 // On tiny models, since the demo has no LoRA, ControlNet or TAESD, and does not edit.
-CASE(adapters) {
+TEST_CASE(adapters) {
+    const char* sd1_guid = "{00000000-0000-0000-0000-00000000000C}";
+    const char* klein_guid = "{00000000-0000-0000-0000-00000000000D}";
     Core core;
-    Job job(core.create(Creation("{00000000-0000-0000-0000-00000000000C}")));
-    Picture picture(64, 64, 3);
-    auto path = std::filesystem::absolute("lora-sd1/style.safetensors");
-    RushlightLora lora = {path.c_str(), 0.5f};
-    job.extras.loras = &lora, job.extras.numLoras = 1, job.extras.controlImage = &picture.image, job.extras.controlStrength = 0.7f;
+    TestImage input(64, 64, 3);
+    auto lora_path = std::filesystem::absolute("lora-sd1/style.safetensors");
+    RushlightLora lora = {lora_path.c_str(), 0.5f};
     int previews = 0;
-    job.extras.previews = true, job.extras.progressUserData = &previews;
-    job.extras.progressCallback = [](const RushlightProgress* progress, void* count) {
-        return *(int*)count += progress->preview && bytes_of(*progress->preview).size() == 64 * 64 * 3, true;
-    };
-    write_file("adapted.raw", job.picture());
+
+    Job job(core.create(Creation(sd1_guid)));
+    job.extras.loras = &lora;
+    job.extras.numLoras = 1;
+    job.extras.controlImage = &input.image;
+    job.extras.controlStrength = 0.7f;
+    job.extras.previews = true;
+    job.extras.progressCallback = count_previews;
+    job.extras.progressUserData = &previews;
+    write_file("adapted.raw", job.generate());
     CHECK(previews > 0);
-    Job edit(core.create(Creation("{00000000-0000-0000-0000-00000000000D}")));
-    edit.from(picture).sd.strength = 0;
-    write_file("edited.raw", edit.picture());
+
+    Job edit(core.create(Creation(klein_guid)));
+    edit.set_input(input);
+    edit.sd.strength = 0;
+    write_file("edited.raw", edit.generate());
+
+    // The cards that `rushlight card` wrote agree with their models.
+    CHECK(logged("running on cpu"));
+    CHECK(!logged("wrong"));
 }
 
-CASE(refusals) {
+// A valid image-to-image job, for a test to break.
+struct InputJob : Job {
+    explicit InputJob(NvigiInferenceInstance* instance) : Job(instance) {
+        set_input(input);
+    }
+    TestImage input{8, 8, 3};
+};
+
+inline void check_rejected(NvigiInferenceInstance* instance, const char* message,
+                           const std::function<void(InputJob&)>& corrupt) {
+    InputJob job(instance);
+    corrupt(job);
+    CHECK_ERROR(InvalidParameter, message, instance->evaluate(&job.context));
+    CHECK_ERROR(InvalidParameter, message, instance->evaluateAsync(&job.context));
+    CHECK(job.received({}));
+}
+
+inline void check_invalid_inputs(NvigiInferenceInstance* instance) {
+    std::string too_long(1 << 20, 'a');
+    check_rejected(instance, "instance", [](auto& job) { job.context.instance = nullptr; });
+    check_rejected(instance, "no inputs", [](auto& job) { job.context.inputs = nullptr; });
+    check_rejected(instance, "no items", [](auto& job) { job.inputs.items = nullptr; });
+    check_rejected(instance, "limit", [](auto& job) { job.inputs.count = SIZE_MAX; });
+    check_rejected(instance, "no prompt", [](auto& job) { job.slots[0].key = nullptr; });
+    check_rejected(instance, "no prompt",
+                   [](auto& job) { job.slots[0].data = &job.input.image.base; });
+    check_rejected(instance, "no prompt", [](auto& job) { job.prompt.text.utf8Text = nullptr; });
+    check_rejected(instance, "no prompt", [](auto& job) { job.prompt.data.buffer = nullptr; });
+    check_rejected(instance, "UTF-8", [](auto& job) { job.prompt.set("\xC3("); });
+    check_rejected(instance, "64 KiB",
+                   [&](auto& job) { job.negative_prompt.set(too_long.c_str()); });
+    check_rejected(instance, "c is 3 or 4", [](auto& job) { job.input.image.c = 1; });
+    check_rejected(instance, "a side", [](auto& job) { job.input.image.w = 0; });
+    check_rejected(instance, "a side", [](auto& job) {
+        job.input.image.w = INT32_MAX;
+        job.input.image.h = INT32_MAX;
+    });
+    check_rejected(instance, "only 191 bytes", [](auto& job) { job.input.data.sizeInBytes--; });
+}
+
+inline void check_invalid_parameters(NvigiInferenceInstance* instance) {
+    for (int steps : {-1, 0, 1001}) {
+        check_rejected(instance, "steps", [&](auto& job) { job.sd.steps = steps; });
+    }
+    for (int count : {-1, 0, INT32_MAX}) {
+        check_rejected(instance, "batch", [&](auto& job) { job.sd.batchCount = count; });
+    }
+    for (int sampler : {-2, 18}) {
+        check_rejected(instance, "SDSampleMethod",
+                       [&](auto& job) { job.sd.sampleMethod = sampler; });
+    }
+    check_rejected(instance, "SDScheduler", [](auto& job) { job.sd.scheduler = 16; });
+    check_rejected(instance, "guidance", [](auto& job) { job.sd.cfgScale = std::stof("nan"); });
+    check_rejected(instance, "strength", [](auto& job) { job.sd.strength = 2; });
+    check_rejected(instance, "TAESD", [](auto& job) { job.extras.previews = true; });
+    check_rejected(instance, "ControlNet",
+                   [](auto& job) { job.extras.controlImage = &job.input.image; });
+    check_rejected(instance, "no items", [](auto& job) { job.extras.numLoras = 1; });
+}
+
+TEST_CASE(invalid_evaluations) {
     Core core;
     auto* instance = core.create();
-    auto expected = Job(instance).picture();
-    auto refused = [&](const char* words, auto change) {
-        Job job(instance);
-        Picture picture(8, 8, 3);
-        change(job.from(picture), picture);
-        REFUSED(InvalidParameter, words, instance->evaluate(&job.context));
-        REFUSED(InvalidParameter, words, instance->evaluateAsync(&job.context));
-        CHECK(job.saw({}));
-    };
-#define REFUSES(words, ...) refused(words, [&](Job& job, Picture& picture) { (void)job, (void)picture, __VA_ARGS__; })
-    std::string endless(1 << 20, 'a');
-    REFUSES("instance", job.context.instance = nullptr);
-    REFUSES("no inputs", job.context.inputs = nullptr);
-    REFUSES("no items", job.inputs.items = nullptr);
-    REFUSES("limit", job.inputs.count = SIZE_MAX);
-    REFUSES("no prompt", job.slots[0].key = nullptr);
-    REFUSES("no prompt", job.slots[0].data = &picture.image.base);
-    REFUSES("no prompt", job.texts[0].utf8Text = nullptr);
-    REFUSES("no prompt", job.data[0].buffer = nullptr);
-    REFUSES("UTF-8", job.say(0, "\xC3("));
-    REFUSES("64 KiB", job.say(1, endless.c_str()));
-    for (int steps : {-1, 0, 1001}) REFUSES("steps", job.sd.steps = steps);
-    for (int count : {-1, 0, INT32_MAX}) REFUSES("batch", job.sd.batchCount = count);
-    for (int number : {-2, 18}) REFUSES("SDSampleMethod", job.sd.sampleMethod = number);
-    REFUSES("SDScheduler", job.sd.scheduler = 16);
-    REFUSES("guidance", job.sd.cfgScale = std::stof("nan"));
-    REFUSES("strength", job.sd.strength = 2);
-    REFUSES("c is 3 or 4", picture.image.c = 1);
-    REFUSES("a side", picture.image.w = 0);
-    REFUSES("a side", picture.image.w = picture.image.h = INT32_MAX);
-    REFUSES("only 191 bytes", picture.data.sizeInBytes--);
-    REFUSES("TAESD", job.extras.previews = true);
-    REFUSES("ControlNet", job.extras.controlImage = &picture.image);
-    REFUSES("no items", job.extras.numLoras = 1);
+    auto expected = Job(instance).generate();
+    check_invalid_inputs(instance);
+    check_invalid_parameters(instance);
 
     Job job(instance);
-    uint32_t state;
-    REFUSED(InvalidParameter, "no callback", job.polled().run());
-    REFUSED(InvalidState, "no results", core.polled->releaseResults(&job.context, DONE));
+    job.use_polling();
+    CHECK_ERROR(InvalidParameter, "no callback", job.run());
+    CHECK_ERROR(InvalidState, "no results", core.polled->releaseResults(&job.context, DONE));
     job.context.instance = nullptr;
     for (auto* context : {&job.context, (NvigiInferenceExecutionContext*)nullptr}) {
-        REFUSED(InvalidParameter, "null", instance->evaluate(context));
-        REFUSED(InvalidParameter, "null", instance->cancelAsyncEvaluation(context));
-        REFUSED(InvalidParameter, "null", core.polled->getResults(context, false, &state));
-        REFUSED(InvalidParameter, "null", core.polled->releaseResults(context, DONE));
+        uint32_t state;
+        CHECK_ERROR(InvalidParameter, "null", instance->evaluate(context));
+        CHECK_ERROR(InvalidParameter, "null", instance->cancelAsyncEvaluation(context));
+        CHECK_ERROR(InvalidParameter, "null", core.polled->getResults(context, false, &state));
+        CHECK_ERROR(InvalidParameter, "null", core.polled->releaseResults(context, DONE));
     }
-    Job circular(instance);
-    circular.sd.base.next = &circular.sd.base;
-    CHECK(circular.picture() == expected);
+
+    Job circular_chain(instance);
+    circular_chain.sd.base.next = &circular_chain.sd.base;
+    CHECK(circular_chain.generate() == expected);
 }

@@ -1,4 +1,4 @@
-/* The structs that pass between a core and its plugins, as far as the stand-in core needs them. */
+/* The structs that pass between a core and its plugins, as far as the mock core needs them. */
 #pragma once
 #include "rushlight.h"
 
@@ -15,15 +15,22 @@ typedef struct NvigiInterfaceInfo {
 
 typedef struct NvigiInterfaceInfoVector {
     NvigiInterfaceInfo* data_;
-    size_t size_, capacity;
+    size_t size_;
+    size_t capacity;
 } NvigiInterfaceInfoVector;
 
 typedef struct NvigiPluginInfo {
     NvigiBaseStructure base;
     NvigiPluginID id;
-    NvigiVersion pluginVersion, pluginAPI, minOS, minDriver;
-    uint32_t minGPUArch, requiredVendor;
-    NvigiString description, author, build;
+    NvigiVersion pluginVersion;
+    NvigiVersion pluginAPI;
+    NvigiVersion minOS;
+    NvigiVersion minDriver;
+    uint32_t minGPUArch;
+    uint32_t requiredVendor;
+    NvigiString description;
+    NvigiString author;
+    NvigiString build;
     NvigiInterfaceInfoVector interfaces;
     uint64_t minSystemFlags;
 } NvigiPluginInfo;
@@ -37,5 +44,6 @@ struct NvigiIFramework {
 
 struct NvigiILog {
     NvigiBaseStructure base;
-    void (*logva)(uint32_t, int32_t, const char*, int32_t, const char*, int32_t, const char*, const char*, ...);
+    void (*logva)(uint32_t, int32_t, const char*, int32_t, const char*, int32_t, const char*,
+                  const char*, ...);
 };

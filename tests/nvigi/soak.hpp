@@ -1,49 +1,99 @@
-// Many requests, and many rounds of loading, leave nothing behind. SOAK_REQUESTS sets how many.
+// Many requests, and many rounds of loading, leak nothing. SOAK_REQUESTS sets how many.
 #include <malloc.h>
 
 #include <random>
 
 #include "host.hpp"
 
-inline void mixed_requests(int count, std::mt19937& random) {
-    Core core;
-    NvigiInferenceInstance* instances[] = {core.create(), core.create(Creation(MATERIALS))};
-    auto expected = Job(instances[0]).picture();
-    for (int i = 0; i < count; i++) {
-        bool maps = random() % 4 == 0;
-        Picture input(1 + random() % 90, 1 + random() % 90, 3 + random() % 2);
-        auto prompt = "moss " + std::to_string(random());
-        Job job(instances[maps], prompt.c_str());
-        job.sd.steps = 1 + random() % 3, job.sd.batchCount = 1 + random() % 2;
-        if (maps || random() % 2) job.from(input);
-        int way = random() % 3;
-        if (way == 0) {
-            OK(job.run());
-        } else {
-            OK((way == 1 ? job : job.polled()).start());
-            if (random() % 2) nap(random() % 15), job.cancel();
-            if (way == 1) job.wait(), job.cancel();
-            while (way == 2 && job.take(core) == PENDING) {}
-        }
-        CHECK(job.states.back() == DONE || job.states.back() == CANCEL);
-        forget_log();
+inline void start_and_maybe_cancel(Job& job, std::mt19937& random) {
+    CHECK_OK(job.start());
+    if (random() % 2) {
+        sleep_ms(random() % 15);
+        job.cancel();
     }
-    CHECK(Job(instances[0]).picture() == expected);
-    for (auto* instance : instances) OK(core.sd->destroyInstance(instance));
 }
 
-CASE(soak) {
+// Runs a job blocking, with a callback, or polled.
+inline void run_in_a_random_way(Core& core, Job& job, std::mt19937& random) {
+    switch (random() % 3) {
+        case 0:
+            CHECK_OK(job.run());
+            break;
+        case 1:
+            start_and_maybe_cancel(job, random);
+            job.wait();
+            // This waits for the last callback to return.
+            job.cancel();
+            break;
+        default:
+            job.use_polling();
+            start_and_maybe_cancel(job, random);
+            while (job.receive(core) == PENDING) {
+            }
+    }
+}
+
+inline void run_random_requests(int count, std::mt19937& random) {
+    Core core;
+    auto* textures = core.create();
+    auto* materials = core.create(Creation(MATERIALS));
+    auto expected = Job(textures).generate();
+    for (int i = 0; i < count; i++) {
+        bool is_materials = random() % 4 == 0;
+        int width = 1 + random() % 90;
+        int height = 1 + random() % 90;
+        int channels = 3 + random() % 2;
+        TestImage input(width, height, channels);
+        auto prompt = "moss " + std::to_string(random());
+        Job job(is_materials ? materials : textures, prompt.c_str());
+        job.sd.steps = 1 + random() % 3;
+        job.sd.batchCount = 1 + random() % 2;
+        if (is_materials || random() % 2) {
+            job.set_input(input);
+        }
+        run_in_a_random_way(core, job, random);
+        CHECK(job.states.back() == DONE || job.states.back() == CANCEL);
+        clear_log();
+    }
+    CHECK(Job(textures).generate() == expected);
+    CHECK_OK(core.sd->destroyInstance(textures));
+    CHECK_OK(core.sd->destroyInstance(materials));
+}
+
+inline long heap_bytes() {
+    auto info = mallinfo2();
+    return info.uordblks + info.hblkhd;
+}
+
+inline long resident_bytes() {
+    malloc_trim(0);
+    return process_status("VmRSS:") * 1024;
+}
+
+TEST_CASE(soak) {
     int requests = std::atoi(std::getenv("SOAK_REQUESTS"));
+    CHECK(requests > 0);
     std::mt19937 random(1);
-    auto heap = [] { return (long)(mallinfo2().uordblks + mallinfo2().hblkhd); };
-    auto resident = [] { return malloc_trim(0), process("VmRSS:") * 1024; };
-    long threads = process("Threads:");
-    mixed_requests(requests / 25, random);
-    long first_heap = heap(), first_resident = resident();
-    mixed_requests(requests, random);
-    for (int round = 0; round < requests / 10; round++) mixed_requests(1, random);
-    std::printf("the heap grew by %ld bytes, and resident memory by %ld\n", heap() - first_heap, resident() - first_resident);
-    CHECK(threads_return_to(threads));
-    // One picture left behind by each request would be 12 MB. Valgrind has its own heap, and checks it exactly.
-    CHECK(first_heap == 0 || (heap() - first_heap < 1 << 20 && resident() - first_resident < 16 << 20));
+    long threads = thread_count();
+    // A warm-up, so that one-time allocations are not counted.
+    run_random_requests(requests / 25, random);
+    long initial_heap = heap_bytes();
+    long initial_resident = resident_bytes();
+
+    run_random_requests(requests, random);
+    for (int round = 0; round < requests / 10; round++) {
+        run_random_requests(1, random);
+    }
+    CHECK(thread_count_returns_to(threads));
+
+    long heap_growth = heap_bytes() - initial_heap;
+    long resident_growth = resident_bytes() - initial_resident;
+    std::printf("the heap grew by %ld bytes, and resident memory by %ld\n", heap_growth,
+                resident_growth);
+    // Valgrind has its own heap, which it checks exactly and mallinfo2 does not see.
+    if (initial_heap != 0) {
+        // Leaking one image in each of 1,000 requests would add 12 MB.
+        CHECK(heap_growth < 1 << 20);
+        CHECK(resident_growth < 16 << 20);
+    }
 }

@@ -5,89 +5,209 @@
 
 #include "host.hpp"
 
-std::atomic<int> complaints, allocations, locks;
+std::atomic<int> validation_messages;
+std::atomic<int> allocation_count;
+std::atomic<int> lock_count;
 std::set<VkDeviceMemory> allocated;
-std::mutex queue_lock;
+std::mutex queue_mutex;
 
-VkResult allocate(VkDevice device, uint64_t size, uint32_t type, VkDeviceMemory* out) {
-    VkMemoryAllocateInfo info{VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, nullptr, size, type};
+VkResult allocate_memory(VkDevice device, uint64_t size, uint32_t type, VkDeviceMemory* out) {
+    VkMemoryAllocateInfo info{VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO};
+    info.allocationSize = size;
+    info.memoryTypeIndex = type;
     VkResult result = vkAllocateMemory(device, &info, nullptr, out);
-    return allocated.insert(*out), allocations++, result;
+    allocated.insert(*out);
+    allocation_count++;
+    return result;
 }
 
-void release(VkDevice device, VkDeviceMemory memory) {
-    CHECK(allocated.erase(memory));
+void free_memory(VkDevice device, VkDeviceMemory memory) {
+    CHECK(allocated.erase(memory) == 1);
     vkFreeMemory(device, memory, nullptr);
 }
 
-int main() {
-    const char *layer = "VK_LAYER_KHRONOS_validation", *extension = VK_EXT_DEBUG_UTILS_EXTENSION_NAME;
-    VkDebugUtilsMessengerCreateInfoEXT listener{VK_STRUCTURE_TYPE_DEBUG_UTILS_MESSENGER_CREATE_INFO_EXT};
-    listener.messageSeverity = VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT | VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT;
-    listener.messageType = VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT;
-    listener.pfnUserCallback = [](auto, auto, const VkDebugUtilsMessengerCallbackDataEXT* data, void*) -> VkBool32 {
-        return std::fprintf(stderr, "%s\n", data->pMessage), complaints++, VK_FALSE;
-    };
-    VkApplicationInfo application{VK_STRUCTURE_TYPE_APPLICATION_INFO};
-    application.apiVersion = VK_API_VERSION_1_3;
-    VkInstanceCreateInfo wanted{VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO, &listener, 0, &application, 1, &layer, 1, &extension};
-    NvigiVulkanParameters vulkan = NVIGI_NEW(VulkanParameters);
-    CHECK(!vkCreateInstance(&wanted, nullptr, &vulkan.instance));
-    VkDebugUtilsMessengerEXT messenger;
-#define FUNCTION(name) ((PFN_##name)vkGetInstanceProcAddr(vulkan.instance, #name))
-    CHECK(!FUNCTION(vkCreateDebugUtilsMessengerEXT)(vulkan.instance, &listener, nullptr, &messenger));
-    uint32_t one = 1;
-    CHECK(vkEnumeratePhysicalDevices(vulkan.instance, &one, &vulkan.physicalDevice) >= 0);
-
-    VkPhysicalDeviceVulkan13Features third{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES};
-    VkPhysicalDeviceVulkan12Features second{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES, &third};
-    VkPhysicalDeviceVulkan11Features first{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES, &second};
-    VkPhysicalDeviceFeatures2 features{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, &first};
-    vkGetPhysicalDeviceFeatures2(vulkan.physicalDevice, &features);
-    float priority = 1;
-    VkDeviceQueueCreateInfo queues{VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, nullptr, 0, 0, 1, &priority};
-    VkDeviceCreateInfo device{VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO, &features, 0, 1, &queues};
-    CHECK(!vkCreateDevice(vulkan.physicalDevice, &device, nullptr, &vulkan.device));
-    vkGetDeviceQueue(vulkan.device, 0, 0, &vulkan.queue);
-    vulkan.allocateMemoryCallback = allocate, vulkan.freeMemoryCallback = release;
-    auto frame = [&] {
-        std::lock_guard guard(queue_lock);
-        CHECK(!vkQueueSubmit(vulkan.queue, 0, nullptr, VK_NULL_HANDLE) && !vkQueueWaitIdle(vulkan.queue));
-    };
-    {
-        Core core(VULKAN);
-        Creation creation;
-        creation.common.base.next = &vulkan.base;
-        auto* instance = core.create(creation);
-        auto expected = Job(instance).picture();
-        write_file("vulkan.raw", expected);
-        REFUSED(InvalidParameter, "lockQueue", Job(instance).start());
-        OK(core.sd->destroyInstance(instance));
-        CHECK(allocations > 0 && allocated.empty());
-
-        NvigiRushlightQueueParameters queue = NVIGI_NEW_RushlightQueueParameters;
-        queue.lockQueue = [](bool lock, void*) { locks += lock, lock ? queue_lock.lock() : queue_lock.unlock(); };
-        vulkan.base.next = &queue.base;
-        Job job(instance = core.create(creation));
-        NvigiRushlightFrameParameters budget = NVIGI_NEW(RushlightFrameParameters);
-        budget.ticked = true, job.extras.base.next = &budget.base;
-        OK(job.start());
-        while (!job.ended) frame(), core.tick(instance, 4000), nap(2);
-        CHECK(locks > 10 && job.pictures["image"].back() == expected);
-        OK(core.sd->destroyInstance(instance));
-
-        // Callbacks without a device, and then neither.
-        NvigiVulkanParameters callbacks = NVIGI_NEW(VulkanParameters);
-        callbacks.allocateMemoryCallback = allocate, callbacks.freeMemoryCallback = release;
-        for (auto* next : {&callbacks.base, (NvigiBaseStructure*)nullptr}) {
-            creation.common.base.next = next, instance = core.create(creation);
-            CHECK(allocated.empty() == !next && Job(instance).picture() == expected);
-            OK(core.sd->destroyInstance(instance));
-        }
+void lock_queue(bool lock, void*) {
+    if (lock) {
+        lock_count++;
+        queue_mutex.lock();
+    } else {
+        queue_mutex.unlock();
     }
-    frame();
-    vkDestroyDevice(vulkan.device, nullptr);
-    FUNCTION(vkDestroyDebugUtilsMessengerEXT)(vulkan.instance, messenger, nullptr);
-    vkDestroyInstance(vulkan.instance, nullptr);
-    CHECK(complaints == 0);
+}
+
+VkBool32 on_validation_message(VkDebugUtilsMessageSeverityFlagBitsEXT,
+                               VkDebugUtilsMessageTypeFlagsEXT,
+                               const VkDebugUtilsMessengerCallbackDataEXT* data, void*) {
+    std::fprintf(stderr, "%s\n", data->pMessage);
+    validation_messages++;
+    return VK_FALSE;
+}
+
+#define INSTANCE_FUNCTION(name) ((PFN_##name)vkGetInstanceProcAddr(instance, #name))
+
+class Renderer {
+public:
+    Renderer() {
+        create_instance();
+        create_device();
+    }
+
+    ~Renderer() {
+        vkDestroyDevice(device, nullptr);
+        INSTANCE_FUNCTION(vkDestroyDebugUtilsMessengerEXT)(instance, messenger, nullptr);
+        vkDestroyInstance(instance, nullptr);
+    }
+
+    void render_frame() {
+        std::lock_guard guard(queue_mutex);
+        CHECK(vkQueueSubmit(queue, 0, nullptr, VK_NULL_HANDLE) == VK_SUCCESS);
+        CHECK(vkQueueWaitIdle(queue) == VK_SUCCESS);
+    }
+
+    NvigiVulkanParameters parameters() const {
+        NvigiVulkanParameters vulkan = NVIGI_NEW(VulkanParameters);
+        vulkan.instance = instance;
+        vulkan.physicalDevice = physical_device;
+        vulkan.device = device;
+        vulkan.queue = queue;
+        vulkan.allocateMemoryCallback = allocate_memory;
+        vulkan.freeMemoryCallback = free_memory;
+        return vulkan;
+    }
+
+private:
+    void create_instance() {
+        VkDebugUtilsMessengerCreateInfoEXT messenger_info{};
+        messenger_info.sType = VK_STRUCTURE_TYPE_DEBUG_UTILS_MESSENGER_CREATE_INFO_EXT;
+        messenger_info.messageSeverity = VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT |
+                                         VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT;
+        messenger_info.messageType = VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT;
+        messenger_info.pfnUserCallback = on_validation_message;
+
+        VkApplicationInfo application{VK_STRUCTURE_TYPE_APPLICATION_INFO};
+        application.apiVersion = VK_API_VERSION_1_3;
+
+        const char* layer = "VK_LAYER_KHRONOS_validation";
+        const char* extension = VK_EXT_DEBUG_UTILS_EXTENSION_NAME;
+        VkInstanceCreateInfo info{VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO};
+        info.pNext = &messenger_info;
+        info.pApplicationInfo = &application;
+        info.enabledLayerCount = 1;
+        info.ppEnabledLayerNames = &layer;
+        info.enabledExtensionCount = 1;
+        info.ppEnabledExtensionNames = &extension;
+        CHECK(vkCreateInstance(&info, nullptr, &instance) == VK_SUCCESS);
+
+        auto create_messenger = INSTANCE_FUNCTION(vkCreateDebugUtilsMessengerEXT);
+        CHECK(create_messenger(instance, &messenger_info, nullptr, &messenger) == VK_SUCCESS);
+    }
+
+    // With every feature that the first physical device reports, as rushlight.h requires.
+    void create_device() {
+        uint32_t count = 1;
+        CHECK(vkEnumeratePhysicalDevices(instance, &count, &physical_device) >= VK_SUCCESS);
+        CHECK(count == 1);
+
+        VkPhysicalDeviceVulkan13Features features13{
+            VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES};
+        VkPhysicalDeviceVulkan12Features features12{
+            VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES, &features13};
+        VkPhysicalDeviceVulkan11Features features11{
+            VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES, &features12};
+        VkPhysicalDeviceFeatures2 features{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2,
+                                           &features11};
+        vkGetPhysicalDeviceFeatures2(physical_device, &features);
+
+        float priority = 1;
+        VkDeviceQueueCreateInfo queue_info{VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO};
+        queue_info.queueCount = 1;
+        queue_info.pQueuePriorities = &priority;
+
+        VkDeviceCreateInfo info{VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO};
+        info.pNext = &features;
+        info.queueCreateInfoCount = 1;
+        info.pQueueCreateInfos = &queue_info;
+        CHECK(vkCreateDevice(physical_device, &info, nullptr, &device) == VK_SUCCESS);
+        vkGetDeviceQueue(device, 0, 0, &queue);
+    }
+
+    VkInstance instance{};
+    VkDebugUtilsMessengerEXT messenger{};
+    VkPhysicalDevice physical_device{};
+    VkDevice device{};
+    VkQueue queue{};
+};
+
+// `parameters` is chained to the creation parameters, and may be null.
+NvigiInferenceInstance* create_with(Core& core, NvigiBaseStructure* parameters) {
+    Creation creation;
+    creation.common.base.next = parameters;
+    return core.create(creation);
+}
+
+// Without a lock on the queue, only blocking calls work. Returns the image.
+std::string generate_without_queue_lock(Core& core, Renderer& renderer) {
+    auto vulkan = renderer.parameters();
+    auto* instance = create_with(core, &vulkan.base);
+    auto image = Job(instance).generate();
+    CHECK_ERROR(InvalidParameter, "lockQueue", Job(instance).start());
+    CHECK_OK(core.sd->destroyInstance(instance));
+    CHECK(allocation_count > 0);
+    CHECK(allocated.empty());
+    return image;
+}
+
+void check_with_queue_lock(Core& core, Renderer& renderer, const std::string& expected) {
+    NvigiRushlightQueueParameters queue = NVIGI_NEW_RushlightQueueParameters;
+    queue.lockQueue = lock_queue;
+    auto vulkan = renderer.parameters();
+    vulkan.base.next = &queue.base;
+    auto* instance = create_with(core, &vulkan.base);
+
+    NvigiRushlightFrameParameters frame = NVIGI_NEW(RushlightFrameParameters);
+    frame.ticked = true;
+    Job job(instance);
+    job.extras.base.next = &frame.base;
+    CHECK_OK(job.start());
+    while (!job.ended) {
+        renderer.render_frame();
+        CHECK_OK(core.tick(instance, 4000));
+        sleep_ms(2);
+    }
+    CHECK(lock_count > 10);
+    CHECK(job.images.at("image").back() == expected);
+    CHECK_OK(core.sd->destroyInstance(instance));
+}
+
+void check_without_a_device(Core& core, const std::string& expected) {
+    NvigiVulkanParameters callbacks = NVIGI_NEW(VulkanParameters);
+    callbacks.allocateMemoryCallback = allocate_memory;
+    callbacks.freeMemoryCallback = free_memory;
+    auto* instance = create_with(core, &callbacks.base);
+    CHECK(!allocated.empty());
+    CHECK(Job(instance).generate() == expected);
+    CHECK_OK(core.sd->destroyInstance(instance));
+
+    instance = create_with(core, nullptr);
+    CHECK(allocated.empty());
+    CHECK(Job(instance).generate() == expected);
+    CHECK_OK(core.sd->destroyInstance(instance));
+}
+
+void share_device(Renderer& renderer) {
+    Core core(VULKAN);
+    auto image = generate_without_queue_lock(core, renderer);
+    write_file("vulkan.raw", image);
+    check_with_queue_lock(core, renderer, image);
+    check_without_a_device(core, image);
+}
+
+int main() {
+    {
+        Renderer renderer;
+        share_device(renderer);
+        // The device outlives the library's use of it.
+        renderer.render_frame();
+    }
+    CHECK(validation_messages == 0);
 }

@@ -4,29 +4,39 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::support::{Sandbox, succeeded};
+use crate::support::{Sandbox, assert_success};
 
 /// Cargo puts the shared library beside the tests.
 fn library_folder() -> PathBuf {
-    std::env::current_exe().unwrap().parent().unwrap().into()
+    let test_binary = std::env::current_exe().unwrap();
+    test_binary.parent().unwrap().into()
 }
 
 /// `source` is C or C++ by its extension, and absolute or relative to the repository.
 pub fn compile(source: impl AsRef<Path>, flags: &[&str]) -> PathBuf {
-    let (source, root) = (source.as_ref(), env!("CARGO_MANIFEST_DIR"));
-    let [compiler, standard] =
-        if source.extension().unwrap() == "c" { ["cc", "-std=c99"] } else { ["c++", "-std=c++17"] };
-    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(source.file_name().unwrap()).with_added_extension("out");
-    // Each test may be a process of its own, so the program appears whole.
-    let unfinished = program.with_added_extension(std::process::id().to_string());
-    let mut compile = Command::new(compiler);
-    compile
-        .current_dir(root)
-        .args([standard, "-g", "-Wall", "-Werror", "-pthread", "-Iinclude", "-Itests/nvigi"])
-        .arg(source);
-    compile.arg("-L").arg(library_folder()).arg(format!("-Wl,-rpath,{}", library_folder().display()));
-    succeeded(compile.args(flags).arg("-o").arg(&unfinished).output().unwrap());
-    std::fs::rename(unfinished, &program).unwrap();
+    let source = source.as_ref();
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR"))
+        .join(source.file_name().unwrap())
+        .with_added_extension("out");
+    // Each test may be a process of its own, so the program is renamed into place when complete.
+    let temporary = program.with_added_extension(std::process::id().to_string());
+
+    let is_c = source.extension().unwrap() == "c";
+    let output = Command::new(if is_c { "cc" } else { "c++" })
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .arg(if is_c { "-std=c99" } else { "-std=c++17" })
+        .args(["-g", "-Wall", "-Werror", "-pthread"])
+        .args(["-Iinclude", "-Itests/nvigi"])
+        .arg(source)
+        .arg("-L")
+        .arg(library_folder())
+        .arg(format!("-Wl,-rpath,{}", library_folder().display()))
+        .args(flags)
+        .arg("-o")
+        .arg(&temporary)
+        .output();
+    assert_success(output.unwrap());
+    std::fs::rename(temporary, &program).unwrap();
     program
 }
 
@@ -38,15 +48,27 @@ pub fn repository(tiny_models: &[&str]) -> Sandbox {
     sandbox
 }
 
-pub fn guid(last: char) -> String {
-    format!("{{00000000-0000-0000-0000-00000000000{last}}}")
+pub fn guid(last_digit: char) -> String {
+    format!("{{00000000-0000-0000-0000-00000000000{last_digit}}}")
 }
 
-/// One case of `tests/nvigi`. `HOST_RUNNER` may name a program to run it under.
-pub fn host(sandbox: &Sandbox, case: &str) -> Command {
-    static HOST: LazyLock<PathBuf> = LazyLock::new(|| compile("tests/nvigi/main.cpp", &["-ldl"]));
+/// Runs a compiled host in the sandbox. `HOST_RUNNER` may name a program to run it under.
+pub fn host_command(sandbox: &Sandbox, program: &Path) -> Command {
+    let runner = std::env::var("HOST_RUNNER").unwrap_or_default();
+    let library = library_folder().join("librushlight.so");
     let mut command = Command::new("env");
-    command.args(std::env::var("HOST_RUNNER").unwrap_or_default().split_whitespace()).arg(&*HOST).arg(case);
-    command.current_dir(sandbox.path("")).env("RUSHLIGHT_LIBRARY", library_folder().join("librushlight.so"));
+    command
+        .args(runner.split_whitespace())
+        .arg(program)
+        .current_dir(sandbox.path(""))
+        .env("RUSHLIGHT_LIBRARY", library);
+    command
+}
+
+/// Runs one `TEST_CASE` of `tests/nvigi`.
+pub fn case_command(sandbox: &Sandbox, case: &str) -> Command {
+    static HOST: LazyLock<PathBuf> = LazyLock::new(|| compile("tests/nvigi/main.cpp", &["-ldl"]));
+    let mut command = host_command(sandbox, &HOST);
+    command.arg(case);
     command
 }

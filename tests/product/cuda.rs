@@ -1,86 +1,129 @@
-//! The command line on the CUDA executor, with the host's model of a card standing in for the driver.
+//! The CUDA executor, on the emulator that stands in for NVIDIA's driver.
 #![cfg(all(feature = "cuda", target_os = "linux", target_arch = "x86_64"))]
 
-#[path = "../cuda_host/model.rs"]
-pub mod model;
+#[path = "../cuda_emulator/launcher.rs"]
+pub mod launcher;
 
-use std::process::Output;
+use std::process::{Command, Output};
 
-use crate::support::{Sandbox, assert_mentions, failed, psnr, succeeded};
+use anyhow::Result;
+use rushlight::{CudaHost, Engine, ModelSource};
+
+use crate::json_report::JsonReport;
+use crate::support::{
+    F32_PSNR, Printed, Sandbox, assert_failure, assert_mentions, assert_peak_matches_promise,
+    assert_psnr_above, assert_success, demo, generate, quick,
+};
 
 const DEMO: &str = "-p red+brick+wall -W 64 -H 64 --steps 2";
+/// f16 keeps 11 bits through some hundred ops. 45 dB is an RMS error of 1.4 in 255.
+const F16_PSNR: f64 = 45.0;
 
-fn run(sandbox: &Sandbox, line: &str, quirks: &str) -> Output {
-    model::use_model(&mut sandbox.command(line), quirks).output().unwrap()
+/// `quirks` are the words that `driver.cpp` lists.
+fn try_run(sandbox: &Sandbox, args: &str, quirks: &str) -> Output {
+    let mut command = sandbox.command(args);
+    launcher::use_emulator(&mut command, quirks);
+    command.output().unwrap()
 }
 
-/// The agreement with the CPU's picture.
-fn agreement(sandbox: &Sandbox, line: &str, quirks: &str) -> f64 {
-    sandbox.run(&format!("{line} --backend cpu -o cpu.png"));
-    succeeded(run(sandbox, &format!("{line} --backend cuda0 -o cuda.png"), quirks));
-    psnr(&sandbox.picture("cpu.png"), &sandbox.picture("cuda.png"))
+#[track_caller]
+fn run(sandbox: &Sandbox, args: &str, quirks: &str) -> Printed {
+    assert_success(try_run(sandbox, args, quirks))
+}
+
+#[track_caller]
+fn assert_matches_cpu(sandbox: &Sandbox, args: &str, quirks: &str, min_psnr: f64) {
+    sandbox.run(&format!("{args} --backend cpu -o cpu.png"));
+    run(
+        sandbox,
+        &format!("{args} --backend cuda0 -o cuda.png"),
+        quirks,
+    );
+    let actual = sandbox.image("cuda.png");
+    assert_psnr_above(&actual, &sandbox.image("cpu.png"), min_psnr, args);
+}
+
+/// The driver's library is chosen when a process starts, so a test of the API runs itself again in
+/// a child process. `test` is its full name.
+#[track_caller]
+pub fn rerun_on_emulator(test: &str, quirks: &str) {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    launcher::use_emulator(command.args(["--exact", test]), quirks);
+    let output = command.output().unwrap();
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    assert_mentions(stdout, &["ok. 1 passed"]);
+    assert_success(output);
+}
+
+pub fn is_on_emulator() -> bool {
+    std::env::var_os("CUDA_EMULATOR").is_some()
 }
 
 #[test]
-fn the_demo_model_gives_the_cpus_picture() {
+fn the_demo_model_matches_the_cpu() -> Result<()> {
     let sandbox = Sandbox::new();
-    // f32 differs by the order of its sums. f16 keeps 11 bits through some hundred operations, and 45 dB is 1.4 levels.
-    for (flags, quirks, least) in
-        [("--type f32", "", 60.0), ("", "", 45.0), ("--type q8_0 -i start.png", "small-shared", 45.0)]
-    {
-        let found = agreement(&sandbox, &format!("{DEMO} {flags}"), quirks);
-        assert!(found > least, "{flags}: {found} dB");
-        std::fs::copy(sandbox.path("cpu.png"), sandbox.path("start.png")).unwrap();
-    }
+    assert_matches_cpu(&sandbox, &format!("{DEMO} --type f32"), "", F32_PSNR);
+    assert_matches_cpu(&sandbox, DEMO, "", F16_PSNR);
+    std::fs::rename(sandbox.path("cpu.png"), sandbox.path("init.png"))?;
+    let img2img = format!("{DEMO} --type q8_0 -i init.png");
+    assert_matches_cpu(&sandbox, &img2img, "small-shared", F16_PSNR);
+    Ok(())
 }
 
 #[test]
-fn a_transformer_with_a_lora_gives_the_cpus_picture_in_bf16() {
+fn a_transformer_with_a_lora_matches_the_cpu_in_bf16() {
     let sandbox = Sandbox::with(&["flux1-dev", "lora-flux1"]);
-    let found =
-        agreement(&sandbox, "-m flux1-dev --lora-model-dir lora-flux1 -p moss<lora:style> -W 24 -H 40 --steps 2", "");
-    assert!(found > 35.0, "{found} dB");
+    let args = "-m flux1-dev --lora-model-dir lora-flux1 -p moss<lora:style> -W 24 -H 40 --steps 2";
+    assert_matches_cpu(&sandbox, args, "", 35.0);
 }
 
 #[test]
-fn a_card_is_listed_and_used_only_by_name() {
+fn a_cuda_gpu_is_listed_and_is_used_only_by_name() {
     let sandbox = Sandbox::new();
-    assert_mentions(succeeded(run(&sandbox, "devices", "")).0, &["cuda0: Host model", "8.00 GiB free"]);
-    assert_mentions(succeeded(run(&sandbox, &format!("{DEMO} -v"), "")).1, &["running on cpu"]);
-    let profiled = "bench -W 64 -H 64 --steps 1 --cfg-scale 1 --runs 1 --profile --backend CUDA0";
-    assert_mentions(succeeded(run(&sandbox, profiled, "")).0, &["device: cuda0", "conv-up"]);
+    let devices = run(&sandbox, "devices", "").stdout;
+    assert_mentions(devices, &["cuda0: Emulator", "8.00 GiB free"]);
+
+    let log = run(&sandbox, &format!("{DEMO} -v"), "").stderr;
+    assert_mentions(log, &["running on cpu"]);
+
+    let bench = "bench -W 64 -H 64 --steps 1 --cfg-scale 1 --runs 1 --profile --backend CUDA0";
+    let profile = run(&sandbox, bench, "").stdout;
+    assert_mentions(profile, &["device: cuda0", "conv-up"]);
 }
 
 #[test]
-fn what_goes_wrong_with_a_card_is_an_error_and_never_another_device() {
-    let (sandbox, line) = (Sandbox::new(), format!("{DEMO} --backend cuda0"));
+fn a_gpu_failure_is_an_error_and_never_falls_back_to_another_device() {
+    let sandbox = Sandbox::new();
     for (quirk, cause) in [
         ("old-driver", "CUDA 11.8"),
-        ("old-card", "too old"),
+        ("old-gpu", "too old"),
         ("small-memory", "does not fit"),
         ("lost", "LAUNCH_FAILED"),
     ] {
-        assert_mentions(failed(run(&sandbox, &line, quirk)), &[cause]);
+        let output = try_run(&sandbox, &format!("{DEMO} --backend cuda0"), quirk);
+        assert_mentions(assert_failure(output), &[cause]);
     }
-    assert_mentions(failed(run(&sandbox, &format!("{DEMO} --backend cuda1"), "")), &["cuda1", "cuda0"]);
-    assert_mentions(succeeded(run(&sandbox, "devices", "old-driver")).0, &["cuda: the NVIDIA driver is for CUDA 11.8"]);
+    let output = try_run(&sandbox, &format!("{DEMO} --backend cuda1"), "");
+    assert_mentions(assert_failure(output), &["cuda1", "cuda0"]);
+
+    let devices = run(&sandbox, "devices", "old-driver").stdout;
+    assert_mentions(devices, &["cuda: the NVIDIA driver is for CUDA 11.8"]);
     assert!(!sandbox.path("output.png").exists());
 }
 
-fn peaks(log: &str) -> Vec<u64> {
-    log.lines()
-        .rfind(|line| line.starts_with("peaks"))
-        .unwrap()
-        .split(' ')
-        .skip(1)
-        .map(|bytes| bytes.parse().unwrap())
-        .collect()
+/// The peak of each of the two GPUs, as the emulator prints it.
+fn emulator_peaks(stderr: &str) -> Vec<u64> {
+    let line = stderr.lines().rfind(|line| line.starts_with("peaks"));
+    let numbers = line.unwrap().split(' ').skip(1);
+    let peaks: Vec<u64> = numbers.map(|bytes| bytes.parse().unwrap()).collect();
+    assert_eq!(peaks.len(), 2);
+    peaks
 }
 
 #[test]
-fn no_placement_changes_the_picture_and_each_holds_its_promise() {
+fn every_placement_gives_the_same_image_within_its_promised_memory() {
     let sandbox = Sandbox::new();
-    let line = "bench -W 64 -H 64 --steps 1 --cfg-scale 1 --runs 1 --json --type f32";
+    let bench = "bench -W 64 -H 64 --steps 1 --cfg-scale 1 --runs 1 --json --type f32";
     let placements = [
         "cuda0",
         "cuda0 --params-backend disk --frame-budget-ms 1",
@@ -88,44 +131,87 @@ fn no_placement_changes_the_picture_and_each_holds_its_promise() {
         "cuda1,diffusion=cuda0&cuda1",
     ];
     for (index, placement) in placements.into_iter().enumerate() {
-        let (out, log) =
-            succeeded(run(&sandbox, &format!("{line} -o {index}.png --backend {placement}"), "two-cards peak"));
-        let promised = &serde_json::from_str::<serde_json::Value>(&out).unwrap()["promised_bytes"];
-        for (card, peak) in peaks(&log).into_iter().enumerate() {
-            let promise = promised[format!("cuda{card}")].as_u64().unwrap_or(0);
-            assert!(peak <= promise && peak >= promise / 20 * 19, "{placement}: {peak} of {promise}");
+        let args = format!("{bench} -o {index}.png --backend {placement}");
+        let printed = run(&sandbox, &args, "two-gpus peak");
+        let report = JsonReport::parse(&printed.stdout);
+        for (ordinal, peak) in emulator_peaks(&printed.stderr).into_iter().enumerate() {
+            let gpu = format!("cuda{ordinal}");
+            let promise = format!("promised_bytes.{gpu}");
+            if placement.contains(&gpu) {
+                assert_peak_matches_promise(peak, report.u64(&promise), placement);
+            } else {
+                report.assert_absent(&promise);
+                assert_eq!(peak, 0, "{placement}");
+            }
         }
-        assert!(sandbox.picture(&format!("{index}.png")) == sandbox.picture("0.png"), "{placement}");
+        let image = sandbox.image(&format!("{index}.png"));
+        assert!(image == sandbox.image("0.png"), "{placement}");
     }
 }
 
 #[test]
-fn a_failed_allocation_is_planned_around() {
-    let (sandbox, line) = (Sandbox::new(), format!("{DEMO} --cfg-scale 1 --backend cuda0"));
-    succeeded(run(&sandbox, &format!("{line} -o roomy.png"), ""));
-    assert_mentions(succeeded(run(&sandbox, &line, "crowded")).1, &["planned again"]);
-    assert!(sandbox.picture("output.png") == sandbox.picture("roomy.png"));
+fn merging_a_lora_stays_within_the_promised_memory() {
+    let sandbox = Sandbox::with(&["sd1", "lora-sd1"]);
+    let bench = "bench -m sd1 --lora-model-dir lora-sd1 -p moss<lora:style> -W 64 -H 64 --steps 1 \
+                 --cfg-scale 1 --runs 1 --json --backend cuda0";
+    let placements = ["", "--params-backend disk", "--stream-layers"];
+    for (index, placement) in placements.into_iter().enumerate() {
+        let args = format!("{bench} -o {index}.png {placement}");
+        let printed = run(&sandbox, &args, "peak");
+        let promise = JsonReport::parse(&printed.stdout).u64("promised_bytes.cuda0");
+        assert_peak_matches_promise(emulator_peaks(&printed.stderr)[0], promise, placement);
+        let image = sandbox.image(&format!("{index}.png"));
+        assert!(image == sandbox.image("0.png"), "{placement}");
+    }
 }
 
-/// The driver's library is chosen when a process starts, so the test runs itself again.
 #[test]
-#[allow(unsafe_code, reason = "lending a queue")]
-fn a_graphics_queue_gives_a_shared_context_or_a_plain_one() {
-    use rushlight::{CudaHost, Engine, ModelSource};
-    if std::env::var_os("CUDA_MODEL").is_none() {
-        for quirks in ["graphics", ""] {
-            let mut again = std::process::Command::new(std::env::current_exe().unwrap());
-            assert_mentions(
-                succeeded(model::use_model(again.arg("a_graphics_queue_gives"), quirks).output().unwrap()).0,
-                &["1 passed"],
-            );
-        }
-        return;
+fn a_failed_allocation_causes_a_new_plan() {
+    let sandbox = Sandbox::new();
+    let args = format!("{DEMO} --cfg-scale 1 --backend cuda0");
+    run(&sandbox, &format!("{args} -o expected.png"), "");
+    assert_mentions(run(&sandbox, &args, "crowded").stderr, &["planned again"]);
+    assert!(sandbox.image("output.png") == sandbox.image("expected.png"));
+}
+
+#[test]
+#[allow(unsafe_code, reason = "sharing a graphics queue")]
+fn a_graphics_queue_gives_a_shared_context_or_a_plain_one() -> Result<()> {
+    if !is_on_emulator() {
+        let test = "cuda::a_graphics_queue_gives_a_shared_context_or_a_plain_one";
+        rerun_on_emulator(test, "graphics");
+        rerun_on_emulator(test, "");
+        return Ok(());
     }
-    // SAFETY: the model never follows the pointer. In a shared context it refuses the kernels that need 48 KiB.
+    // SAFETY: the emulator never dereferences the pointer. In a shared context it rejects the
+    // kernels that need 48 KiB.
     let host = unsafe { CudaHost::new(0).in_d3d12(std::ptr::dangling_mut()) };
-    let request = crate::support::quick("lava").steps(1).guidance(1.0);
-    let picture =
-        crate::support::draw(&Engine::builder(ModelSource::demo()).cuda_host(host).build().unwrap(), request.clone());
-    assert!(psnr(&picture, &crate::support::draw(&crate::support::demo(), request)) > 45.0);
+    let engine = Engine::builder(ModelSource::demo())
+        .cuda_host(host)
+        .build()?;
+    let request = quick("lava").steps(1).guidance(1.0);
+    let actual = generate(&engine, request.clone());
+    assert_psnr_above(&actual, &generate(&demo(), request), F16_PSNR, "cuda0");
+    Ok(())
+}
+
+#[test]
+fn bench_reports_what_its_last_run_created() {
+    let sandbox = Sandbox::with(&["sd1"]);
+    let bench = "bench -m sd1 -W 64 -H 64 --steps 1 --cfg-scale 1 --runs 1 --json --backend cuda0";
+    let resident = JsonReport::parse(&run(&sandbox, bench, "").stdout);
+    for key in [
+        "graphs",
+        "executables",
+        "buffers",
+        "bind_groups",
+        "pipelines",
+    ] {
+        assert_eq!(resident.u64(&format!("created.{key}")), 0, "{key}");
+    }
+    // Weights that are kept on disk have to be uploaded for each request.
+    let args = format!("{bench} --params-backend disk");
+    let from_disk = JsonReport::parse(&run(&sandbox, &args, "").stdout);
+    assert_eq!(from_disk.u64("created.graphs"), 0);
+    assert!(from_disk.u64("created.buffers") > 0);
 }

@@ -1,168 +1,346 @@
-//! The planner, on full-size files whose data is a hole: each tier, and each fault in the review of its model.
+//! The fit planner, on sparse files of the real models' sizes.
 #![cfg(all(feature = "cuda", feature = "wgpu"))]
 
-use serde_json::Value;
+use rushlight::image::RgbImage;
 
-use crate::support::{Sandbox, assert_mentions};
+use crate::json_report::{GIB, JsonReport};
+use crate::support::{Sandbox, assert_failure, assert_mentions};
 use crate::synth::manifest;
 
-const GIB: f64 = (1u64 << 30) as f64;
-const KLEIN: &str = "fit -m flux2-klein-4b --llm qwen3-4b --vae flux2-vae -W 1024 -H 1024";
+const KLEIN: &str = "-m flux2-klein-4b --llm qwen3-4b --vae flux2-vae -W 1024 -H 1024";
 
-fn hollow(names: &[&str]) -> Sandbox {
+fn sparse_models(names: &[&str]) -> Sandbox {
     let sandbox = Sandbox::new();
-    names.iter().for_each(|name| drop(sandbox.hollow(name, &manifest(name))));
+    for name in names {
+        sandbox.write_sparse(name, &manifest(name));
+    }
     sandbox
 }
 
-fn klein() -> Sandbox {
-    hollow(&["flux2-klein-4b", "qwen3-4b", "flux2-vae"])
+fn sparse_klein() -> Sandbox {
+    sparse_models(&["flux2-klein-4b", "qwen3-4b", "flux2-vae"])
 }
 
-fn args(fit: &Value) -> String {
-    fit["args"].as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect::<Vec<_>>().join(" ")
+#[track_caller]
+fn assert_near(actual: f64, expected: f64, tolerance: f64) {
+    let difference = (actual - expected).abs();
+    assert!(difference < tolerance, "{actual} is not {expected}");
 }
 
-fn peak(fit: &Value, device: &str) -> f64 {
-    fit["peak_bytes"][device].as_f64().unwrap_or(0.0) / GIB
+struct TierCase {
+    tier: u8,
+    /// Flags that override the request's size.
+    size: &'static str,
+    /// Each GPU's free GiB.
+    gpus: &'static str,
+    /// A part of the arguments that `fit` must print.
+    args: &'static str,
 }
 
-fn module(fit: &Value, name: &str, key: &str) -> f64 {
-    fit["modules"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .filter(|row| row["module"] == name)
-        .map(|row| row[key].as_f64().unwrap() / GIB)
-        .sum()
-}
+const TIER_CASES: &[TierCase] = &[
+    TierCase {
+        tier: 1,
+        size: "",
+        gpus: "cuda0=80",
+        args: "diffusion=cuda0,te=cuda0,vae=cuda0 \
+               --params-backend diffusion=cuda0,te=cuda0,vae=cuda0",
+    },
+    TierCase {
+        tier: 2,
+        size: "",
+        gpus: "cuda0=12,cuda1=12",
+        args: "cuda1",
+    },
+    TierCase {
+        tier: 3,
+        size: "",
+        gpus: "cuda0=13.8",
+        args: "--vae-tiling",
+    },
+    TierCase {
+        tier: 4,
+        size: "",
+        gpus: "cuda0=12",
+        args: "diffusion=disk,te=disk,vae=disk",
+    },
+    TierCase {
+        tier: 5,
+        size: "-W 3584 -H 3584",
+        gpus: "cuda0=12",
+        args: "vae=disk --vae-tiling",
+    },
+    TierCase {
+        tier: 6,
+        size: "",
+        gpus: "cuda0=6,cuda1=6",
+        args: "diffusion=cuda0&cuda1",
+    },
+    TierCase {
+        tier: 7,
+        size: "",
+        gpus: "cuda0=3",
+        args: "diffusion=cpu,te=disk,vae=cuda0 --stream-layers",
+    },
+    TierCase {
+        tier: 7,
+        size: "",
+        gpus: "vulkan0=3",
+        args: "--stream-layers",
+    },
+    TierCase {
+        tier: 8,
+        size: "",
+        gpus: "cuda0=0.9",
+        args: "diffusion=cpu",
+    },
+];
 
-/// Klein's denoiser is 3.88 billion weights, and 27 of Qwen3's layers 2.73: 7.2 and 5.1 GiB in 16 bits.
 #[test]
-fn each_tier_is_taken_in_its_turn_and_its_arguments_reproduce_it() {
-    let sandbox = klein();
-    let cases = [
-        (1, "", "cuda0=80", "diffusion=cuda0,te=cuda0,vae=cuda0 --params-backend diffusion=cuda0,te=cuda0,vae=cuda0"),
-        (2, "", "cuda0=12,cuda1=12", "cuda1"),
-        (3, "", "cuda0=13.8", "--vae-tiling"),
-        (4, "", "cuda0=12", "diffusion=disk,te=disk,vae=disk"),
-        (5, "-W 3584 -H 3584", "cuda0=12", "vae=disk --vae-tiling"),
-        (6, "", "cuda0=6,cuda1=6", "diffusion=cuda0&cuda1"),
-        (7, "", "cuda0=3", "diffusion=cpu,te=disk,vae=cuda0 --stream-layers"),
-        (7, "", "vulkan0=3", "--stream-layers"),
-        (8, "", "cuda0=0.9", "diffusion=cpu"),
-    ];
-    for (tier, size, devices, words) in cases {
-        let fit = sandbox.json(&format!("{KLEIN} {size} --devices {devices},cpu=32"));
-        assert!(fit["fits"] == true && fit["tier"] == tier && args(&fit).contains(words), "{devices}: {fit}");
-        assert!(tier > 2 || !(args(&fit).contains("tiling") || args(&fit).contains("stream")));
-        for (name, free) in devices.split(',').filter_map(|device| device.split_once('=')) {
-            assert!(peak(&fit, name) <= free.parse::<f64>().unwrap() - 0.5);
+fn each_tier_is_chosen_in_order_and_its_arguments_reproduce_it() {
+    let sandbox = sparse_klein();
+    for case in TIER_CASES {
+        let command = format!("fit {KLEIN} {}", case.size);
+        let fit = sandbox.json(&format!("{command} --devices {},cpu=32", case.gpus));
+        let args = fit.args("args");
+        assert_eq!(fit.get("fits"), true, "{fit}");
+        assert_eq!(fit.get("tier"), case.tier, "{fit}");
+        assert_mentions(&args, &[case.args]);
+        if case.tier <= 2 {
+            assert!(!args.contains("tiling"), "{args}");
+            assert!(!args.contains("stream"), "{args}");
         }
-        let again =
-            sandbox.json(&format!("{KLEIN} {size} --devices cuda0=80,cuda1=80,vulkan0=80,cpu=512 {}", args(&fit)));
-        assert_eq!(again["peak_bytes"], fit["peak_bytes"], "{devices}");
-        if tier == 1 {
-            assert!(
-                (module(&fit, "diffusion", "weight_bytes") - 7.22).abs() < 0.02
-                    && (module(&fit, "te", "weight_bytes") - 5.08).abs() < 0.02
-            );
+        for gpu in case.gpus.split(',') {
+            let (name, free_gib) = gpu.split_once('=').unwrap();
+            let budget = free_gib.parse::<f64>().unwrap() - 0.5;
+            assert!(fit.gib(&format!("peak_bytes.{name}")) <= budget, "{fit}");
+        }
+
+        let large_machine = "--devices cuda0=80,cuda1=80,vulkan0=80,cpu=512";
+        let again = sandbox.json(&format!("{command} {large_machine} {args}"));
+        assert_eq!(again.get("peak_bytes"), fit.get("peak_bytes"), "{args}");
+
+        if case.tier == 1 {
+            // Klein's denoiser has 3.88 billion weights, and 27 of Qwen3's layers have 2.73.
+            assert_near(fit.module_gib("diffusion", "weight_bytes"), 7.22, 0.02);
+            assert_near(fit.module_gib("te", "weight_bytes"), 5.08, 0.02);
         }
     }
 }
 
 #[test]
-fn a_users_placement_is_kept_or_refused_with_one_that_fits() {
-    let sandbox = klein();
+fn a_users_placement_is_kept_or_the_error_suggests_one_that_fits() {
+    let sandbox = sparse_klein();
+    let offloaded = sandbox.json(&format!(
+        "fit {KLEIN} --devices cuda0=80 --vae-on-cpu --offload-to-cpu"
+    ));
     assert_mentions(
-        args(&sandbox.json(&format!("{KLEIN} --devices cuda0=80 --vae-on-cpu --offload-to-cpu"))),
+        offloaded.args("args"),
         &["vae=cpu --params-backend diffusion=cpu,te=cpu"],
     );
-    sandbox.refuses(
-        &format!("{KLEIN} --devices cuda0=4,cpu=32 --params-backend cuda0"),
+    sandbox.assert_fails(
+        &format!("fit {KLEIN} --devices cuda0=4,cpu=32 --params-backend cuda0"),
         &["does not fit", "MiB more", "--stream-layers"],
     );
-    // Before a weight is read: reading these would take far longer than a test.
-    sandbox
-        .refuses(&format!("{} -p fox --max-vram cpu=0.1", KLEIN.replace("fit", "txt2img")), &["does not fit", "cpu"]);
-    let quantized = sandbox.json(&format!("{KLEIN} --devices cuda0=80,cpu=32 --type q8_0"));
-    assert!(
-        module(&quantized, "diffusion", "weight_bytes") < 4.2 && peak(&quantized, "cpu") > 6.0,
-        "converted weights stay in RAM"
+    // This fails before any weight is read. Reading them would take far longer than a test.
+    sandbox.assert_fails(
+        &format!("txt2img {KLEIN} -p fox --max-vram cpu=0.1"),
+        &["does not fit", "cpu"],
     );
+
+    let quantized = sandbox.json(&format!(
+        "fit {KLEIN} --devices cuda0=80,cpu=32 --type q8_0"
+    ));
+    assert!(quantized.module_gib("diffusion", "weight_bytes") < 4.2);
+    // Weights that are quantized on load stay in RAM.
+    assert!(quantized.gib("peak_bytes.cpu") > 6.0);
 }
 
-/// The first three faults are a dry run's: values that are freed, mistaken for others, or of the wrong rank. Here a plan
-/// is the very one that runs, so a real request with a ControlNet and a LoRA must be planned just as `fit` says.
+/// A dry run that freed a tensor early, mistook one for another or got a rank wrong would differ.
 #[test]
-fn faults_1_to_3_a_dry_run_has_the_real_runs_plans() {
+fn fit_predicts_the_plan_of_a_real_request() {
     let sandbox = Sandbox::with(&["sd1", "control-sd1", "lora-sd1", "sdxl", "klein"]);
-    let adapted =
-        "-m sd1 --control-net control-sd1 --control-image input.png --lora-model-dir lora-sd1 -p <lora:style>";
-    for flags in [adapted, "-m sdxl -i input.png --vae-tile-size 4", "-m klein -r input.png -r turned.png -p fox"] {
+    for flags in [
+        "-m sd1 --control-net control-sd1 --control-image input.png \
+         --lora-model-dir lora-sd1 -p <lora:style>",
+        "-m sdxl -i input.png --vae-tile-size 4",
+        "-m klein -r input.png -r rotated.png -p fox",
+    ] {
         let flags = format!("{flags} -W 64 -H 64 --steps 1 --backend cpu");
-        let (fit, ran) = (sandbox.json(&format!("fit {flags}")), sandbox.json(&format!("bench --runs 1 {flags}")));
-        assert!(
-            (peak(&fit, "cpu") - ran["promised_bytes"]["cpu"].as_f64().unwrap() / GIB).abs() < 1e-3
-                && fit["args"] == ran["placement"],
-            "{flags}"
+        let fit = sandbox.json(&format!("fit {flags}"));
+        let bench = sandbox.json(&format!("bench --runs 1 {flags}"));
+        assert_near(
+            fit.gib("peak_bytes.cpu"),
+            bench.gib("promised_bytes.cpu"),
+            1e-3,
         );
+        assert_eq!(fit.args("args"), bench.args("placement"), "{flags}");
     }
 }
 
 #[test]
-fn faults_4_and_9_a_control_net_and_its_hint_are_live_with_the_unet() {
-    let sandbox = hollow(&["sd15", "controlnet-sd15"]);
-    let line = "fit -m sd15 -W 1024 -H 1024 --devices cuda0=80,cpu=32 --params-backend disk --vae-on-cpu";
-    let (alone, steered) = (sandbox.json(line), sandbox.json(&format!("{line} --control-net controlnet-sd15")));
-    // 361 million weights, and the hint's first features: 16 channels at every pixel of both halves of guidance.
-    assert!((module(&steered, "controlnet", "weight_bytes") - 0.673).abs() < 0.01);
-    assert!(peak(&steered, "cuda0") - peak(&alone, "cuda0") > 0.673);
-    assert!(module(&steered, "diffusion", "work_bytes") > module(&alone, "diffusion", "work_bytes"));
-    let apart = sandbox.json(&format!("{line} --control-net controlnet-sd15 --backend controlnet=cpu"));
-    assert!(
-        module(&apart, "controlnet", "work_bytes") > 2.0 * 16.0 * 4.0 / 1024.0
-            && peak(&apart, "cuda0") < peak(&steered, "cuda0")
+fn a_control_net_and_its_hint_are_in_memory_together_with_the_unet() {
+    let sandbox = sparse_models(&["sd15", "controlnet-sd15"]);
+    let command =
+        "fit -m sd15 -W 1024 -H 1024 --devices cuda0=80,cpu=32 --params-backend disk --vae-on-cpu";
+    let alone = sandbox.json(command);
+    let command = format!("{command} --control-net controlnet-sd15");
+    let controlled = sandbox.json(&command);
+    let controlled_peak = controlled.gib("peak_bytes.cuda0");
+    // The ControlNet has 361 million weights.
+    assert_near(
+        controlled.module_gib("controlnet", "weight_bytes"),
+        0.673,
+        0.01,
+    );
+    assert!(controlled_peak - alone.gib("peak_bytes.cuda0") > 0.673);
+    let unet_work = alone.module_gib("diffusion", "work_bytes");
+    assert!(controlled.module_gib("diffusion", "work_bytes") > unet_work);
+
+    let split = sandbox.json(&format!("{command} --backend controlnet=cpu"));
+    // The hint's first features: 16 f32 channels at every pixel, for both halves of CFG.
+    let hint_gib = 2.0 * 16.0 * 4.0 / 1024.0;
+    assert!(split.module_gib("controlnet", "work_bytes") > hint_gib);
+    assert!(split.gib("peak_bytes.cuda0") < controlled_peak);
+}
+
+#[test]
+fn ram_has_a_budget_too() {
+    let sandbox = sparse_klein();
+    let command = format!("fit {KLEIN} --devices cpu=0.5");
+    let words = ["does not fit", "MiB more than its budget of 512 MiB"];
+    sandbox.assert_fails(&command, &words);
+
+    let output = sandbox.command(&command).arg("--json").output().unwrap();
+    let fit = JsonReport::parse(&String::from_utf8_lossy(&output.stdout));
+    assert_failure(output);
+    assert_eq!(fit.get("fits"), false);
+    assert!(fit.gib("peak_bytes.cpu") > 0.5);
+
+    let streamed = sandbox.json(&format!("fit {KLEIN} --devices cpu=4"));
+    assert_mentions(streamed.args("args"), &["--stream-layers"]);
+}
+
+#[test]
+fn a_lora_is_counted_in_the_module_that_it_changes() {
+    let sandbox = sparse_klein();
+    sandbox.write_sparse("loras/style.safetensors", &manifest("lora-flux2-klein-4b"));
+    let command =
+        format!("fit {KLEIN} --devices cuda0=80,cpu=32 --type q4_0 --lora-model-dir loras");
+    let plain = sandbox.json(&command);
+    let adapted = sandbox.json(&format!("{command} -p <lora:style>"));
+    let plain_denoiser = plain.module_gib("diffusion", "weight_bytes");
+    assert!(adapted.module_gib("diffusion", "weight_bytes") > plain_denoiser);
+    assert_eq!(
+        adapted.module_gib("te", "weight_bytes"),
+        plain.module_gib("te", "weight_bytes")
     );
 }
 
 #[test]
-fn fault_5_ram_is_checked() {
-    let (sandbox, line) = (klein(), format!("{KLEIN} --devices cpu=0.5"));
-    let fit = sandbox.json(&line);
-    assert!(fit["fits"] == false && peak(&fit, "cpu") > 0.5);
-    sandbox.refuses(&line, &["does not fit", "MiB more than its budget of 512 MiB"]);
-    assert_mentions(args(&sandbox.json(&format!("{KLEIN} --devices cpu=4"))), &["--stream-layers"]);
+fn the_model_decides_which_pipeline_is_planned() {
+    let sandbox = sparse_models(&["wan21-t2v-1.3b"]);
+    sandbox.assert_fails("fit -m wan21-t2v-1.3b -W 832 -H 480", &["Wan", "video"]);
+
+    let guid = "00000000-0000-0000-0000-000000000001";
+    sandbox.run(&format!("card -o . --materials --guid {guid}"));
+    let fit = sandbox.json(&format!(
+        "fit -m nvigi.plugin.sd.ggml/{{{guid}}}/model.gguf --devices cuda0=8"
+    ));
+    // A materials model encodes an image. The demo VAE has 2.0 MB in 16 bits, and its decoder 1.2.
+    assert!(fit.module_gib("vae", "weight_bytes") * GIB > 1.9e6);
 }
 
 #[test]
-fn fault_6_a_lora_is_booked_to_the_module_that_it_changes() {
-    let sandbox = klein();
-    sandbox.hollow("loras/style.safetensors", &manifest("lora-flux2-klein-4b"));
-    let line = format!("{KLEIN} --devices cuda0=80,cpu=32 --type q4_0 --lora-model-dir loras");
-    let (plain, adapted) = (sandbox.json(&line), sandbox.json(&format!("{line} -p <lora:style>")));
-    assert!(module(&adapted, "diffusion", "weight_bytes") > module(&plain, "diffusion", "weight_bytes"));
-    assert_eq!(module(&adapted, "te", "weight_bytes"), module(&plain, "te", "weight_bytes"));
-}
-
-#[test]
-fn fault_7_the_model_decides_the_pipeline() {
-    hollow(&["wan21-t2v-1.3b"]).refuses("fit -m wan21-t2v-1.3b -W 832 -H 480", &["Wan", "video"]);
+fn half_a_gibibyte_of_a_gpu_is_reserved_whatever_the_budget() {
     let sandbox = Sandbox::new();
-    sandbox.run("card -o . --materials --guid 00000000-0000-0000-0000-000000000001");
-    let fit =
-        sandbox.json("fit -m nvigi.plugin.sd.ggml/{00000000-0000-0000-0000-000000000001}/model.gguf --devices cuda0=8");
-    // The demo VAE has 2.0 MB in 16 bits, of which its decoder alone has 1.2.
-    assert!(module(&fit, "vae", "weight_bytes") * GIB > 1.9e6, "a materials model encodes a picture");
-}
-
-#[test]
-fn fault_8_half_a_gibibyte_is_kept_whatever_the_budget() {
-    let sandbox = Sandbox::new();
-    for (budget, expected) in
-        [("0", 15.0), ("16", 15.0), ("cuda0=15.4", 15.0), ("-0.1", 15.0), ("-2", 13.5), ("8", 8.0)]
-    {
-        let fit = sandbox.json(&format!("fit --devices cuda0=15.5 --max-vram {budget}"));
-        assert_eq!(fit["budget_bytes"]["cuda0"].as_f64().unwrap() / GIB, expected, "{budget}");
+    for (max_vram, expected) in [
+        ("0", 15.0),
+        ("16", 15.0),
+        ("cuda0=15.4", 15.0),
+        ("-0.1", 15.0),
+        ("-2", 13.5),
+        ("8", 8.0),
+    ] {
+        let fit = sandbox.json(&format!("fit --devices cuda0=15.5 --max-vram {max_vram}"));
+        assert_eq!(fit.gib("budget_bytes.cuda0"), expected, "{max_vram}");
     }
+}
+
+#[test]
+fn sequential_cfg_is_chosen_before_tiling_or_streaming_and_its_flag_reproduces_the_plan() {
+    let sandbox = sparse_klein();
+    let command = format!("fit {KLEIN} --cfg-scale 4 --devices cuda0=12,cpu=32");
+    let batched = sandbox.json(&command);
+    let sequential = sandbox.json(&format!("{command} --sequential-cfg"));
+    assert!(!batched.args("args").contains("--sequential-cfg"));
+    let high = batched.gib("peak_bytes.cuda0");
+    let low = sequential.gib("peak_bytes.cuda0");
+    assert!(low < high, "{low} and {high}");
+
+    let chosen = sandbox.json(&format!("{command} --max-vram {}", low.midpoint(high)));
+    let args = chosen.args("args");
+    assert_eq!(args, format!("{} --sequential-cfg", batched.args("args")));
+    assert!(!args.contains("tiling"), "{args}");
+    assert!(!args.contains("stream"), "{args}");
+    assert_eq!(chosen.get("tier"), batched.get("tier"));
+    assert_eq!(chosen.get("peak_bytes"), sequential.get("peak_bytes"));
+
+    let large_machine = "--devices cuda0=80,cpu=512";
+    let again = sandbox.json(&format!("{command} {large_machine} {args}"));
+    assert_eq!(again.args("args"), args);
+    assert_eq!(again.get("peak_bytes"), chosen.get("peak_bytes"));
+}
+
+#[test]
+fn sdxls_vae_has_f32_activations_on_vulkan_unless_its_config_allows_f16() {
+    let sandbox = sparse_models(&["sd15", "sdxl"]);
+    let weights = "vae/diffusion_pytorch_model";
+    let entries = manifest(&format!("sdxl/{weights}"));
+    sandbox.write_sparse(&format!("{weights}.safetensors"), &entries);
+    let vae_work = |flags: &str| {
+        let command = format!("fit -W 512 -H 512 --devices vulkan0=80,cpu=64 {flags}");
+        sandbox.json(&command).module_gib("vae", "work_bytes")
+    };
+    let f16_work = vae_work("-m sd15");
+    let f32_work = vae_work("-m sd15 --type f32");
+    assert_near(f32_work / f16_work, 2.0, 0.1);
+
+    // A single file has no config, and diffusers' default is to upcast.
+    assert_eq!(vae_work("-m sdxl"), f32_work);
+    for (config, expected) in [
+        (r#"{"scaling_factor": 0.13025}"#, f32_work),
+        (
+            r#"{"scaling_factor": 0.13025, "force_upcast": true}"#,
+            f32_work,
+        ),
+        (
+            r#"{"scaling_factor": 0.13025, "force_upcast": false}"#,
+            f16_work,
+        ),
+    ] {
+        sandbox.write("vae/config.json", config);
+        assert_eq!(vae_work("-m sdxl --vae vae"), expected, "{config}");
+        assert_eq!(vae_work("-m sd15 --vae vae"), expected, "{config}");
+    }
+
+    // Stable Diffusion 1.5's VAE does not overflow, although its config says to upcast.
+    let config = r#"{"scaling_factor": 0.18215, "force_upcast": true}"#;
+    sandbox.write("vae/config.json", config);
+    assert_eq!(vae_work("-m sd15 --vae vae"), f16_work);
+}
+
+/// In bf16 the trained encoder changes a photograph visibly, which synthetic weights cannot show.
+#[test]
+fn sdxls_vae_encodes_in_f32_on_cuda() {
+    const ENCODER_PARAMETERS: f64 = 34_163_664.0;
+    let sandbox = sparse_models(&["sdxl"]);
+    RgbImage::new(512, 512)
+        .save(sandbox.path("black.png"))
+        .unwrap();
+    let vae_weights = |flags: &str| {
+        let command = format!("fit -m sdxl -W 512 -H 512 --devices cuda0=80,cpu=64 {flags}");
+        sandbox.json(&command).module_gib("vae", "weight_bytes")
+    };
+    let encoder_bytes = (vae_weights("-i black.png") - vae_weights("")) * GIB;
+    assert_near(encoder_bytes / ENCODER_PARAMETERS, 4.0, 0.05);
 }

@@ -1,187 +1,362 @@
-//! The C ABI, as C and C++ hosts meet it. Their pictures must be the ones that the Rust API gives.
+//! The C ABI, as C and C++ hosts use it. Their images must be the ones that the Rust API gives.
 
 use std::process::Command;
 
-use rushlight::image::{DynamicImage, RgbImage, RgbaImage};
-use rushlight::{Engine, MaterialRequest, ModelSource, Request, Tiling};
+use rushlight::image::{DynamicImage, GrayImage, RgbImage, RgbaImage};
+use rushlight::{Engine, MaterialRequest, ModelSource, Request, TextureRequest, Tiling};
 
-use crate::c_hosts::{compile, guid, host, repository};
-use crate::support::{Sandbox, assert_mentions, demo, draw, quick, succeeded};
+use crate::c_hosts::{case_command, compile, guid, host_command, repository};
+use crate::support::{Printed, Sandbox, assert_mentions, assert_success, demo, generate, quick};
 
-fn run(sandbox: &Sandbox, case: &str) -> (String, String) {
-    succeeded(host(sandbox, case).output().unwrap())
-}
+/// The prompt of `Job` in `host.hpp`.
+const PROMPT: &str = "red brick wall";
 
-macro_rules! cases {
-    ($($case:ident)*) => {$(
-        #[test]
-        fn $case() {
-            run(&repository(&[]), stringify!($case));
-        }
-    )*};
-}
-cases!(core_calls cards instances refusals batches output_buffers polling cancelling placing ticking scheduling);
+/// In the order of `SDSampleMethod`.
+const SAMPLERS: [&str; 18] = [
+    "euler",
+    "euler_a",
+    "heun",
+    "dpm2",
+    "dpm++2s_a",
+    "dpm++2m",
+    "dpm++2mv2",
+    "ipndm",
+    "ipndm_v",
+    "lcm",
+    "ddim_trailing",
+    "tcd",
+    "res_multistep",
+    "res_2s",
+    "er_sde",
+    "euler_cfg_pp",
+    "euler_a_cfg_pp",
+    "euler_ge",
+];
 
-fn request(prompt: &str) -> Request {
-    quick(prompt).guidance(1.0)
-}
+/// In the order of `SDScheduler`.
+const SCHEDULERS: [&str; 16] = [
+    "discrete",
+    "karras",
+    "exponential",
+    "ays",
+    "gits",
+    "sgm_uniform",
+    "simple",
+    "smoothstep",
+    "kl_optimal",
+    "lcm",
+    "bong_tangent",
+    "ltx2",
+    "logit_normal",
+    "flux2",
+    "flux",
+    "beta",
+];
 
-/// As `Picture` in `host.hpp`.
-fn sevens(width: u32, height: u32, alpha: bool) -> DynamicImage {
-    let bytes = (0..width * height * 4).map(|place| (7 * place) as u8);
-    match alpha {
-        true => RgbaImage::from_raw(width, height, bytes.collect()).unwrap().into(),
-        false => RgbImage::from_raw(width, height, bytes.take((width * height * 3) as usize).collect()).unwrap().into(),
-    }
+/// The schedulers that the demo model may reject.
+const FLOW_SCHEDULERS: [&str; 4] = ["ltx2", "logit_normal", "flux2", "flux"];
+
+/// Runs a command that must succeed.
+#[track_caller]
+fn run(command: &mut Command) -> Printed {
+    assert_success(command.output().unwrap())
 }
 
 #[track_caller]
-fn assert_wrote(sandbox: &Sandbox, name: &str, picture: DynamicImage) {
-    assert!(std::fs::read(sandbox.path(&format!("{name}.raw"))).unwrap() == picture.as_bytes(), "{name} differs");
+fn run_case(sandbox: &Sandbox, case: &str) -> Printed {
+    run(&mut case_command(sandbox, case))
+}
+
+/// The request of `Job` in `host.hpp`.
+fn job_request(prompt: &str) -> Request {
+    quick(prompt).guidance(1.0)
+}
+
+/// The bytes of `TestImage` in `host.hpp`.
+fn test_pixels(length: u32) -> Vec<u8> {
+    (0..length).map(|index| (7 * index) as u8).collect()
+}
+
+fn test_rgb(width: u32, height: u32) -> RgbImage {
+    RgbImage::from_raw(width, height, test_pixels(width * height * 3)).unwrap()
+}
+
+fn test_rgba(width: u32, height: u32) -> RgbaImage {
+    RgbaImage::from_raw(width, height, test_pixels(width * height * 4)).unwrap()
+}
+
+fn gray_to_rgb(map: GrayImage) -> DynamicImage {
+    DynamicImage::from(map).into_rgb8().into()
+}
+
+/// The pixels that a host wrote to `<name>.raw`.
+#[track_caller]
+fn host_pixels(sandbox: &Sandbox, name: &str) -> Vec<u8> {
+    std::fs::read(sandbox.path(&format!("{name}.raw"))).expect(name)
+}
+
+#[track_caller]
+fn assert_host_wrote(sandbox: &Sandbox, name: &str, expected: &DynamicImage) {
+    let pixels = host_pixels(sandbox, name);
+    assert!(pixels == expected.as_bytes(), "{name} differs");
+}
+
+#[track_caller]
+fn assert_host_generated(sandbox: &Sandbox, name: &str, engine: &Engine, request: Request) {
+    assert_host_wrote(sandbox, name, &generate(engine, request));
+}
+
+/// A GPU rounds differently, so its image is compared with the CPU's by PSNR.
+#[cfg(any(feature = "wgpu", all(feature = "cuda", target_arch = "x86_64")))]
+#[track_caller]
+fn assert_close_to_cpu(sandbox: &Sandbox, name: &str) {
+    let image = RgbImage::from_raw(64, 64, host_pixels(sandbox, name)).unwrap();
+    let expected = generate(&demo(), job_request(PROMPT));
+    let psnr = crate::support::psnr(&image.into(), &expected);
+    assert!(psnr > 45.0, "{name}: {psnr} dB");
+}
+
+/// Tests that are wholly in `tests/nvigi`, under the same names.
+macro_rules! host_cases {
+    ($($case:ident,)*) => {$(
+        #[test]
+        fn $case() {
+            run_case(&repository(&[]), stringify!($case));
+        }
+    )*};
+}
+
+host_cases! {
+    core_calls,
+    model_cards,
+    instances,
+    invalid_evaluations,
+    batches,
+    output_buffers,
+    polling,
+    cancelling,
+    placement,
+    frame_budgets,
+    scheduling_modes,
 }
 
 #[test]
 fn the_log_goes_to_the_callback_a_file_and_the_console() {
-    assert_eq!(run(&repository(&[]), "logging").1.matches("is the NVIGI core").count(), 1);
+    let stderr = run_case(&repository(&[]), "logging").stderr;
+    assert_eq!(stderr.matches("is the NVIGI core").count(), 1);
 }
 
 #[test]
-fn each_parameter_does_what_its_namesake_in_the_api_does() {
-    let (sandbox, engine, wall) = (repository(&[]), demo(), request("red brick wall"));
-    run(&sandbox, "parameters");
-    let from = |alpha| {
-        Request::new("red brick wall").steps(2).seed(1).guidance(1.0).image(sevens(61, 40, alpha)).strength(0.6)
-    };
-    let mut cases = vec![
-        ("defaults".to_owned(), wall.clone().steps(4)),
-        ("guided".into(), wall.clone().negative_prompt("lava").guidance(4.0).clip_skip(2).seed(-5i64 as u64)),
-        ("empty".into(), request("")),
-        ("unterminated".into(), request("red brick")),
-        ("literal".into(), request("(lava:2) <lora:x>").literal(true)),
-        ("redrawn".into(), from(false)),
-        ("unchanged".into(), from(true).strength(0.0)),
-        ("masked".into(), from(true).mask(sevens(61, 40, false))),
-        ("absent".into(), wall.clone()),
-    ];
-    let samplers = "euler euler_a heun dpm2 dpm++2s_a dpm++2m dpm++2mv2 ipndm ipndm_v lcm ddim_trailing tcd res_multistep \
-                    res_2s er_sde euler_cfg_pp euler_a_cfg_pp euler_ge";
-    let schedulers = "discrete karras exponential ays gits sgm_uniform simple smoothstep kl_optimal lcm bong_tangent ltx2 \
-                      logit_normal flux2 flux beta";
-    for (number, name) in samplers.split(' ').enumerate() {
-        cases.push((format!("sampler{number}"), wall.clone().steps(4).sampler(name.parse().unwrap())));
-    }
-    for (number, name) in schedulers.split(' ').enumerate() {
-        let request = wall.clone().steps(4).scheduler(name.parse().unwrap());
-        cases.extend(engine.check(&request).map(|()| (format!("scheduler{number}"), request)));
-    }
-    cases.into_iter().for_each(|(name, request)| assert_wrote(&sandbox, &name, draw(&engine, request)));
-
-    let tiled = Engine::builder(ModelSource::demo()).vae_tiling(Tiling::default().size(16, 16).relative_size(0.0, 0.5));
-    assert_wrote(&sandbox, "tiled", draw(&tiled.build().unwrap(), wall.size(250, 128)));
-    let marigold = Engine::builder(ModelSource::demo_materials()).build().unwrap();
-    let maps = marigold
-        .materials(&MaterialRequest::new(sevens(61, 40, true)).processing_size(64, 64).steps(2).seed(1))
-        .unwrap();
-    assert_wrote(&sandbox, "albedo", maps.albedo);
-    for (name, map) in [("roughness", maps.roughness), ("metallic", maps.metallic)] {
-        assert_wrote(&sandbox, name, DynamicImage::from(map).into_rgb8().into());
-    }
-}
-
-#[test]
-fn a_card_names_every_part_and_a_request_every_adapter() {
-    let sandbox = repository(&["sd1", "control-sd1", "taesd", "lora-sd1", "klein"]);
-    sandbox.run(&format!("card -o models --guid {} -m sd1 --control-net control-sd1 --taesd taesd", guid('C')));
-    sandbox.run(&format!("card -o models --guid {} -m klein", guid('D')));
-    assert!(!run(&sandbox, "adapters").1.contains("wrong"));
-    let builder =
-        Engine::builder(sandbox.path("sd1")).control_net(sandbox.path("control-sd1")).taesd(sandbox.path("taesd"));
-    let (wall, picture) = (request("red brick wall"), sevens(64, 64, false));
-    let adapted = wall.clone().lora(sandbox.path("lora-sd1/style.safetensors"), 0.5).control_image(picture.clone());
-    assert_wrote(&sandbox, "adapted", draw(&builder.build().unwrap(), adapted.control_strength(0.7)));
-    assert_wrote(
-        &sandbox,
-        "edited",
-        draw(&Engine::builder(sandbox.path("klein")).build().unwrap(), wall.reference(picture)),
-    );
-
-    let card = sandbox.path(&format!("models/nvigi.plugin.sd.ggml/{}/nvigi.model.config.json", guid('D')));
-    assert_mentions(std::fs::read_to_string(card).unwrap(), &[r#""reference_image_editing": true"#]);
-    sandbox.refuses(&format!("card -o models --guid {}", guid('C')), &["already there"]);
-    sandbox.refuses("card -o models -m input.png", &["not a model"]);
-    assert_eq!(sandbox.path("models/nvigi.plugin.sd.ggml").read_dir().unwrap().count(), 4);
-}
-
-#[test]
-fn it_serves_as_a_plugin_under_another_core() {
+fn each_parameter_matches_its_counterpart_in_the_rust_api() {
     let sandbox = repository(&[]);
-    run(&sandbox, "plugin_role");
-    assert_wrote(&sandbox, "plugin", draw(&demo(), request("red brick wall")));
+    run_case(&sandbox, "parameters");
+    let engine = demo();
+    check_text_to_image(&sandbox, &engine);
+    check_image_to_image(&sandbox, &engine);
+    check_samplers_and_schedulers(&sandbox, &engine);
+    check_vae_tiling(&sandbox);
+    check_material_maps(&sandbox);
+}
+
+fn check_text_to_image(sandbox: &Sandbox, engine: &Engine) {
+    let guided = job_request(PROMPT)
+        .negative_prompt("lava")
+        .guidance(4.0)
+        .clip_skip(2)
+        .seed(-5i64 as u64);
+    let cases = [
+        ("defaults", job_request(PROMPT).steps(4)),
+        ("guided", guided),
+        ("empty", job_request("")),
+        ("unterminated", job_request("red brick")),
+        ("literal", job_request("(lava:2) <lora:x>").literal(true)),
+    ];
+    for (name, request) in cases {
+        assert_host_generated(sandbox, name, engine, request);
+    }
+}
+
+fn check_image_to_image(sandbox: &Sandbox, engine: &Engine) {
+    let request = Request::new(PROMPT)
+        .steps(2)
+        .seed(1)
+        .guidance(1.0)
+        .strength(0.6);
+    let from_rgb = request.clone().image(test_rgb(61, 40));
+    let from_rgba = request.image(test_rgba(61, 40));
+    let cases = [
+        ("img2img", from_rgb),
+        ("unchanged", from_rgba.clone().strength(0.0)),
+        ("masked", from_rgba.mask(test_rgb(61, 40))),
+        ("empty_input", job_request(PROMPT)),
+    ];
+    for (name, request) in cases {
+        assert_host_generated(sandbox, name, engine, request);
+    }
+}
+
+fn check_samplers_and_schedulers(sandbox: &Sandbox, engine: &Engine) {
+    let base = job_request(PROMPT).steps(4);
+    for (number, sampler) in SAMPLERS.iter().enumerate() {
+        let request = base.clone().sampler(sampler.parse().unwrap());
+        assert_host_generated(sandbox, &format!("sampler{number}"), engine, request);
+    }
+    for (number, scheduler) in SCHEDULERS.iter().enumerate() {
+        let name = format!("scheduler{number}");
+        let request = base.clone().scheduler(scheduler.parse().unwrap());
+        if engine.check(&request).is_ok() {
+            assert_host_generated(sandbox, &name, engine, request);
+        } else {
+            assert!(FLOW_SCHEDULERS.contains(scheduler), "{scheduler}");
+            let host_accepted = sandbox.path(&format!("{name}.raw")).exists();
+            assert!(!host_accepted, "{scheduler}");
+        }
+    }
+}
+
+fn check_vae_tiling(sandbox: &Sandbox) {
+    let tiling = Tiling::default().size(16, 16).relative_size(0.0, 0.5);
+    let builder = Engine::builder(ModelSource::demo()).vae_tiling(tiling);
+    let request = job_request(PROMPT).size(250, 128);
+    assert_host_generated(sandbox, "tiled", &builder.build().unwrap(), request);
+}
+
+fn check_material_maps(sandbox: &Sandbox) {
+    let engine = Engine::builder(ModelSource::demo_materials())
+        .build()
+        .unwrap();
+    let request = MaterialRequest::new(test_rgba(61, 40))
+        .processing_size(64, 64)
+        .steps(2)
+        .seed(1);
+    let maps = engine.materials(&request).unwrap();
+    assert_host_wrote(sandbox, "albedo", &maps.albedo);
+    assert_host_wrote(sandbox, "roughness", &gray_to_rgb(maps.roughness));
+    assert_host_wrote(sandbox, "metallic", &gray_to_rgb(maps.metallic));
+}
+
+#[test]
+fn a_model_card_names_every_part_and_a_request_every_adapter() {
+    let sandbox = repository(&["sd1", "control-sd1", "taesd", "lora-sd1", "klein"]);
+    let add_sd1 = format!("card -o models --guid {}", guid('C'));
+    let add_klein = format!("card -o models --guid {}", guid('D'));
+    sandbox.run(&format!(
+        "{add_sd1} -m sd1 --control-net control-sd1 --taesd taesd"
+    ));
+    sandbox.run(&format!("{add_klein} -m klein"));
+    run_case(&sandbox, "adapters");
+
+    let sd1 = Engine::builder(sandbox.path("sd1"))
+        .control_net(sandbox.path("control-sd1"))
+        .taesd(sandbox.path("taesd"))
+        .build()
+        .unwrap();
+    let adapted = job_request(PROMPT)
+        .lora(sandbox.path("lora-sd1/style.safetensors"), 0.5)
+        .control_image(test_rgb(64, 64))
+        .control_strength(0.7);
+    assert_host_generated(&sandbox, "adapted", &sd1, adapted);
+
+    let klein = Engine::builder(sandbox.path("klein")).build().unwrap();
+    let edited = job_request(PROMPT).reference(test_rgb(64, 64));
+    assert_host_generated(&sandbox, "edited", &klein, edited);
+
+    let plugin_folder = sandbox.path("models/nvigi.plugin.sd.ggml");
+    let klein_card = plugin_folder
+        .join(guid('D'))
+        .join("nvigi.model.config.json");
+    let klein_card = std::fs::read_to_string(klein_card).unwrap();
+    assert_mentions(klein_card, &[r#""reference_image_editing": true"#]);
+
+    // A command that fails leaves no folder behind.
+    sandbox.assert_fails(&add_sd1, &["already there"]);
+    sandbox.assert_fails("card -o models -m input.png", &["not a model"]);
+    assert_eq!(plugin_folder.read_dir().unwrap().count(), 4);
+}
+
+#[test]
+fn the_library_serves_as_a_plugin_under_another_core() {
+    let sandbox = repository(&[]);
+    run_case(&sandbox, "plugin_role");
+    assert_host_generated(&sandbox, "plugin", &demo(), job_request(PROMPT));
 }
 
 #[cfg(all(feature = "cuda", target_arch = "x86_64"))]
 #[test]
 fn the_cuda_plugin_runs_or_says_why_not() {
     let sandbox = repository(&[]);
-    for quirks in ["old-driver", ""] {
-        succeeded(crate::cuda::model::use_model(&mut host(&sandbox, "cuda_plugin"), quirks).output().unwrap());
+    let cases = [
+        ("cuda_old_driver", "old-driver"),
+        ("cuda_plugin", ""),
+        ("cuda_shared_context", "two-gpus"),
+        ("cuda_plugin_role", ""),
+    ];
+    for (case, emulator_options) in cases {
+        let mut command = case_command(&sandbox, case);
+        crate::cuda::launcher::use_emulator(&mut command, emulator_options);
+        run(&mut command);
     }
-    for (case, quirks) in [("cuda_host", "two-cards"), ("cuda_plugin_role", "")] {
-        succeeded(crate::cuda::model::use_model(&mut host(&sandbox, case), quirks).output().unwrap());
-    }
-    let picture = RgbImage::from_raw(64, 64, std::fs::read(sandbox.path("cuda.raw")).unwrap()).unwrap();
-    assert!(crate::support::psnr(&picture.into(), &draw(&demo(), request("red brick wall"))) > 45.0);
+    assert_close_to_cpu(&sandbox, "cuda");
 }
 
 #[cfg(feature = "wgpu")]
 #[test]
-fn a_vulkan_host_shares_its_device_with_the_validation_layer_silent() {
-    if std::env::var_os("RUSHLIGHT_TEST_NEEDS_VULKAN").is_some() {
-        let (program, sandbox) = (compile("tests/nvigi/vulkan_host.cpp", &["-ldl", "-lvulkan"]), repository(&[]));
-        let library = host(&sandbox, "")
-            .get_envs()
-            .map(|(name, value)| (name.to_owned(), value.unwrap().to_owned()))
-            .collect::<Vec<_>>();
-        succeeded(Command::new(program).envs(library).current_dir(sandbox.path("")).output().unwrap());
-        let picture = RgbImage::from_raw(64, 64, std::fs::read(sandbox.path("vulkan.raw")).unwrap()).unwrap();
-        assert!(crate::support::psnr(&picture.into(), &draw(&demo(), request("red brick wall"))) > 45.0);
+fn a_vulkan_host_shares_its_device_without_validation_errors() {
+    // It needs Vulkan's headers and validation layer, which CI installs when it sets this.
+    if std::env::var_os("RUSHLIGHT_TEST_NEEDS_VULKAN").is_none() {
+        return;
     }
+    let program = compile("tests/nvigi/vulkan_host.cpp", &["-ldl", "-lvulkan"]);
+    let sandbox = repository(&[]);
+    run(&mut host_command(&sandbox, &program));
+    assert_close_to_cpu(&sandbox, "vulkan");
 }
 
 #[test]
-fn one_call_makes_a_material_and_a_card_may_have_baked_prompts() {
+fn one_call_generates_a_material_and_a_model_card_may_have_baked_prompts() {
     let sandbox = repository(&[]);
     sandbox.run("bake -p red+brick+wall -o models/baked.safetensors");
-    run(&sandbox, "texture_and_baked");
-    let engine = Engine::builder(ModelSource::demo()).materials_model(ModelSource::demo_materials()).build().unwrap();
-    let material = engine.texture(&rushlight::TextureRequest::new(request("red brick wall"))).unwrap();
-    assert_wrote(&sandbox, "albedo", material.albedo.clone().into());
-    assert!(sandbox.picture("bricks/BaseMap.png").into_rgb8() == material.albedo);
-    assert_wrote(&sandbox, "baked", draw(&engine, request("red brick wall").circular(true, false)));
+    run_case(&sandbox, "texture_and_baked");
+
+    let engine = Engine::builder(ModelSource::demo())
+        .materials_model(ModelSource::demo_materials())
+        .build()
+        .unwrap();
+    let request = TextureRequest::new(job_request(PROMPT));
+    let albedo = engine.texture(&request).unwrap().albedo;
+    assert!(sandbox.image("bricks/BaseMap.png").into_rgb8() == albedo);
+    assert_host_wrote(&sandbox, "albedo", &albedo.into());
+
+    let circular_x = job_request(PROMPT).circular(true, false);
+    assert_host_generated(&sandbox, "baked", &engine, circular_x);
 }
 
 #[test]
-fn a_soak_ends_with_the_threads_and_memory_that_it_began_with() {
+fn a_soak_leaks_no_threads_or_memory() {
     let requests = std::env::var("SOAK_REQUESTS").unwrap_or("50".into());
-    print!("{}", succeeded(host(&repository(&[]), "soak").env("SOAK_REQUESTS", requests).output().unwrap()).0);
+    let sandbox = repository(&[]);
+    let stdout = run(case_command(&sandbox, "soak").env("SOAK_REQUESTS", requests)).stdout;
+    print!("{stdout}");
 }
 
 #[test]
 fn the_names_in_nvidias_guides_work() {
-    let (program, sandbox) = (compile("tests/nvigi/guide.cpp", &["-Wextra", "-lrushlight"]), repository(&[]));
-    succeeded(Command::new(program).current_dir(sandbox.path("")).output().unwrap());
+    let program = compile("tests/nvigi/guide.cpp", &["-Wextra", "-lrushlight"]);
+    let sandbox = repository(&[]);
+    run(&mut host_command(&sandbox, &program));
 }
 
 #[test]
-fn the_examples_make_the_picture() {
+fn the_c_and_cpp_examples_generate_the_expected_image() {
     let sandbox = repository(&[]);
-    let expected = draw(&demo(), Request::new("lava").steps(8).guidance(1.0).seed(42));
+    let request = Request::new("lava").steps(8).guidance(1.0).seed(42);
+    let image = generate(&demo(), request);
+    let expected = [b"P6\n256 256\n255\n", image.as_bytes()].concat();
     for example in ["examples/c/txt2img.c", "examples/cpp/frame_loop.cpp"] {
-        let mut command = Command::new(compile(example, &["-Wextra", "-pedantic", "-lrushlight"]));
-        let file = sandbox.write("lava.ppm", "");
-        succeeded(
-            command.current_dir(sandbox.path("")).args(["models", &guid('A'), "lava", "lava.ppm"]).output().unwrap(),
-        );
-        assert!(std::fs::read(file).unwrap() == [b"P6\n256 256\n255\n", expected.as_bytes()].concat(), "{example}");
+        let program = compile(example, &["-Wextra", "-pedantic", "-lrushlight"]);
+        // Emptied, so that the previous example's output cannot pass.
+        let output = sandbox.write("lava.ppm", "");
+        run(host_command(&sandbox, &program).args(["models", &guid('A'), "lava", "lava.ppm"]));
+        assert!(std::fs::read(output).unwrap() == expected, "{example}");
     }
 }

@@ -1,72 +1,94 @@
-//! Pictures that tile, and second passes.
+//! Images that tile, and the hires pass.
 
 use anyhow::Result;
+use rushlight::image::imageops::Triangle;
 use rushlight::image::{DynamicImage, RgbImage};
 use rushlight::{Engine, Hires, ModelSource, Request, Tiling};
 
-use crate::support::{Sandbox, demo, draw, psnr, seams};
+use crate::support::{Sandbox, SeamScores, demo, generate, psnr};
 
 fn marble() -> Request {
     Request::new("green marble").size(256, 256).steps(4).seed(3)
 }
 
-fn rolled(picture: &DynamicImage, by: u32) -> DynamicImage {
-    let (picture, width, height) = (picture.to_rgb8(), picture.width(), picture.height());
-    RgbImage::from_fn(width, height, |x, y| picture[((x + by) % width, (y + by) % height)]).into()
+/// Shifts an image circularly along both axes.
+fn roll(image: &DynamicImage, shift: u32) -> DynamicImage {
+    let image = image.to_rgb8();
+    let (width, height) = image.dimensions();
+    let rolled = RgbImage::from_fn(width, height, |x, y| {
+        image[((x + shift) % width, (y + shift) % height)]
+    });
+    rolled.into()
 }
 
 #[test]
-fn each_axis_wraps_by_itself_whole_or_in_tiles() -> Result<()> {
-    let tiled = Engine::builder(ModelSource::demo()).vae_tiling(Tiling::default().size(12, 32)).build()?;
-    for (engine, ways) in
-        [(demo(), [false, false]), (demo(), [true, false]), (demo(), [false, true]), (tiled, [true, true])]
-    {
-        let found = seams(&draw(&engine, marble().circular(ways[0], ways[1])));
-        assert!(found.map(|seam| seam < 1.1) == ways, "{ways:?}: {found:?}");
+fn each_axis_is_circular_independently_with_or_without_vae_tiling() -> Result<()> {
+    let tiled = Engine::builder(ModelSource::demo())
+        .vae_tiling(Tiling::default().size(12, 32))
+        .build()?;
+    let engine = demo();
+    for (x, y) in [(false, false), (true, false), (false, true)] {
+        let scores = SeamScores::of(&generate(&engine, marble().circular(x, y)));
+        assert_eq!(scores.x < SeamScores::LIMIT, x, "{scores:?}");
+        assert_eq!(scores.y < SeamScores::LIMIT, y, "{scores:?}");
     }
+    SeamScores::of(&generate(&tiled, marble().circular(true, true))).assert_seamless("tiled");
     Ok(())
 }
 
-/// A network that wraps has no edge, so moving its input moves its output and changes nothing else.
+/// The PSNR between rolling the result of img2img and rolling its input.
+fn roll_psnr(engine: &Engine, input: &DynamicImage, circular: bool) -> f64 {
+    // Almost no noise, because noise does not move with the image. TAESD's encoder adds none.
+    let request = Request::new("moss")
+        .sigmas([1e-4, 0.0])
+        .strength(1.0)
+        .circular(circular, circular);
+    let rolled_after = roll(&generate(engine, request.clone().image(input.clone())), 64);
+    let rolled_before = generate(engine, request.image(roll(input, 64)));
+    psnr(&rolled_after, &rolled_before)
+}
+
+/// A network with circular padding has no edge, so shifting its input only shifts its output.
 #[test]
 fn a_circular_network_commutes_with_rolling() -> Result<()> {
     let sandbox = Sandbox::with(&["sd1", "taesd"]);
-    let picture = sandbox.picture("input.png").resize_exact(128, 128, rushlight::image::imageops::Triangle);
-    // Almost no noise, since that does not move with the picture. A TAESD draws none.
-    let request =
-        |picture, wraps| Request::new("moss").image(picture).sigmas([1e-4, 0.0]).strength(1.0).circular(wraps, wraps);
-    let engine = Engine::builder(sandbox.path("sd1")).taesd(sandbox.path("taesd")).build()?;
-    let [wrapped, plain] = [true, false].map(|wraps| {
-        psnr(
-            &rolled(&draw(&engine, request(picture.clone(), wraps)), 64),
-            &draw(&engine, request(rolled(&picture, 64), wraps)),
-        )
-    });
-    assert!(wrapped > 55.0 && plain < 45.0, "{wrapped} dB against {plain}");
+    let input = sandbox.image("input.png").resize_exact(128, 128, Triangle);
+    let engine = Engine::builder(sandbox.path("sd1"))
+        .taesd(sandbox.path("taesd"))
+        .build()?;
+    let circular = roll_psnr(&engine, &input, true);
+    let zero_padded = roll_psnr(&engine, &input, false);
+    assert!(circular > 55.0, "{circular} dB");
+    assert!(zero_padded < 45.0, "{zero_padded} dB");
     Ok(())
 }
 
 #[test]
-fn the_flags_reach_every_kind_of_denoiser() {
-    let sandbox = Sandbox::with(&["flux1-schnell", "klein", "sd3"]);
-    for model in ["flux1-schnell", "klein", "sd3"] {
-        let pictures = ["", "--circularx", "--circulary", "--circular"].map(|flag| {
+fn the_circular_flags_reach_every_kind_of_denoiser() {
+    let models = ["flux1-schnell", "klein", "sd3"];
+    let sandbox = Sandbox::with(&models);
+    for model in models {
+        let mut images = Vec::new();
+        for flag in ["", "--circularx", "--circulary", "--circular"] {
             sandbox.run(&format!("-m {model} -p moss -W 64 -H 64 --steps 2 {flag}"));
-            sandbox.picture("output.png")
-        });
-        assert!((1..4).all(|i| !pictures[..i].contains(&pictures[i])), "{model}");
+            let image = sandbox.image("output.png");
+            assert!(!images.contains(&image), "{model} {flag}");
+            images.push(image);
+        }
     }
 }
 
 #[test]
-fn a_second_pass_keeps_the_picture_and_its_wrap() -> Result<()> {
-    let (engine, request) = (demo(), marble().circular(true, true));
+fn the_hires_pass_keeps_the_image_and_its_tiling() -> Result<()> {
+    let engine = demo();
+    let request = marble().circular(true, true);
     let output = engine.generate(&request.clone().hires(Hires::default().width(384)))?;
-    assert!(
-        seams(output.image()).iter().all(|&seam| seam < 1.1) && output.parameters(0).contains("Hires resize: 384x384")
-    );
-    let small = output.image().resize_exact(256, 256, rushlight::image::imageops::Triangle);
-    assert!(psnr(&small, &draw(&engine, request.clone())) > psnr(&small, &draw(&engine, request.seed(4))) + 2.0);
-    Sandbox::new().refuses("-p lava --hires-scale 0", &["--hires-scale"]);
+    SeamScores::of(output.image()).assert_seamless("hires");
+    assert!(output.parameters(0).contains("Hires resize: 384x384"));
+    let downscaled = output.image().resize_exact(256, 256, Triangle);
+    let first_pass = generate(&engine, request.clone());
+    let other_seed = generate(&engine, request.seed(4));
+    assert!(psnr(&downscaled, &first_pass) > psnr(&downscaled, &other_seed) + 2.0);
+    Sandbox::new().assert_fails("-p lava --hires-scale 0", &["--hires-scale"]);
     Ok(())
 }

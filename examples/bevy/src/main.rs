@@ -1,6 +1,8 @@
-//! Type a prompt and press Enter: the material appears on a lit scene while the frames go on.
+//! Type a prompt and press Enter: the material appears on a lit scene while it keeps rendering.
 //!
-//! `cargo run --release -- [PROMPT [SCREENSHOT.png]]`. With a screenshot's path, it saves one and exits.
+//! `cargo run --release -- [PROMPT [SCREENSHOT.png]]`
+//!
+//! With a screenshot's path, it saves one and exits.
 
 use std::time::Duration;
 
@@ -16,122 +18,224 @@ use rushlight::image::{DynamicImage, RgbImage};
 use rushlight::{Engine, FrameBudget, Job, ModelSource, Request, TextureRequest};
 
 #[derive(Resource)]
-struct Studio {
+struct Generator {
     engine: Engine,
     job: Option<Job<rushlight::Material>>,
-    typed: String,
+    prompt: String,
     status: String,
-    /// The frames since the job began, or since its material appeared.
+    /// The frames since the job started, or since its material appeared.
     frames: u32,
-    screenshot: Option<String>,
+    screenshot_path: Option<String>,
 }
 
-impl Studio {
-    fn begin(&mut self) {
-        // A player's text is only text. Replacing a job cancels it.
-        self.job = Some(self.engine.spawn_texture(TextureRequest::new(Request::new(&self.typed).literal(true))));
+impl Generator {
+    fn start_job(&mut self) {
+        // A player's text must not be parsed for prompt syntax.
+        let request = Request::new(&self.prompt).literal(true);
+        // Replacing a job cancels it.
+        self.job = Some(self.engine.spawn_texture(TextureRequest::new(request)));
         self.frames = 0;
     }
 }
 
 #[derive(Component)]
-struct Turning;
+struct Rotating;
 
 fn main() -> rushlight::Result<()> {
-    let builder = Engine::builder(ModelSource::demo()).materials_model(ModelSource::demo_materials());
-    let engine = builder.build()?.paced(FrameBudget::share(Duration::from_millis(8), Duration::from_millis(16)));
-    let mut words = std::env::args().skip(1);
-    let (typed, screenshot) = (words.next().unwrap_or("mossy cobblestone".into()), words.next());
-    let mut studio = Studio { engine, job: None, typed, status: String::new(), frames: 0, screenshot };
-    studio.begin();
-    let window = Window { title: "rushlight".into(), resolution: (900, 480).into(), ..default() };
+    let slice = Duration::from_millis(8);
+    let frame = Duration::from_millis(16);
+    let engine = Engine::builder(ModelSource::demo())
+        .materials_model(ModelSource::demo_materials())
+        .build()?
+        .paced(FrameBudget::share(slice, frame));
+
+    let mut args = std::env::args().skip(1);
+    let prompt = args.next().unwrap_or("mossy cobblestone".into());
+    let screenshot_path = args.next();
+    let mut generator = Generator {
+        engine,
+        job: None,
+        prompt,
+        status: String::new(),
+        frames: 0,
+        screenshot_path,
+    };
+    generator.start_job();
+
+    let window = Window {
+        title: "rushlight".into(),
+        resolution: (900, 480).into(),
+        ..default()
+    };
     App::new()
-        .add_plugins(DefaultPlugins.set(WindowPlugin { primary_window: Some(window), ..default() }))
-        .insert_resource(studio)
-        .add_systems(Startup, scene)
-        .add_systems(Update, (typing, dress, turn, shoot))
+        .add_plugins(DefaultPlugins.set(WindowPlugin {
+            primary_window: Some(window),
+            ..default()
+        }))
+        .insert_resource(generator)
+        .add_systems(Startup, (spawn_shapes, spawn_view))
+        .add_systems(Update, (edit_prompt, poll_job, rotate, take_screenshot))
         .run();
     Ok(())
 }
 
-fn scene(mut commands: Commands, mut meshes: ResMut<Assets<Mesh>>, mut materials: ResMut<Assets<StandardMaterial>>) {
-    let mut shape = |mesh: Mesh, repeats: Vec2, at: Vec3| {
-        let material = StandardMaterial { uv_transform: Affine2::from_scale(repeats), ..default() };
-        let mesh = mesh.with_generated_tangents().expect("Bevy's shapes have normals and UVs");
-        (Mesh3d(meshes.add(mesh)), MeshMaterial3d(materials.add(material)), Transform::from_translation(at))
+fn spawn_shapes(
+    mut commands: Commands,
+    mut meshes: ResMut<Assets<Mesh>>,
+    mut materials: ResMut<Assets<StandardMaterial>>,
+) {
+    let mut shape = |mesh: Mesh, repeats: Vec2, position: Vec3| {
+        let material = StandardMaterial {
+            uv_transform: Affine2::from_scale(repeats),
+            ..default()
+        };
+        let mesh = mesh
+            .with_generated_tangents()
+            .expect("Bevy's shapes have normals and UVs");
+        (
+            Mesh3d(meshes.add(mesh)),
+            MeshMaterial3d(materials.add(material)),
+            Transform::from_translation(position),
+        )
     };
-    let ball = Sphere::new(1.0).mesh().uv(48, 24).rotated_by(Quat::from_rotation_x(-std::f32::consts::FRAC_PI_2));
-    commands.spawn(shape(Plane3d::default().mesh().size(16.0, 16.0).build(), Vec2::splat(6.0), Vec3::ZERO));
-    commands.spawn((shape(ball, Vec2::new(2.0, 1.0), Vec3::new(-1.3, 1.0, 0.0)), Turning));
-    commands.spawn((shape(Cuboid::from_length(1.5).into(), Vec2::ONE, Vec3::new(1.4, 0.75, 0.0)), Turning));
-    let lamp = PointLight { intensity: 4e6, range: 40.0, shadow_maps_enabled: true, ..default() };
-    commands.spawn((lamp, Transform::from_xyz(-2.5, 5.0, 4.0)));
-    let eye = Transform::from_xyz(0.0, 2.8, 4.6).looking_at(Vec3::new(0.0, 0.7, 0.0), Vec3::Y);
-    commands.spawn((Camera3d::default(), Tonemapping::Reinhard, eye));
-    let panel = Node { margin: UiRect::all(px(12)), padding: UiRect::all(px(8)), ..default() };
-    commands.spawn((Text::default(), panel, BackgroundColor(Color::BLACK.with_alpha(0.8))));
+
+    let floor = Plane3d::default().mesh().size(16.0, 16.0).build();
+    commands.spawn(shape(floor, Vec2::splat(6.0), Vec3::ZERO));
+
+    let sphere = Sphere::new(1.0)
+        .mesh()
+        .uv(48, 24)
+        .rotated_by(Quat::from_rotation_x(-std::f32::consts::FRAC_PI_2));
+    let sphere = shape(sphere, Vec2::new(2.0, 1.0), Vec3::new(-1.3, 1.0, 0.0));
+    commands.spawn((sphere, Rotating));
+
+    let cube = Mesh::from(Cuboid::from_length(1.5));
+    let cube = shape(cube, Vec2::ONE, Vec3::new(1.4, 0.75, 0.0));
+    commands.spawn((cube, Rotating));
 }
 
-fn typing(mut keys: MessageReader<KeyboardInput>, mut studio: ResMut<Studio>, mut text: Single<&mut Text>) {
+/// The light, the camera and the text panel.
+fn spawn_view(mut commands: Commands) {
+    let light = PointLight {
+        intensity: 4e6,
+        range: 40.0,
+        shadow_maps_enabled: true,
+        ..default()
+    };
+    commands.spawn((light, Transform::from_xyz(-2.5, 5.0, 4.0)));
+
+    let eye = Transform::from_xyz(0.0, 2.8, 4.6).looking_at(Vec3::new(0.0, 0.7, 0.0), Vec3::Y);
+    commands.spawn((Camera3d::default(), Tonemapping::Reinhard, eye));
+
+    let panel = Node {
+        margin: UiRect::all(px(12)),
+        padding: UiRect::all(px(8)),
+        ..default()
+    };
+    let background = BackgroundColor(Color::BLACK.with_alpha(0.8));
+    commands.spawn((Text::default(), panel, background));
+}
+
+fn edit_prompt(
+    mut keys: MessageReader<KeyboardInput>,
+    mut generator: ResMut<Generator>,
+    mut text: Single<&mut Text>,
+) {
     for key in keys.read().filter(|key| key.state.is_pressed()) {
         match (&key.logical_key, &key.text) {
-            (Key::Enter, _) => studio.begin(),
-            (Key::Backspace, _) => drop(studio.typed.pop()),
-            (_, Some(typed)) => studio.typed.extend(typed.chars().filter(|c| !c.is_control())),
+            (Key::Enter, _) => generator.start_job(),
+            (Key::Backspace, _) => {
+                generator.prompt.pop();
+            }
+            (_, Some(typed)) => {
+                let printable = typed.chars().filter(|c| !c.is_control());
+                generator.prompt.extend(printable);
+            }
             _ => {}
         }
     }
-    text.0 = format!("> {}_\n{}", studio.typed, studio.status);
+    text.0 = format!("> {}_\n{}", generator.prompt, generator.status);
 }
 
-/// Bevy is on another release of wgpu, so it is given pixels and not a texture.
-fn image(map: RgbImage, format: TextureFormat) -> Image {
-    let size = Extent3d { width: map.width(), height: map.height(), depth_or_array_layers: 1 };
-    let bytes = DynamicImage::from(map).into_rgba8().into_raw();
-    let mut sampler = ImageSamplerDescriptor::linear();
-    sampler.set_address_mode(ImageAddressMode::Repeat);
-    let image = Image::new(size, TextureDimension::D2, bytes, format, RenderAssetUsages::RENDER_WORLD);
-    Image { sampler: ImageSampler::Descriptor(sampler), ..image }
-}
-
-fn dress(
-    mut studio: ResMut<Studio>,
+fn poll_job(
+    mut generator: ResMut<Generator>,
     mut images: ResMut<Assets<Image>>,
     mut materials: ResMut<Assets<StandardMaterial>>,
 ) {
-    studio.frames += 1;
-    let Some(job) = &mut studio.job else { return };
-    studio.status = match job.poll() {
-        None => {
-            return studio.status = format!("{} {}/{}", job.progress().stage, job.progress().done, job.progress().total);
-        }
-        Some(Err(why)) => why.to_string(),
-        Some(Ok(made)) => {
-            let orm = images.add(image(made.orm(), TextureFormat::Rgba8Unorm));
-            let albedo = images.add(image(made.albedo, TextureFormat::Rgba8UnormSrgb));
-            let normal = images.add(image(made.normal, TextureFormat::Rgba8Unorm));
-            for (_, material) in materials.iter_mut() {
-                (material.base_color_texture, material.normal_map_texture) =
-                    (Some(albedo.clone()), Some(normal.clone()));
-                (material.metallic_roughness_texture, material.occlusion_texture) =
-                    (Some(orm.clone()), Some(orm.clone()));
-                (material.metallic, material.perceptual_roughness) = (1.0, 1.0);
-            }
-            format!("made while {} frames were drawn", studio.frames)
-        }
+    generator.frames += 1;
+    let Some(job) = &mut generator.job else {
+        return;
     };
-    (studio.job, studio.frames) = (None, 0);
+    let Some(result) = job.poll() else {
+        let progress = job.progress();
+        generator.status = format!("{} {}/{}", progress.stage, progress.done, progress.total);
+        return;
+    };
+    generator.status = match result {
+        Ok(maps) => {
+            apply_maps(maps, &mut images, &mut materials);
+            format!("made while {} frames were drawn", generator.frames)
+        }
+        Err(error) => error.to_string(),
+    };
+    generator.job = None;
+    generator.frames = 0;
 }
 
-fn turn(time: Res<Time>, shapes: Query<&mut Transform, With<Turning>>) {
-    shapes.into_iter().for_each(|mut shape| shape.rotate_y(0.3 * time.delta_secs()));
-}
-
-/// It waits a little, since Bevy compiles a new material's pipeline in the background.
-fn shoot(mut commands: Commands, mut studio: ResMut<Studio>) {
-    let ready = studio.job.is_none() && studio.frames > 30;
-    if let Some(path) = studio.screenshot.take_if(|_| ready) {
-        let exit = |_: On<ScreenshotCaptured>, mut exits: MessageWriter<AppExit>| _ = exits.write(AppExit::Success);
-        commands.spawn(Screenshot::primary_window()).observe(save_to_disk(path)).observe(exit);
+/// Puts the maps on every material in the scene.
+fn apply_maps(
+    maps: rushlight::Material,
+    images: &mut Assets<Image>,
+    materials: &mut Assets<StandardMaterial>,
+) {
+    let orm = images.add(to_bevy_image(maps.orm(), TextureFormat::Rgba8Unorm));
+    let albedo = images.add(to_bevy_image(maps.albedo, TextureFormat::Rgba8UnormSrgb));
+    let normal = images.add(to_bevy_image(maps.normal, TextureFormat::Rgba8Unorm));
+    for (_, material) in materials.iter_mut() {
+        material.base_color_texture = Some(albedo.clone());
+        material.normal_map_texture = Some(normal.clone());
+        material.metallic_roughness_texture = Some(orm.clone());
+        material.occlusion_texture = Some(orm.clone());
+        material.metallic = 1.0;
+        material.perceptual_roughness = 1.0;
     }
+}
+
+/// Bevy is on another release of wgpu, so it is given pixels and not a texture.
+fn to_bevy_image(map: RgbImage, format: TextureFormat) -> Image {
+    let size = Extent3d {
+        width: map.width(),
+        height: map.height(),
+        depth_or_array_layers: 1,
+    };
+    let bytes = DynamicImage::from(map).into_rgba8().into_raw();
+    let usage = RenderAssetUsages::RENDER_WORLD;
+    let mut image = Image::new(size, TextureDimension::D2, bytes, format, usage);
+    let mut sampler = ImageSamplerDescriptor::linear();
+    sampler.set_address_mode(ImageAddressMode::Repeat);
+    image.sampler = ImageSampler::Descriptor(sampler);
+    image
+}
+
+fn rotate(time: Res<Time>, shapes: Query<&mut Transform, With<Rotating>>) {
+    for mut transform in shapes {
+        transform.rotate_y(0.3 * time.delta_secs());
+    }
+}
+
+fn take_screenshot(mut commands: Commands, mut generator: ResMut<Generator>) {
+    // It waits some frames, since Bevy compiles a new material's pipeline in the background.
+    if generator.job.is_some() || generator.frames <= 30 {
+        return;
+    }
+    if let Some(path) = generator.screenshot_path.take() {
+        commands
+            .spawn(Screenshot::primary_window())
+            .observe(save_to_disk(path))
+            .observe(exit_after_screenshot);
+    }
+}
+
+fn exit_after_screenshot(_: On<ScreenshotCaptured>, mut exits: MessageWriter<AppExit>) {
+    exits.write(AppExit::Success);
 }

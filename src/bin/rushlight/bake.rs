@@ -1,18 +1,18 @@
 //! `bake`: encoding a list of prompts ahead of time.
 
-use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use rushlight::Request;
 
-use crate::args::with;
 use crate::console::Console;
-use crate::engine_args::{Demo, EngineArgs};
+use crate::demo::DemoModel;
+use crate::engine_args::EngineArgs;
+use crate::list::read_prompts;
+use crate::output::print_status;
 
 #[derive(clap::Args)]
-#[group(id = "bake")]
-pub struct Args {
+pub struct BakeArgs {
     /// A file of prompts, one on each line
     #[arg(long, value_name = "FILE", required_unless_present = "prompt")]
     list: Option<PathBuf>,
@@ -35,19 +35,47 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-pub fn run(args: &Args, console: &Console) -> Result<()> {
-    let listed = args.list.as_deref().map(crate::list::lines).transpose()?.unwrap_or_default();
-    let prompts = listed.into_iter().map(|line| line.1).chain(args.prompt.iter().cloned()).map(Request::new);
-    let negatives = args.negative_prompt.iter().map(|negative| Request::new("").negative_prompt(negative));
-    let requests: Vec<Request> = prompts
-        .chain(negatives)
-        .map(|request| with(request.literal(args.literal), args.clip_skip, Request::clip_skip))
-        .collect();
-    requests.iter().try_for_each(Request::validate)?;
+impl BakeArgs {
+    /// One validated request for each prompt and each negative prompt.
+    fn requests(&self) -> Result<Vec<Request>> {
+        let mut requests = Vec::new();
+        if let Some(path) = &self.list {
+            for line in read_prompts(path)? {
+                requests.push(self.request(&line.prompt));
+            }
+        }
+        for prompt in &self.prompt {
+            requests.push(self.request(prompt));
+        }
+        for negative in &self.negative_prompt {
+            requests.push(self.request("").negative_prompt(negative));
+        }
+        for request in &requests {
+            request.validate()?;
+        }
+        Ok(requests)
+    }
+
+    fn request(&self, prompt: &str) -> Request {
+        let mut request = Request::new(prompt).literal(self.literal);
+        if let Some(layer) = self.clip_skip {
+            request = request.clip_skip(layer);
+        }
+        request
+    }
+}
+
+pub fn run(args: &BakeArgs, console: &Console) -> Result<()> {
+    let requests = args.requests()?;
+    let count = requests.len();
+    let name = args.output.display();
+    // Fails before the model is loaded if the output's folder is not writable.
     let folder = std::path::absolute(&args.output)?.with_file_name("");
-    tempfile::tempfile_in(folder).with_context(|| format!("cannot write {}", args.output.display()))?;
-    let (engine, count) = (console.follow(args.engine.builder(Demo::Textures, console)?.spawn())?, requests.len());
-    console.follow(engine.bake(requests, &args.output))?;
-    let _ = writeln!(stdout(), "wrote {} ({count} prompts)", args.output.display());
+    tempfile::tempfile_in(folder).with_context(|| format!("cannot write {name}"))?;
+
+    let builder = args.engine.builder(DemoModel::Textures, console)?;
+    let engine = console.wait(builder.spawn())?;
+    console.wait(engine.bake(requests, &args.output))?;
+    print_status(&format!("wrote {name} ({count} prompts)"));
     Ok(())
 }

@@ -1,22 +1,26 @@
 //! `bench`: timing whole requests.
 
+use std::cmp::Reverse;
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-use rushlight::{Engine, FrameBudget, OpTime, Report, Request, Settings, Task};
+use rushlight::{Engine, FrameBudget, OpTime, Report, Request, Task};
 use serde_json::{Map, Value, json};
 
-use crate::args::RequestArgs;
 use crate::console::Console;
-use crate::engine_args::{Demo, EngineArgs};
+use crate::demo::DemoModel;
+use crate::engine_args::EngineArgs;
+use crate::fit::peak_bytes;
+use crate::request_args::RequestArgs;
+
+const DEFAULT_PROMPT: &str = "a photograph of a lighthouse at dusk";
 
 #[derive(clap::Args)]
-#[group(id = "bench")]
 #[command(allow_negative_numbers = true)]
-pub struct Args {
+pub struct BenchArgs {
     /// How many requests to time, after one to warm up
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=1000))]
     runs: u32,
@@ -26,8 +30,9 @@ pub struct Args {
     /// Also list the last run's time and GFLOP/s for each operation
     #[arg(long)]
     profile: bool,
-    /// Cut the work into slices of this length, run them back to back, and report how long they were
-    #[arg(long, value_name = "MS", value_parser = milliseconds)]
+    /// Cut the work into slices of this length, run them back to back, and report how long they
+    /// were
+    #[arg(long, value_name = "MS", value_parser = parse_milliseconds)]
     frame_budget_ms: Option<f64>,
     /// Save the warm-up's first picture, or its material maps in this folder
     #[arg(short, long, value_name = "FILE")]
@@ -38,133 +43,312 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-fn milliseconds(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|value| (0.1..=60_000.0).contains(value)).ok_or("give a number from 0.1 to 60000")
+fn parse_milliseconds(text: &str) -> Result<f64, &'static str> {
+    match text.parse() {
+        Ok(value) if (0.1..=60_000.0).contains(&value) => Ok(value),
+        _ => Err("give a number from 0.1 to 60000"),
+    }
 }
 
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<f64> = values.collect();
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+pub fn run(args: &BenchArgs, console: &Console) -> Result<()> {
+    let request = args.request.request(Some(DEFAULT_PROMPT))?;
+    let builder = args.engine.builder(DemoModel::Textures, console)?;
+    let mut engine = console.wait(builder.profiled(args.profile).spawn())?;
+    if let Some(milliseconds) = args.frame_budget_ms {
+        let slice = Duration::from_secs_f64(milliseconds / 1e3);
+        engine = engine.paced(FrameBudget::share(slice, Duration::ZERO));
+    }
+
+    let bench = Bench {
+        args,
+        engine,
+        request,
+    };
+    let warm_up = bench.time_request(args.output.as_deref(), console)?;
+    let mut runs = Vec::new();
+    for _ in 0..args.runs {
+        runs.push(bench.time_request(None, console)?);
+    }
+    let results = Results {
+        warm_up_seconds: warm_up.seconds,
+        runs,
+    };
+    if args.json {
+        writeln!(stdout(), "{}", bench.json_report(&results))?;
+        return Ok(());
+    }
+    bench.print_report(&results)
 }
 
-/// The most memory that this process has held, mapped weights included. Only Linux reports it.
-fn peak_memory() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes: u64 = status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()?;
-    Some(kibibytes * 1024)
-}
-
-fn gigaflops(op: &OpTime) -> f64 {
-    op.flops / op.time.as_secs_f64().max(1e-9) / 1e9
-}
-
-/// One timed request.
+/// One timed request, with the settings that it resolved to.
 struct Run {
     seconds: f64,
     report: Report,
-    /// Width, height, steps, guidance and batch.
-    work: (u32, u32, u32, f32, u32),
+    width: u32,
+    height: u32,
+    steps: u32,
+    guidance: f32,
+    batch: u32,
 }
 
-/// Times one request, and saves its result afterwards if there is somewhere to.
-fn time(args: &Args, engine: &Engine, request: &Request, console: &Console, output: Option<&Path>) -> Result<Run> {
-    engine.forget_prompts();
-    if engine.model().task == Task::Materials {
-        let (request, started) = (args.request.for_materials()?.request()?, Instant::now());
-        let (maps, seconds) = (console.follow(engine.spawn_materials(request))?, started.elapsed().as_secs_f64());
-        output.iter().try_for_each(|folder| maps.save(folder))?;
-        let work = (maps.processing_size.0, maps.processing_size.1, maps.steps, 1.0, 1);
-        return Ok(Run { seconds, report: maps.report, work });
+struct Results {
+    warm_up_seconds: f64,
+    /// Never empty.
+    runs: Vec<Run>,
+}
+
+impl Results {
+    fn last(&self) -> &Run {
+        &self.runs[self.runs.len() - 1]
     }
-    let started = Instant::now();
-    let (made, seconds) = (console.follow(engine.spawn(request.clone()))?, started.elapsed().as_secs_f64());
-    output.iter().try_for_each(|path| made.save(0, path))?;
-    let Settings { width, height, steps, guidance, batch, .. } = *made.settings();
-    Ok(Run { seconds, report: made.report().clone(), work: (width, height, steps, guidance, batch) })
+
+    fn seconds(&self) -> Vec<f64> {
+        self.runs.iter().map(|run| run.seconds).collect()
+    }
+
+    /// Each stage's name, and its median time in seconds.
+    fn stage_medians(&self) -> Vec<(String, f64)> {
+        let mut medians = Vec::new();
+        for (index, (stage, _)) in self.last().report.stages.iter().enumerate() {
+            let mut seconds = Vec::new();
+            for run in &self.runs {
+                let (_, time) = run.report.stages[index];
+                seconds.push(time.as_secs_f64());
+            }
+            medians.push((stage.to_string(), median(seconds)));
+        }
+        medians
+    }
+
+    /// The length of every slice of every run. Empty without a frame budget.
+    fn slice_milliseconds(&self) -> Vec<f64> {
+        let slices = self.runs.iter().flat_map(|run| &run.report.slices);
+        slices.map(|slice| 1e3 * slice.as_secs_f64()).collect()
+    }
 }
 
-pub fn run(args: &Args, console: &Console) -> Result<()> {
-    let request = args.request.request(Some("a photograph of a lighthouse at dusk"))?;
-    let engine = console.follow(args.engine.builder(Demo::Textures, console)?.profiled(args.profile).spawn())?;
-    let slice = args.frame_budget_ms.map(|milliseconds| Duration::from_secs_f64(milliseconds / 1e3));
-    let engine = engine.paced(slice.map(|slice| FrameBudget::share(slice, Duration::ZERO)).unwrap_or_default());
-    let warm_up = time(args, &engine, &request, console, args.output.as_deref())?.seconds;
-    let runs = (0..args.runs).map(|_| time(args, &engine, &request, console, None)).collect::<Result<Vec<_>>>()?;
+struct Bench<'a> {
+    args: &'a BenchArgs,
+    engine: Engine,
+    request: Request,
+}
 
-    let (last, device) = (&runs[runs.len() - 1], engine.device());
-    let (seconds, (width, height, steps, guidance, batch)) =
-        (runs.iter().map(|run| run.seconds).collect::<Vec<_>>(), last.work);
-    let median_s = median(seconds.iter().copied());
-    let stage_median = |i: usize| median(runs.iter().map(|run| run.report.stages[i].1.as_secs_f64()));
-    let stages = last.report.stages.iter().enumerate().map(|(i, stage)| (stage.0.to_string(), stage_median(i)));
-    let mut slices: Vec<f64> =
-        runs.iter().flat_map(|run| &run.report.slices).map(|slice| 1e3 * slice.as_secs_f64()).collect();
-    slices.sort_by(f64::total_cmp);
-    let (slice_p99, mut out) = (slices.get((99 * slices.len()).div_ceil(100).saturating_sub(1)), stdout());
-    if args.json {
+impl Bench<'_> {
+    /// Times one request, and afterwards saves its result if there is an `output`.
+    fn time_request(&self, output: Option<&Path>, console: &Console) -> Result<Run> {
+        self.engine.forget_prompts();
+        match self.engine.model().task {
+            Task::Materials => self.time_materials(output, console),
+            _ => self.time_image(output, console),
+        }
+    }
+
+    fn time_image(&self, output: Option<&Path>, console: &Console) -> Result<Run> {
+        let started = Instant::now();
+        let result = console.wait(self.engine.spawn(self.request.clone()))?;
+        let seconds = started.elapsed().as_secs_f64();
+        if let Some(path) = output {
+            result.save(0, path)?;
+        }
+        let settings = result.settings();
+        Ok(Run {
+            seconds,
+            report: result.report().clone(),
+            width: settings.width,
+            height: settings.height,
+            steps: settings.steps,
+            guidance: settings.guidance,
+            batch: settings.batch,
+        })
+    }
+
+    fn time_materials(&self, output: Option<&Path>, console: &Console) -> Result<Run> {
+        let request = self.args.request.material_args()?.request()?;
+        let started = Instant::now();
+        let maps = console.wait(self.engine.spawn_materials(request))?;
+        let seconds = started.elapsed().as_secs_f64();
+        if let Some(folder) = output {
+            maps.save(folder)?;
+        }
+        let (width, height) = maps.processing_size;
+        Ok(Run {
+            seconds,
+            report: maps.report,
+            width,
+            height,
+            steps: maps.steps,
+            guidance: 1.0,
+            batch: 1,
+        })
+    }
+
+    fn json_report(&self, results: &Results) -> Value {
+        let last = results.last();
+        let device = self.engine.device();
+        let mut stages = Map::new();
+        for (name, seconds) in results.stage_medians() {
+            stages.insert(name.replace(' ', "_"), seconds.into());
+        }
+        let created = last.report.created;
+        let mut gpu_peaks = Map::new();
+        for (name, bytes) in &last.report.card_peaks {
+            gpu_peaks.insert(name.clone(), json!(bytes));
+        }
         let mut report = json!({
-            "median_s": median_s, "runs_s": seconds, "warm_up_s": warm_up, "peak_bytes": peak_memory(),
-            "stages_s": stages.map(|(name, time)| (name.replace(' ', "_"), time.into())).collect::<Map<_, _>>(),
-            "device": device.name, "hardware": device.description, "threads": args.engine.threads(),
-            "model": engine.model().name, "width": width, "height": height,
-            "steps": steps, "cfg": guidance, "batch": batch,
-            "promised_bytes": crate::fit::peak_bytes(&last.report.fit), "placement": last.report.fit.args,
-            "card_peak_bytes": last.report.card_peaks.iter().map(|(name, bytes)| (name.clone(), (*bytes).into())).collect::<Map<_, _>>(),
+            "median_s": median(results.seconds()),
+            "runs_s": results.seconds(),
+            "warm_up_s": results.warm_up_seconds,
+            "peak_bytes": peak_process_memory(),
+            "stages_s": stages,
+            "device": device.name,
+            "hardware": device.description,
+            "threads": self.args.engine.threads(),
+            "model": self.engine.model().name,
+            "width": last.width,
+            "height": last.height,
+            "steps": last.steps,
+            "cfg": last.guidance,
+            "batch": last.batch,
+            "promised_bytes": peak_bytes(&last.report.fit),
+            "placement": last.report.fit.args,
+            "gpu_peak_bytes": gpu_peaks,
+            "created": {
+                "graphs": created.graphs,
+                "executables": created.executables,
+                "buffers": created.buffers,
+                "bind_groups": created.bind_groups,
+                "pipelines": created.pipelines,
+            },
         });
-        if let Some(&milliseconds) = slice_p99 {
-            report["slice_ms_median"] = median(slices.iter().copied()).into();
-            (report["slice_ms_p99"], report["slices"]) = (milliseconds.into(), (slices.len() / runs.len()).into());
+        let slices = results.slice_milliseconds();
+        if !slices.is_empty() {
+            report["slice_ms_median"] = json!(median(slices.clone()));
+            report["slice_ms_p99"] = json!(percentile_99(slices.clone()));
+            report["slices"] = json!(slices.len() / results.runs.len());
         }
-        if args.profile {
-            let row = |op: &OpTime| json!({"op": op.name, "calls": op.calls, "seconds": op.time.as_secs_f64(), "gflops": gigaflops(op)});
-            report["profile"] = last.report.ops.iter().map(row).collect::<Value>();
+        if self.args.profile {
+            report["profile"] = last.report.ops.iter().map(op_json).collect();
         }
-        return Ok(writeln!(out, "{report}")?);
+        report
     }
-    let (name, threads) = (&engine.model().name, args.engine.threads());
-    writeln!(out, "{name}: {}x{}, {} steps, guidance {}", width, height, steps, guidance)?;
-    writeln!(out, "device: {} ({}), {threads} threads", device.name, device.description)?;
-    writeln!(out, "median_s: {median_s:.3} (of {} runs; warm-up {warm_up:.3})", args.runs)?;
-    stages.into_iter().try_for_each(|(name, time)| writeln!(out, "  {name}: {time:.3} s"))?;
-    writeln!(out, "peak memory: {}", peak_memory().map_or("unknown".into(), |bytes| HumanBytes(bytes).to_string()))?;
-    last.report
-        .card_peaks
-        .iter()
-        .try_for_each(|(name, bytes)| writeln!(out, "peak on {name}: {}", HumanBytes(*bytes)))?;
-    slice_p99
-        .iter()
-        .try_for_each(|milliseconds| writeln!(out, "slice_ms_p99: {milliseconds:.2} (of {} slices)", slices.len()))?;
-    if args.profile {
-        print_profile(&last.report.ops)?;
+
+    fn print_report(&self, results: &Results) -> Result<()> {
+        let last = results.last();
+        let model = &self.engine.model().name;
+        let device = self.engine.device();
+        let threads = self.args.engine.threads();
+        let mut out = stdout();
+        writeln!(
+            out,
+            "{model}: {}x{}, {} steps, CFG scale {}",
+            last.width, last.height, last.steps, last.guidance
+        )?;
+        writeln!(
+            out,
+            "device: {} ({}), {threads} threads",
+            device.name, device.description
+        )?;
+        writeln!(
+            out,
+            "median_s: {:.3} (of {} runs; warm-up {:.3})",
+            median(results.seconds()),
+            results.runs.len(),
+            results.warm_up_seconds
+        )?;
+        for (name, seconds) in results.stage_medians() {
+            writeln!(out, "  {name}: {seconds:.3} s")?;
+        }
+        match peak_process_memory() {
+            Some(bytes) => writeln!(out, "peak memory: {}", HumanBytes(bytes))?,
+            None => writeln!(out, "peak memory: unknown")?,
+        }
+        for (name, bytes) in &last.report.card_peaks {
+            writeln!(out, "peak on {name}: {}", HumanBytes(*bytes))?;
+        }
+        let slices = results.slice_milliseconds();
+        if !slices.is_empty() {
+            let count = slices.len();
+            let p99 = percentile_99(slices);
+            writeln!(out, "slice_ms_p99: {p99:.2} (of {count} slices)")?;
+        }
+        if self.args.profile {
+            print_op_table(&totals_by_kind(&last.report.ops))?;
+            print_op_table(&last.report.ops)?;
+        }
+        Ok(())
     }
-    Ok(())
 }
 
-/// The totals for each kind of operation, and then each size by itself.
-fn print_profile(ops: &[OpTime]) -> Result<()> {
-    let mut kinds: Vec<OpTime> = Vec::new();
+/// `values` must not be empty.
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    let lower = values[(values.len() - 1) / 2];
+    let upper = values[values.len() / 2];
+    (lower + upper) / 2.0
+}
+
+/// By the nearest-rank method. `values` must not be empty.
+fn percentile_99(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    let rank = (99 * values.len()).div_ceil(100);
+    values[rank - 1]
+}
+
+/// The most memory that this process has held, mapped weights included. Only Linux reports it.
+fn peak_process_memory() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let (_, rest) = status.split_once("VmHWM:")?;
+    let kibibytes: u64 = rest.split_whitespace().next()?.parse().ok()?;
+    Some(kibibytes * 1024)
+}
+
+fn gflops(op: &OpTime) -> f64 {
+    op.flops / op.time.as_secs_f64().max(1e-9) / 1e9
+}
+
+fn op_json(op: &OpTime) -> Value {
+    json!({
+        "op": op.name,
+        "calls": op.calls,
+        "seconds": op.time.as_secs_f64(),
+        "gflops": gflops(op),
+    })
+}
+
+/// Sums the ops whose names start with the same word, whatever their shapes. The slowest is first.
+fn totals_by_kind(ops: &[OpTime]) -> Vec<OpTime> {
+    let mut totals: Vec<OpTime> = Vec::new();
     for op in ops {
         let kind = op.name.split(' ').next().unwrap_or_default();
-        match kinds.iter_mut().find(|total| total.name == kind) {
-            Some(total) => {
-                (total.calls, total.time, total.flops) =
-                    (total.calls + op.calls, total.time + op.time, total.flops + op.flops)
-            }
-            None => {
-                let mut total = op.clone();
-                total.name = kind.into();
-                kinds.push(total);
-            }
+        if let Some(total) = totals.iter_mut().find(|total| total.name == kind) {
+            total.calls += op.calls;
+            total.time += op.time;
+            total.flops += op.flops;
+        } else {
+            let mut total = op.clone();
+            total.name = kind.into();
+            totals.push(total);
         }
     }
-    kinds.sort_by_key(|total| std::cmp::Reverse(total.time));
-    for table in [&kinds[..], ops] {
-        writeln!(stdout(), "\n{:>9} {:>6} {:>8}  op", "seconds", "calls", "GFLOP/s")?;
-        for op in table {
-            let rate = if op.flops > 0.0 { format!("{:.0}", gigaflops(op)) } else { "-".into() };
-            writeln!(stdout(), "{:>9.3} {:>6} {rate:>8}  {}", op.time.as_secs_f64(), op.calls, op.name)?;
-        }
+    totals.sort_by_key(|total| Reverse(total.time));
+    totals
+}
+
+fn print_op_table(ops: &[OpTime]) -> Result<()> {
+    let mut out = stdout();
+    writeln!(
+        out,
+        "\n{:>9} {:>6} {:>8}  op",
+        "seconds", "calls", "GFLOP/s"
+    )?;
+    for op in ops {
+        let seconds = op.time.as_secs_f64();
+        let rate = if op.flops > 0.0 {
+            format!("{:.0}", gflops(op))
+        } else {
+            "-".into()
+        };
+        writeln!(out, "{seconds:>9.3} {:>6} {rate:>8}  {}", op.calls, op.name)?;
     }
     Ok(())
 }

@@ -4,16 +4,23 @@ use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rushlight::{Task, WeightType};
-use serde_json::{Map, json};
+use rushlight::{Engine, ModelInfo, Task, WeightType};
+use serde_json::{Map, Value, json};
 use uuid::Uuid;
+use walkdir::{DirEntry, WalkDir};
 
-use crate::args::named;
 use crate::console::Console;
-use crate::engine_args::{Demo, ModelArgs};
+use crate::demo::DemoModel;
+use crate::model_args::ModelArgs;
+use crate::parsers::enum_parser;
+
+const PLUGIN_FOLDER: &str = "nvigi.plugin.sd.ggml";
+const CARD_FILE: &str = "nvigi.model.config.json";
+const PACKED_FILE: &str = "model.gguf";
+const MARIGOLD_MODE: &str = "marigold_intrinsics";
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CardArgs {
     /// The repository: what a host gives as utf8PathToModels. It is made if need be
     #[arg(short = 'o', long, value_name = "DIR")]
     repository: PathBuf,
@@ -26,8 +33,14 @@ pub struct Args {
     /// The memory that hosts are told it needs, in MB [default: its weights and a half]
     #[arg(long, value_name = "MB")]
     vram: Option<u64>,
-    /// Pack all the parts into one GGUF file of this type, in place of copying them. A hub name needs it
-    #[arg(long = "type", value_name = "TYPE", value_parser = named::<WeightType>(), ignore_case = true)]
+    /// Pack all the parts into one GGUF file of this type, in place of copying them. A hub name
+    /// needs it
+    #[arg(
+        long = "type",
+        value_name = "TYPE",
+        value_parser = enum_parser::<WeightType>(),
+        ignore_case = true
+    )]
     weight_type: Option<WeightType>,
     /// Add the demo materials model, and not the demo picture model
     #[arg(long, conflicts_with_all = ["model", "diffusion_model"])]
@@ -36,62 +49,111 @@ pub struct Args {
     model: ModelArgs,
 }
 
+pub fn run(args: &CardArgs, console: &Console) -> Result<()> {
+    let guid = args.guid.unwrap_or_else(Uuid::new_v4);
+    let guid = format!("{:X}", guid.braced());
+    let parent = args.repository.join(PLUGIN_FOLDER);
+    let target = parent.join(&guid);
+    ensure!(!target.exists(), "{} is already there", target.display());
+
+    let demo = if args.materials {
+        DemoModel::Materials
+    } else {
+        DemoModel::Textures
+    };
+    let main_path = args.model.main_path();
+    let builder = args.model.builder(demo.unless_named(main_path)?);
+    let mut model = console.wait(builder.clone().inspect())?;
+    let main_key = match model.task {
+        Task::Materials => MARIGOLD_MODE,
+        _ => "diffusion",
+    };
+
+    // The folder is moved into place only when it is complete.
+    let temporary = std::fs::create_dir_all(&parent)
+        .and_then(|()| tempfile::tempdir_in(&parent))
+        .with_context(|| format!("cannot write in {}", parent.display()))?;
+    let folder = temporary.path().join(&guid);
+    std::fs::create_dir(&folder)?;
+
+    let mut files = Map::new();
+    if let Some(main_path) = main_path
+        && args.weight_type.is_none()
+    {
+        let name = copy_part(main_key, main_path, &folder)?;
+        files.insert(main_key.into(), name.into());
+        for part in args.model.parts() {
+            let name = copy_part(part.key, part.path, &folder)?;
+            files.insert(part.key.into(), name.into());
+        }
+    } else {
+        let packed = folder.join(PACKED_FILE);
+        let weight_type = args.weight_type.unwrap_or(WeightType::F32);
+        console.wait(builder.convert(weight_type, &packed))?;
+        model.parts = console.wait(Engine::builder(packed).inspect())?.parts;
+        files.insert(main_key.into(), PACKED_FILE.into());
+    }
+
+    let card = model_card(args, &model, files);
+    std::fs::write(folder.join(CARD_FILE), format!("{card:#}\n"))
+        .and_then(|()| std::fs::rename(&folder, &target))
+        .with_context(|| format!("cannot write {}", target.display()))?;
+    writeln!(stdout(), "{guid}")?;
+    Ok(())
+}
+
+fn model_card(args: &CardArgs, model: &ModelInfo, files: Map<String, Value>) -> Value {
+    let weight_bytes: u64 = model.parts.iter().map(|part| part.bytes).sum();
+    let default_vram_mb = (weight_bytes * 3 / 2).div_ceil(1 << 20);
+    let mut card = json!({
+        "name": args.name.as_ref().unwrap_or(&model.name),
+        "vram": args.vram.unwrap_or(default_vram_mb),
+        "model": files,
+    });
+    match model.task {
+        Task::Materials => card["mode"] = json!(MARIGOLD_MODE),
+        Task::Editing => card["capabilities"] = json!({"reference_image_editing": true}),
+        _ => {}
+    }
+    card
+}
+
+/// Copies a part into `folder`, named after its key, and returns that name.
+fn copy_part(key: &str, source: &Path, folder: &Path) -> Result<String> {
+    ensure!(
+        source.exists(),
+        "{} is not a local file: give --type to download it and pack it",
+        source.display()
+    );
+    let mut name = PathBuf::from(key);
+    if let Some(extension) = source.extension()
+        && source.is_file()
+    {
+        name.set_extension(extension);
+    }
+    copy_recursively(source, &folder.join(&name))?;
+    Ok(name.to_string_lossy().into_owned())
+}
+
 /// Copies a file, or a folder without its hidden files, following links.
-fn copy(from: &Path, to: &Path) -> Result<()> {
-    ensure!(from.exists(), "{} is not a local file: give --type to download it and pack it", from.display());
-    let shown = |entry: &walkdir::DirEntry| entry.depth() == 0 || !entry.file_name().to_string_lossy().starts_with('.');
-    for entry in walkdir::WalkDir::new(from).follow_links(true).into_iter().filter_entry(shown) {
+fn copy_recursively(source: &Path, target: &Path) -> Result<()> {
+    let entries = WalkDir::new(source).follow_links(true).into_iter();
+    for entry in entries.filter_entry(|entry| !is_hidden(entry)) {
         let entry = entry?;
-        let target: PathBuf = to.join(entry.path().strip_prefix(from)?).components().collect();
-        let copied = if entry.file_type().is_dir() {
-            std::fs::create_dir(&target)
+        let path = entry.path();
+        // Joining an empty path leaves a trailing slash, which `components` removes.
+        let joined = target.join(path.strip_prefix(source)?);
+        let destination: PathBuf = joined.components().collect();
+        let result = if entry.file_type().is_dir() {
+            std::fs::create_dir(&destination)
         } else {
-            std::fs::copy(entry.path(), &target).map(drop)
+            std::fs::copy(path, &destination).map(|_| ())
         };
-        copied.with_context(|| format!("cannot copy {}", entry.path().display()))?;
+        result.with_context(|| format!("cannot copy {}", path.display()))?;
     }
     Ok(())
 }
 
-pub fn run(args: &Args, console: &Console) -> Result<()> {
-    let guid = format!("{:X}", args.guid.unwrap_or_else(Uuid::new_v4).braced());
-    let parent = args.repository.join("nvigi.plugin.sd.ggml");
-    let target = parent.join(&guid);
-    ensure!(!target.exists(), "{} is already there", target.display());
-    let demo = if args.materials { Demo::Materials } else { Demo::Textures };
-    let builder = args.model.builder(args.model.named().map_or_else(|| demo.source(), |path| Ok(path.into()))?);
-    let mut model = console.follow(builder.clone().inspect())?;
-
-    // The folder takes its name only when it is whole.
-    let made = std::fs::create_dir_all(&parent).and_then(|()| tempfile::tempdir_in(&parent));
-    let temporary = made.with_context(|| format!("cannot write in {}", parent.display()))?;
-    let folder = temporary.path().join(&guid);
-    std::fs::create_dir(&folder)?;
-    let main_key = if model.task == Task::Materials { "marigold_intrinsics" } else { "diffusion" };
-    let mut files = Map::new();
-    if let (None, Some(main)) = (args.weight_type, args.model.named()) {
-        let parts = args.model.parts().into_iter().filter_map(|(key, path, _)| Some((key, path?)));
-        for (key, path) in std::iter::once((main_key, main)).chain(parts) {
-            let name = Path::new(key).with_extension(path.extension().filter(|_| path.is_file()).unwrap_or_default());
-            copy(path, &folder.join(&name))?;
-            files.insert(key.into(), name.to_string_lossy().into());
-        }
-    } else {
-        let packed = folder.join("model.gguf");
-        console.follow(builder.convert(args.weight_type.unwrap_or(WeightType::F32), &packed))?;
-        model.parts = console.follow(rushlight::Engine::builder(packed).inspect())?.parts;
-        files.insert(main_key.into(), "model.gguf".into());
-    }
-    let vram = args.vram.unwrap_or((model.parts.iter().map(|part| part.bytes).sum::<u64>() * 3 / 2).div_ceil(1 << 20));
-    let mut card = json!({"name": args.name.as_ref().unwrap_or(&model.name), "vram": vram, "model": files});
-    match model.task {
-        Task::Materials => card["mode"] = main_key.into(),
-        Task::Editing => card["capabilities"] = json!({"reference_image_editing": true}),
-        _ => {}
-    }
-    let written = std::fs::write(folder.join("nvigi.model.config.json"), format!("{card:#}\n"));
-    written
-        .and_then(|()| std::fs::rename(&folder, &target))
-        .with_context(|| format!("cannot write {}", target.display()))?;
-    Ok(writeln!(stdout(), "{guid}")?)
+fn is_hidden(entry: &DirEntry) -> bool {
+    entry.depth() > 0 && entry.file_name().to_string_lossy().starts_with('.')
 }

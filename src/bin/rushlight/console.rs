@@ -1,82 +1,109 @@
 //! The terminal: log lines, the progress bar, and Ctrl-C.
 
+use std::fmt::Debug;
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use rushlight::{Job, Progress, Stage};
+use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+use crate::errors::EXIT_INTERRUPTED;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
 pub struct Console {
     /// Draws on stderr if that is a terminal, and otherwise nothing.
     bars: MultiProgress,
-    /// Warnings and notes that wait for the command to succeed, so that a failure's first word is `error`.
-    /// A person at a terminal, or one who asked for the log, gets them at once.
-    held: Option<Arc<Mutex<Vec<String>>>>,
+    /// Warnings and notes that are printed when the command ends, so that a failure's output starts
+    /// with `error`. `None` at a terminal or with `--verbose`, where they are printed at once.
+    deferred: Option<Arc<Mutex<Vec<String>>>>,
     interrupted: Arc<AtomicBool>,
 }
 
 impl Console {
+    /// Installs the process's log subscriber and Ctrl-C handler.
     pub fn start(verbose: bool) -> Result<Self> {
-        let held = (!verbose && !io::stderr().is_terminal()).then(Arc::default);
-        let console = Self { bars: MultiProgress::new(), held, interrupted: Arc::default() };
-        let wanted = Targets::new().with_target("rushlight", if verbose { Level::DEBUG } else { Level::WARN });
-        tracing::subscriber::set_global_default(tracing_subscriber::registry().with(console.clone()).with(wanted))?;
-        let flag = console.interrupted.clone();
+        let defer_notes = !verbose && !io::stderr().is_terminal();
+        let console = Self {
+            bars: MultiProgress::new(),
+            deferred: defer_notes.then(Arc::default),
+            interrupted: Arc::default(),
+        };
+
+        let level = if verbose { Level::DEBUG } else { Level::WARN };
+        let filter = Targets::new().with_target("rushlight", level);
+        let subscriber = tracing_subscriber::registry()
+            .with(console.clone())
+            .with(filter);
+        tracing::subscriber::set_global_default(subscriber)?;
+
+        let interrupted = console.interrupted.clone();
         ctrlc::set_handler(move || {
-            // A second Ctrl-C does not wait.
-            if flag.swap(true, Ordering::Relaxed) {
-                std::process::exit(130);
+            // A second Ctrl-C does not wait for the job to stop.
+            if interrupted.swap(true, Ordering::Relaxed) {
+                std::process::exit(EXIT_INTERRUPTED.into());
             }
         })?;
         Ok(console)
     }
 
-    /// One line for standard error, above the bar.
+    /// Prints or defers one line for stderr.
     pub fn note(&self, line: &str) {
-        match self.held.as_ref().and_then(|held| held.lock().ok()) {
-            Some(mut held) => held.push(line.into()),
-            None => drop(self.bars.suspend(|| writeln!(io::stderr(), "{line}"))),
+        if let Some(deferred) = &self.deferred
+            && let Ok(mut deferred) = deferred.lock()
+        {
+            deferred.push(line.into());
+        } else {
+            self.print_above_bar(line);
         }
     }
 
-    /// Prints the command's failure, if it had one, and then the lines that were held back.
-    pub fn finish(mut self, failure: Option<String>) {
-        let held = self.held.take().and_then(|held| held.lock().ok().map(|mut lines| std::mem::take(&mut *lines)));
-        let mut lines: Vec<_> = failure.into_iter().chain(held.into_iter().flatten()).collect();
-        lines.dedup();
-        lines.iter().for_each(|line| self.note(line));
+    fn print_above_bar(&self, line: &str) {
+        // There is nowhere to report a failed write to stderr.
+        let _ = self.bars.suspend(|| writeln!(io::stderr(), "{line}"));
     }
 
-    /// Waits for a job, showing its progress, and cancels it on Ctrl-C.
-    pub fn follow<T>(&self, mut job: Job<T>) -> Result<T> {
-        let bar = self.bars.add(ProgressBar::no_length().with_finish(indicatif::ProgressFinish::AndClear));
-        let mut shown = Progress::default();
+    /// Prints the command's error, if it had one, and then the deferred lines.
+    pub fn finish(self, error: Option<String>) {
+        let mut lines = Vec::from_iter(error);
+        if let Some(deferred) = &self.deferred
+            && let Ok(mut deferred) = deferred.lock()
+        {
+            lines.append(&mut deferred);
+        }
+        lines.dedup();
+        for line in &lines {
+            self.print_above_bar(line);
+        }
+    }
+
+    /// Waits for a job while showing its progress, and cancels it on Ctrl-C.
+    pub fn wait<T>(&self, mut job: Job<T>) -> Result<T> {
+        let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
+        let bar = self.bars.add(bar);
         bar.set_style(ProgressStyle::with_template("")?);
+        let mut shown = Progress::default();
         loop {
-            let ended = job.wait_timeout(Duration::from_millis(50));
+            let result = job.wait_timeout(POLL_INTERVAL);
             if self.interrupted.load(Ordering::Relaxed) {
                 job.cancel();
-                drop(job.wait());
+                let _ = job.wait();
                 return Err(rushlight::Error::Cancelled.into());
             }
-            if let Some(result) = ended {
+            if let Some(result) = result {
                 return Ok(result?);
             }
             let progress = job.progress();
-            if (progress.stage, progress.total) != (shown.stage, shown.total) {
-                let counts = match progress.stage {
-                    Stage::Downloading | Stage::Loading | Stage::Converting => "{bytes}/{total_bytes}",
-                    _ => "{pos}/{len}",
-                };
-                let template = format!("{:>16} {{wide_bar}} {counts} {{elapsed}}", progress.stage.to_string());
-                bar.set_style(ProgressStyle::with_template(&template)?);
+            if progress.stage != shown.stage || progress.total != shown.total {
+                bar.set_style(bar_style(progress.stage)?);
                 bar.set_length(progress.total);
                 bar.reset();
             }
@@ -87,11 +114,24 @@ impl Console {
     }
 }
 
+fn bar_style(stage: Stage) -> Result<ProgressStyle> {
+    let counts = match stage {
+        Stage::Downloading | Stage::Loading | Stage::Converting => "{bytes}/{total_bytes}",
+        _ => "{pos}/{len}",
+    };
+    let name = stage.to_string();
+    let template = format!("{name:>16} {{wide_bar}} {counts} {{elapsed}}");
+    Ok(ProgressStyle::with_template(&template)?)
+}
+
 impl<S: Subscriber> Layer<S> for Console {
     fn on_event(&self, event: &Event, _: Context<S>) {
-        let kind = if *event.metadata().level() <= Level::WARN { "warning: " } else { "" };
-        event.record(&mut |_: &tracing::field::Field, message: &dyn std::fmt::Debug| {
-            self.note(&format!("{kind}{message:?}"))
+        let prefix = match *event.metadata().level() {
+            Level::ERROR | Level::WARN => "warning: ",
+            _ => "",
+        };
+        event.record(&mut |_: &Field, message: &dyn Debug| {
+            self.note(&format!("{prefix}{message:?}"))
         });
     }
 }

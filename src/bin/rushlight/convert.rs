@@ -1,20 +1,25 @@
-//! `convert`.
+//! `convert`: writing a model in another weight type.
 
-use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use indicatif::HumanBytes;
 use rushlight::WeightType;
 
-use crate::args::named;
 use crate::console::Console;
-use crate::engine_args::ModelArgs;
+use crate::model_args::ModelArgs;
+use crate::output::print_status;
+use crate::parsers::enum_parser;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ConvertArgs {
     /// The type to write. Sensitive tensors stay at 16 bits
-    #[arg(long = "type", value_name = "TYPE", value_parser = named::<WeightType>(), ignore_case = true)]
+    #[arg(
+        long = "type",
+        value_name = "TYPE",
+        value_parser = enum_parser::<WeightType>(),
+        ignore_case = true
+    )]
     weight_type: WeightType,
     /// The .gguf or .safetensors file to write. It holds every part that is named
     #[arg(short, long, value_name = "FILE")]
@@ -23,10 +28,13 @@ pub struct Args {
     model: ModelArgs,
 }
 
-pub fn run(args: &Args, console: &Console) -> Result<()> {
-    let first = args.model.named().or(args.model.parts().into_iter().find_map(|part| part.1));
-    let builder = args.model.builder(first.context("name what to convert with -m, or with a part's flag")?.into());
-    console.follow(builder.convert(args.weight_type, &args.output))?;
-    let _ = writeln!(stdout(), "wrote {} ({})", args.output.display(), HumanBytes(args.output.metadata()?.len()));
+pub fn run(args: &ConvertArgs, console: &Console) -> Result<()> {
+    let first_part = args.model.parts().first().map(|part| part.path);
+    let main_path = args.model.main_path().or(first_part);
+    let main_path = main_path.context("name what to convert with -m, or with a part's flag")?;
+    let builder = args.model.builder(main_path.into());
+    console.wait(builder.convert(args.weight_type, &args.output))?;
+    let size = HumanBytes(args.output.metadata()?.len());
+    print_status(&format!("wrote {} ({size})", args.output.display()));
     Ok(())
 }

@@ -5,18 +5,18 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-use rushlight::Fit;
 use rushlight::image::RgbImage;
+use rushlight::{Fit, ModuleFit};
 use serde_json::{Map, Value, json};
 
-use crate::args::RequestArgs;
 use crate::console::Console;
-use crate::engine_args::{Demo, EngineArgs};
+use crate::demo::DemoModel;
+use crate::engine_args::EngineArgs;
+use crate::request_args::RequestArgs;
 
 #[derive(clap::Args)]
-#[group(id = "fit")]
 #[command(allow_negative_numbers = true)]
-pub struct Args {
+pub struct FitArgs {
     /// Plan for another machine, by its devices' free GiB: cuda0=8,cuda1=8,cpu=32
     #[arg(long, value_name = "LIST")]
     devices: Option<String>,
@@ -32,54 +32,99 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-pub fn peak_bytes(fit: &Fit) -> Map<String, Value> {
-    fit.devices.iter().map(|device| (device.name.clone(), device.peak_bytes.into())).collect()
+pub fn run(args: &FitArgs, console: &Console) -> Result<()> {
+    let mut request = args.request.request(Some(""))?;
+    let builder = args.engine.builder(DemoModel::Textures, console)?;
+    if args.engine.model.has_control_net() && !args.request.has_control_image() {
+        // A placeholder, so that the plan includes the ControlNet.
+        request = request.control_image(RgbImage::new(1, 1));
+    }
+    let job = match &args.devices {
+        Some(devices) => builder.fit_on(devices, request),
+        None => builder.fit(request),
+    };
+    let fit = console.wait(job)?;
+    if args.json {
+        writeln!(stdout(), "{}", json_report(&fit))?;
+    } else {
+        print_table(&fit)?;
+    }
+    Ok(fit.check()?)
 }
 
-fn report(fit: &Fit) -> Value {
-    let module = |row: &rushlight::ModuleFit| json!({"module": row.module, "device": row.device, "params": row.params, "streamed": row.streamed, "weight_bytes": row.weight_bytes, "work_bytes": row.work_bytes});
+/// The planned peak of each device, by name.
+pub fn peak_bytes(fit: &Fit) -> Map<String, Value> {
+    fit.devices
+        .iter()
+        .map(|device| (device.name.clone(), device.peak_bytes.into()))
+        .collect()
+}
+
+fn budget_bytes(fit: &Fit) -> Map<String, Value> {
+    fit.devices
+        .iter()
+        .map(|device| (device.name.clone(), device.budget_bytes.into()))
+        .collect()
+}
+
+fn json_report(fit: &Fit) -> Value {
+    let modules: Value = fit.modules.iter().map(module_json).collect();
     json!({
-        "fits": fit.fits, "args": fit.args, "peak_bytes": peak_bytes(fit), "tier": fit.tier, "alternative": fit.alternative,
-        "budget_bytes": fit.devices.iter().map(|device| (device.name.clone(), device.budget_bytes.into())).collect::<Map<_, _>>(),
-        "modules": fit.modules.iter().map(module).collect::<Value>(),
+        "fits": fit.fits,
+        "args": fit.args,
+        "peak_bytes": peak_bytes(fit),
+        "tier": fit.tier,
+        "alternative": fit.alternative,
+        "budget_bytes": budget_bytes(fit),
+        "modules": modules,
     })
 }
 
-fn table(fit: &Fit) -> Result<()> {
-    let (mut out, size) = (stdout(), |bytes| HumanBytes(bytes).to_string());
-    writeln!(out, "{:<11}{:<9}{:<19}{:>11}{:>12}", "module", "device", "parameters", "weights", "work")?;
-    for row in &fit.modules {
-        let params = format!("{}{}", row.params, if row.streamed { ", streamed" } else { "" });
-        writeln!(
-            out,
-            "{:<11}{:<9}{params:<19}{:>11}{:>12}",
-            row.module,
-            row.device,
-            size(row.weight_bytes),
-            size(row.work_bytes)
-        )?;
-    }
-    writeln!(out)?;
-    fit.devices.iter().try_for_each(|device| {
-        writeln!(out, "{}: at most {} of {}", device.name, size(device.peak_bytes), size(device.budget_bytes))
-    })?;
-    let quoted = fit.args.iter().map(|word| if word.contains('&') { format!("\"{word}\"") } else { word.clone() });
-    Ok(writeln!(out, "\n{}", quoted.collect::<Vec<_>>().join(" "))?)
+fn module_json(module: &ModuleFit) -> Value {
+    json!({
+        "module": module.module,
+        "device": module.device,
+        "params": module.params,
+        "streamed": module.streamed,
+        "weight_bytes": module.weight_bytes,
+        "work_bytes": module.work_bytes,
+    })
 }
 
-pub fn run(args: &Args, console: &Console) -> Result<()> {
-    let (mut request, builder) = (args.request.request(Some(""))?, args.engine.builder(Demo::Textures, console)?);
-    if args.engine.has_control_net() && !args.request.has_control_image() {
-        request = request.control_image(RgbImage::new(1, 1));
+fn print_table(fit: &Fit) -> Result<()> {
+    let mut out = stdout();
+    print_row(["module", "device", "parameters", "weights", "work"])?;
+    for module in &fit.modules {
+        let mut params = module.params.clone();
+        if module.streamed {
+            params.push_str(", streamed");
+        }
+        let weights = HumanBytes(module.weight_bytes).to_string();
+        let work = HumanBytes(module.work_bytes).to_string();
+        print_row([&module.module, &module.device, &params, &weights, &work])?;
     }
-    let fit = console.follow(match &args.devices {
-        Some(devices) => builder.fit_on(devices, request),
-        None => builder.fit(request),
-    })?;
-    if args.json {
-        writeln!(stdout(), "{}", report(&fit))?;
+    writeln!(out)?;
+    for device in &fit.devices {
+        let peak = HumanBytes(device.peak_bytes);
+        let budget = HumanBytes(device.budget_bytes);
+        writeln!(out, "{}: at most {peak} of {budget}", device.name)?;
+    }
+    let args: Vec<String> = fit.args.iter().map(|arg| shell_quote(arg)).collect();
+    writeln!(out, "\n{}", args.join(" "))?;
+    Ok(())
+}
+
+fn print_row([module, device, params, weights, work]: [&str; 5]) -> std::io::Result<()> {
+    writeln!(
+        stdout(),
+        "{module:<11}{device:<9}{params:<19}{weights:>11}{work:>12}"
+    )
+}
+
+fn shell_quote(arg: &str) -> String {
+    if arg.contains('&') {
+        format!("\"{arg}\"")
     } else {
-        table(&fit)?;
+        arg.to_owned()
     }
-    Ok(fit.check()?)
 }

@@ -7,46 +7,76 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use indicatif::HumanBytes;
 use rushlight::image::{ImageFormat, guess_format};
-use rushlight::{DeviceInfo, Task, picture};
+use rushlight::{DeviceInfo, Error, ModelInfo, Task, picture};
 
 use crate::console::Console;
-use crate::engine_args::{Demo, ModelArgs};
+use crate::demo::DemoModel;
+use crate::model_args::ModelArgs;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct InfoArgs {
     /// A model, or a PNG
     #[arg(conflicts_with_all = ["model", "diffusion_model"])]
     file: Option<PathBuf>,
     #[command(flatten)]
-    parts: ModelArgs,
+    model: ModelArgs,
+}
+
+pub fn run(args: &InfoArgs, console: &Console) -> Result<()> {
+    let file = args.file.as_deref().or(args.model.main_path());
+    if let Some(path) = file
+        && is_png(path)
+    {
+        return print_png_settings(path);
+    }
+    let builder = args.model.builder(DemoModel::Textures.unless_named(file)?);
+    match console.wait(builder.inspect()) {
+        Ok(model) => {
+            print_model(&model)?;
+            print_defaults(&model)
+        }
+        // This error says what the file is, which answers the question.
+        Err(error) if matches!(error.downcast_ref(), Some(Error::Incomplete { .. })) => {
+            writeln!(stdout(), "{error}")?;
+            Ok(())
+        }
+        Err(error) => Err(error),
+    }
 }
 
 fn is_png(path: &Path) -> bool {
-    let mut start = [0; 8];
-    let read = path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok();
-    read && guess_format(&start).is_ok_and(|format| format == ImageFormat::Png)
+    if !path.is_file() {
+        return false;
+    }
+    let mut signature = [0; 8];
+    let read = File::open(path).and_then(|mut file| file.read_exact(&mut signature));
+    read.is_ok() && matches!(guess_format(&signature), Ok(ImageFormat::Png))
 }
 
-pub fn describe(args: &Args, console: &Console) -> Result<()> {
-    let (mut out, file) = (stdout(), args.file.as_deref().or(args.parts.named()));
-    if let Some(path) = file.filter(|path| is_png(path)) {
-        let none = || format!("{} is a PNG with no settings in it", path.display());
-        return Ok(writeln!(out, "{}", picture::parameters(path)?.unwrap_or_else(none))?);
-    }
-    let main = file.map_or_else(|| Demo::Textures.source(), |path| Ok(path.into()))?;
-    let model = match console.follow(args.parts.builder(main).inspect()) {
-        // Saying what it is answers the question.
-        Err(part) if matches!(part.downcast_ref(), Some(rushlight::Error::Incomplete { .. })) => {
-            return Ok(writeln!(out, "{part}")?);
-        }
-        model => model?,
+fn print_png_settings(path: &Path) -> Result<()> {
+    let text = match picture::parameters(path)? {
+        Some(settings) => settings,
+        None => format!("{} is a PNG with no settings in it", path.display()),
     };
+    writeln!(stdout(), "{text}")?;
+    Ok(())
+}
+
+fn print_model(model: &ModelInfo) -> Result<()> {
+    let mut out = stdout();
     writeln!(out, "{}: {}", model.name, model.family)?;
     for part in &model.parts {
-        let (millions, types) = (part.parameters as f64 / 1e6, part.types.join(" and "));
-        writeln!(out, "  {}: {millions:.1} million parameters, {} as {types}", part.role, HumanBytes(part.bytes))?;
-        if let [first, ..] = &part.unused_tensors[..] {
-            writeln!(out, "    {} tensors are not used, such as {first}", part.unused_tensors.len())?;
+        let millions = part.parameters as f64 / 1e6;
+        let size = HumanBytes(part.bytes);
+        let types = part.types.join(" and ");
+        writeln!(
+            out,
+            "  {}: {millions:.1} million parameters, {size} as {types}",
+            part.role
+        )?;
+        if let Some(first) = part.unused_tensors.first() {
+            let count = part.unused_tensors.len();
+            writeln!(out, "    {count} tensors are not used, such as {first}")?;
         }
     }
     match model.task {
@@ -54,22 +84,45 @@ pub fn describe(args: &Args, console: &Console) -> Result<()> {
         Task::Materials => writeln!(out, "  It estimates material maps (rushlight materials).")?,
         _ => {}
     }
-    let defaults = &model.defaults;
-    writeln!(out, "defaults:")?;
-    writeln!(out, "  size: {}x{}, in multiples of {}", defaults.width, defaults.height, model.size_multiple)?;
-    writeln!(out, "  steps: {}\n  cfg-scale: {}\n  sampler: {}", defaults.steps, defaults.guidance, defaults.sampler)?;
-    defaults.distilled_guidance.iter().try_for_each(|guidance| writeln!(out, "  guidance: {guidance}"))?;
-    defaults.scheduler.iter().try_for_each(|scheduler| writeln!(out, "  scheduler: {scheduler}"))?;
-    Ok(writeln!(out, "  prediction: {}", defaults.prediction)?)
+    Ok(())
 }
 
-pub fn devices() -> Result<()> {
+fn print_defaults(model: &ModelInfo) -> Result<()> {
+    let defaults = &model.defaults;
+    let mut out = stdout();
+    writeln!(out, "defaults:")?;
+    writeln!(
+        out,
+        "  size: {}x{}, in multiples of {}",
+        defaults.width, defaults.height, model.size_multiple
+    )?;
+    writeln!(out, "  steps: {}", defaults.steps)?;
+    writeln!(out, "  cfg-scale: {}", defaults.guidance)?;
+    writeln!(out, "  sampler: {}", defaults.sampler)?;
+    if let Some(guidance) = defaults.distilled_guidance {
+        writeln!(out, "  guidance: {guidance}")?;
+    }
+    if let Some(scheduler) = defaults.scheduler {
+        writeln!(out, "  scheduler: {scheduler}")?;
+    }
+    writeln!(out, "  prediction: {}", defaults.prediction)?;
+    Ok(())
+}
+
+pub fn print_devices() -> Result<()> {
     for device in rushlight::devices() {
-        let describe = |device: DeviceInfo| {
-            let cores = if device.cores > 0 { format!(", {} cores", device.cores) } else { String::new() };
-            format!("{}: {}{cores}, {} free", device.name, device.description, HumanBytes(device.free_memory))
-        };
-        writeln!(stdout(), "{}", device.map_or_else(|why| why.to_string(), describe))?;
+        match device {
+            Ok(device) => writeln!(stdout(), "{}", describe_device(&device))?,
+            Err(error) => writeln!(stdout(), "{error}")?,
+        }
     }
     Ok(())
+}
+
+fn describe_device(device: &DeviceInfo) -> String {
+    let mut text = format!("{}: {}", device.name, device.description);
+    if device.cores > 0 {
+        text += &format!(", {} cores", device.cores);
+    }
+    format!("{text}, {} free", HumanBytes(device.free_memory))
 }

@@ -1,105 +1,220 @@
 //! `--list`: one result for each line of a file.
 
 use std::collections::HashMap;
-use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rushlight::{Engine, Error, Request};
+use rushlight::{Engine, Request};
 
-use crate::args::RequestArgs;
 use crate::console::Console;
+use crate::errors;
+use crate::output::{check_folder_writable, print_status};
+use crate::request_args::RequestArgs;
+
+const MAX_LIST_BYTES: u64 = 64 << 20;
+/// How many characters of a prompt go into its file name.
+const MAX_SLUG_LENGTH: usize = 40;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Many at once")]
 pub struct ListArgs {
-    /// A file of prompts, one on each line. -o is then their folder, and what is already there is skipped
+    /// A file of prompts, one on each line. -o is then their folder, and what is already there is
+    /// skipped
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "prompt_file", "batch_count"])]
-    pub list: Option<PathBuf>,
-    /// Do only share i of n, counting from 1 or from 0
-    #[arg(long, value_name = "i/n", requires = "list", value_parser = shard)]
-    shard: Option<(usize, usize)>,
-}
-
-fn shard(text: &str) -> Result<(usize, usize), &'static str> {
-    let numbers = text.split_once('/').and_then(|(share, count)| share.parse().ok().zip(count.parse().ok()));
-    numbers.filter(|&(share, count)| count > 0 && share <= count).ok_or("give i/n with i at most n, such as 1/4")
-}
-
-/// The lines that are not blank, each with its number.
-pub fn lines(path: &Path) -> Result<Vec<(usize, String)>> {
-    ensure!(
-        !path.metadata().is_ok_and(|file| file.len() > 64 << 20),
-        "the list {} is larger than the limit of 64 MiB",
-        path.display()
-    );
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read the list {}", path.display()))?;
-    let (text, _, damaged) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!damaged, "the list {} is not UTF-8", path.display());
-    let lines: Vec<_> =
-        (1..).zip(text.lines().map(|line| line.trim().to_owned())).filter(|line| !line.1.is_empty()).collect();
-    ensure!(!lines.is_empty(), "the list {} has no prompts", path.display());
-    Ok(lines)
-}
-
-/// The prompt's first letters and digits, and a checksum of all of it. It stays the same when other lines change.
-fn name(prompt: &str, repeat: u32) -> String {
-    let words =
-        prompt.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
-    let mut sum = flate2::Crc::new();
-    sum.update(prompt.as_bytes());
-    let repeat = if repeat > 0 { format!("-{}", repeat + 1) } else { String::new() };
-    format!("{}-{:08x}{repeat}", String::from_iter(words.to_lowercase().chars().take(40)), sum.sum())
-        .trim_start_matches('-')
-        .into()
-}
-
-/// What a command makes of a list.
-pub struct Batch<'a> {
-    pub request: &'a RequestArgs,
-    pub folder: &'a Path,
-    /// Of each result, or empty for a folder.
-    pub extension: &'a str,
-    pub load: &'a dyn Fn() -> Result<Engine>,
-    pub make: &'a dyn Fn(&Engine, Request, &Path) -> Result<()>,
+    list: Option<PathBuf>,
+    /// Do only shard i of n, counting from 1 or from 0
+    #[arg(long, value_name = "i/n", requires = "list", value_parser = parse_shard)]
+    shard: Option<Shard>,
 }
 
 impl ListArgs {
-    /// A line that comes again gets the next seed. One that fails does not stop the rest.
-    pub fn run(
+    /// `None` without `--list`.
+    pub fn prompt_list(&self) -> Option<PromptList<'_>> {
+        Some(PromptList {
+            path: self.list.as_deref()?,
+            shard: self.shard,
+        })
+    }
+}
+
+/// Every `count`-th prompt. The indices 0 and `count` are the same shard.
+#[derive(Clone, Copy)]
+struct Shard {
+    index: usize,
+    count: usize,
+}
+
+impl Shard {
+    /// `position` counts prompts from 0.
+    fn contains(self, position: usize) -> bool {
+        (position + 1) % self.count == self.index % self.count
+    }
+}
+
+fn parse_shard(text: &str) -> Result<Shard, &'static str> {
+    if let Some((index, count)) = text.split_once('/')
+        && let Ok(index) = index.parse()
+        && let Ok(count) = count.parse()
+        && count > 0
+        && index <= count
+    {
+        return Ok(Shard { index, count });
+    }
+    Err("give i/n with i at most n, such as 1/4")
+}
+
+pub struct PromptLine {
+    /// Counted from 1, blank lines included.
+    number: usize,
+    pub prompt: String,
+}
+
+/// The lines of a list that are not blank.
+pub fn read_prompts(path: &Path) -> Result<Vec<PromptLine>> {
+    let name = path.display();
+    let too_large = path
+        .metadata()
+        .is_ok_and(|file| file.len() > MAX_LIST_BYTES);
+    ensure!(
+        !too_large,
+        "the list {name} is larger than the limit of 64 MiB"
+    );
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read the list {name}"))?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!malformed, "the list {name} is not UTF-8");
+
+    let mut lines = Vec::new();
+    for (index, line) in text.lines().enumerate() {
+        let prompt = line.trim();
+        if !prompt.is_empty() {
+            lines.push(PromptLine {
+                number: index + 1,
+                prompt: prompt.to_owned(),
+            });
+        }
+    }
+    ensure!(!lines.is_empty(), "the list {name} has no prompts");
+    Ok(lines)
+}
+
+/// The prompt's first letters and digits, and a checksum of all of it, so that the name stays the
+/// same when other lines change.
+fn file_stem(prompt: &str, repeat: u32) -> String {
+    let words: Vec<&str> = prompt
+        .split(|c: char| !c.is_alphanumeric())
+        .filter(|word| !word.is_empty())
+        .collect();
+    let slug = words.join("-").to_lowercase();
+    let mut stem: String = slug.chars().take(MAX_SLUG_LENGTH).collect();
+    if !stem.is_empty() {
+        stem.push('-');
+    }
+    let mut crc = flate2::Crc::new();
+    crc.update(prompt.as_bytes());
+    stem += &format!("{:08x}", crc.sum());
+    if repeat > 0 {
+        stem += &format!("-{}", repeat + 1);
+    }
+    stem
+}
+
+/// A command that accepts `--list`.
+pub trait ListCommand {
+    /// The extension of each result, or empty if a result is a folder.
+    const EXTENSION: &str;
+
+    fn load_engine(&self, console: &Console) -> Result<Engine>;
+
+    /// Runs one request, and saves its result at `output`.
+    fn generate(
         &self,
-        list: &Path,
-        Batch { request, folder, extension, load, make }: Batch,
+        engine: &Engine,
+        request: Request,
+        output: &Path,
+        console: &Console,
+    ) -> Result<()>;
+}
+
+pub struct PromptList<'a> {
+    path: &'a Path,
+    shard: Option<Shard>,
+}
+
+/// A line whose result does not exist yet.
+struct PendingLine {
+    line: PromptLine,
+    /// How many earlier lines have the same prompt.
+    repeat: u32,
+    output: PathBuf,
+}
+
+impl PromptList<'_> {
+    /// A repeated prompt gets the next seed. A line that fails does not stop the rest.
+    pub fn run<C: ListCommand>(
+        &self,
+        command: &C,
+        request_args: &RequestArgs,
+        folder: &Path,
         console: &Console,
     ) -> Result<()> {
-        let ((share, shares), mut seen, mut waiting) = (self.shard.unwrap_or((1, 1)), HashMap::new(), Vec::new());
-        for (index, (number, prompt)) in lines(list)?.into_iter().enumerate() {
-            let repeat = *seen.entry(prompt.clone()).and_modify(|repeat| *repeat += 1).or_insert(0);
-            let path = folder.join(name(&prompt, repeat)).with_extension(extension);
-            match ((index + 1) % shares == share % shares, path.exists()) {
-                (true, true) => drop(writeln!(stdout(), "skipped {}", path.display())),
-                (true, false) => waiting.push((number, prompt, repeat, path)),
-                _ => {}
-            }
-        }
-        drop(request.request(Some(""))?);
-        crate::materials::check_writable(folder)?;
-        if waiting.is_empty() {
+        let pending = self.pending_lines(folder, C::EXTENSION)?;
+        // Validates the flags once, before the model is loaded.
+        let _ = request_args.request(Some(""))?;
+        check_folder_writable(folder)?;
+        if pending.is_empty() {
             return Ok(());
         }
-        let (engine, mut failed) = (load()?, 0);
-        std::fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
-        for (number, prompt, repeat, path) in &waiting {
-            match request.later(*repeat).request(Some(prompt)).and_then(|request| make(&engine, request, path)) {
-                Err(error) if matches!(error.downcast_ref(), Some(Error::Cancelled)) => return Err(error),
-                Err(error) => {
-                    console.note(&format!("{} (line {number})", crate::describe(&error)));
-                    failed += 1;
+        let engine = command.load_engine(console)?;
+        std::fs::create_dir_all(folder)
+            .with_context(|| format!("cannot make {}", folder.display()))?;
+
+        let mut failed = 0;
+        for item in &pending {
+            let result = request_args
+                .with_seed_offset(item.repeat)
+                .request(Some(&item.line.prompt))
+                .and_then(|request| command.generate(&engine, request, &item.output, console));
+            if let Err(error) = result {
+                if errors::is_cancelled(&error) {
+                    return Err(error);
                 }
-                Ok(()) => {}
+                let message = errors::describe(&error);
+                console.note(&format!("{message} (line {})", item.line.number));
+                failed += 1;
             }
         }
-        ensure!(failed == 0, "{failed} of {} lines of {} failed", waiting.len(), list.display());
+        ensure!(
+            failed == 0,
+            "{failed} of {} lines of {} failed",
+            pending.len(),
+            self.path.display()
+        );
         Ok(())
+    }
+
+    /// This shard's lines, without those whose results exist, which it reports as skipped.
+    fn pending_lines(&self, folder: &Path, extension: &str) -> Result<Vec<PendingLine>> {
+        let mut occurrences: HashMap<String, u32> = HashMap::new();
+        let mut pending = Vec::new();
+        for (position, line) in read_prompts(self.path)?.into_iter().enumerate() {
+            let count = occurrences.entry(line.prompt.clone()).or_default();
+            let repeat = *count;
+            *count += 1;
+            if self.shard.is_some_and(|shard| !shard.contains(position)) {
+                continue;
+            }
+            let stem = file_stem(&line.prompt, repeat);
+            let output = folder.join(stem).with_extension(extension);
+            if output.exists() {
+                print_status(&format!("skipped {}", output.display()));
+            } else {
+                pending.push(PendingLine {
+                    line,
+                    repeat,
+                    output,
+                });
+            }
+        }
+        Ok(pending)
     }
 }

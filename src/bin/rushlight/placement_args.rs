@@ -1,4 +1,4 @@
-//! The flags that say what runs and is kept where.
+//! The flags that choose where modules run and where their weights are kept.
 
 use clap::Args;
 use rushlight::EngineBuilder;
@@ -6,22 +6,27 @@ use rushlight::EngineBuilder;
 #[derive(Args)]
 #[command(next_help_heading = "Placement")]
 pub struct PlacementArgs {
-    /// A device as `rushlight devices` names it, or pairs such as vae=cpu,diffusion=cuda0&cuda1 [default: what fits best]
+    /// A device as `rushlight devices` names it, such as cpu, cuda0, vulkan0, candle, candle:cuda
+    /// or candle:metal, or pairs such as vae=cpu,diffusion=cuda0&cuda1 [default: what fits best]
     #[arg(long, value_name = "DEVICES")]
     backend: Option<String>,
     /// Where weights are kept, in the same form: where they run, cpu or disk
     #[arg(long, value_name = "DEVICES")]
     params_backend: Option<String>,
-    /// The budget in GiB: 8, or cuda0=8,cpu=1.5. A negative figure is what to leave free
+    /// The budget in GiB: 8, or cuda0=8,cpu=1.5. A negative value is what to leave free
     #[arg(long, value_name = "GIB", allow_hyphen_values = true)]
     max_vram: Option<String>,
     /// Pass the weights that are kept on cpu or disk through the device layer by layer
     #[arg(long)]
     stream_layers: bool,
-    /// Bring the weights in while loading, and not when they are first needed
+    /// Run CFG's prompt and negative prompt in turn, and not as one batch, which takes less memory
+    /// [default: if memory is short]
+    #[arg(long)]
+    sequential_cfg: bool,
+    /// Load the weights up front, and not when they are first needed
     #[arg(long)]
     eager_load: bool,
-    /// Copy the weights into memory, and let go of their files
+    /// Copy the weights into memory, and close their files
     #[arg(long)]
     no_mmap: bool,
     /// The same as --params-backend cpu
@@ -33,25 +38,44 @@ pub struct PlacementArgs {
     /// The same as --backend te=cpu
     #[arg(long)]
     clip_on_cpu: bool,
-    /// Use Vulkan's cooperative matrices. That kernel has never been run on a card
+    /// Use Vulkan's cooperative matrices. That kernel has never been run on a GPU
     #[arg(long)]
     cooperative_matrices: bool,
-}
-
-/// The aliases that were given, and then the flag's own pairs, which hold where they differ.
-fn joined(aliases: &[(bool, &str)], own: Option<&str>) -> String {
-    aliases.iter().filter(|alias| alias.0).map(|alias| alias.1).chain(own).collect::<Vec<_>>().join(",")
 }
 
 impl PlacementArgs {
     pub fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
         builder
-            .backend(joined(&[(self.vae_on_cpu, "vae=cpu"), (self.clip_on_cpu, "te=cpu")], self.backend.as_deref()))
-            .params_backend(joined(&[(self.offload_to_cpu, "cpu")], self.params_backend.as_deref()))
+            .backend(self.backend_spec())
+            .params_backend(self.params_backend_spec())
             .max_vram(self.max_vram.as_deref().unwrap_or_default())
             .stream_layers(self.stream_layers)
+            .sequential_cfg(self.sequential_cfg)
             .eager_load(self.eager_load)
             .mmap(!self.no_mmap)
             .cooperative_matrices(self.cooperative_matrices)
+    }
+
+    /// `--backend` comes last, so that it overrides its aliases.
+    fn backend_spec(&self) -> String {
+        let mut entries = Vec::new();
+        if self.vae_on_cpu {
+            entries.push("vae=cpu");
+        }
+        if self.clip_on_cpu {
+            entries.push("te=cpu");
+        }
+        entries.extend(self.backend.as_deref());
+        entries.join(",")
+    }
+
+    /// `--params-backend` comes last, so that it overrides its alias.
+    fn params_backend_spec(&self) -> String {
+        let mut entries = Vec::new();
+        if self.offload_to_cpu {
+            entries.push("cpu");
+        }
+        entries.extend(self.params_backend.as_deref());
+        entries.join(",")
     }
 }

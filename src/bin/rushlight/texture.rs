@@ -1,20 +1,21 @@
 //! `texture`: from a prompt or a photograph to a game material.
 
-use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use rushlight::{Engine, EngineBuilder, MapFormat, Preset, Request, TextureRequest};
+use rushlight::{Engine, MapFormat, Preset, Request, TextureRequest};
 
-use crate::args::{RequestArgs, named, with};
 use crate::console::Console;
-use crate::engine_args::{Demo, EngineArgs};
-use crate::list::{Batch, ListArgs};
+use crate::demo::DemoModel;
+use crate::engine_args::EngineArgs;
+use crate::list::{ListArgs, ListCommand};
+use crate::output::{check_folder_writable, print_status};
+use crate::parsers::enum_parser;
+use crate::request_args::RequestArgs;
 
 #[derive(clap::Args)]
-#[group(id = "texture")]
 #[command(allow_negative_numbers = true)]
-pub struct Args {
+pub struct TextureArgs {
     /// The folder for the maps; it is made if need be
     #[arg(short, long, value_name = "DIR", default_value = "material")]
     output: PathBuf,
@@ -22,10 +23,15 @@ pub struct Args {
     #[arg(long, value_name = "PIXELS")]
     size: Option<u32>,
     /// Whose names, packing and direction of normals to follow
-    #[arg(long, value_name = "ENGINE", value_parser = named::<Preset>(), default_value = "gltf")]
+    #[arg(
+        long,
+        value_name = "ENGINE",
+        value_parser = enum_parser::<Preset>(),
+        default_value = "gltf"
+    )]
     preset: Preset,
     /// ktx2 and dds are block-compressed, with mipmaps
-    #[arg(long, value_parser = named::<MapFormat>(), default_value = "png")]
+    #[arg(long, value_parser = enum_parser::<MapFormat>(), default_value = "png")]
     format: MapFormat,
     /// Do not make it seamless
     #[arg(long, conflicts_with_all = ["circular", "circularx", "circulary"])]
@@ -44,59 +50,80 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-impl Args {
-    fn texture(&self, request: Request) -> Result<TextureRequest> {
-        let (across, down) = Some(self.request.circular())
-            .filter(|&ways| ways != (false, false) || self.no_circular)
-            .unwrap_or((true, true));
-        let request = with(TextureRequest::new(request).circular(across, down), self.size, TextureRequest::size);
-        Ok(request.validate().map(|()| request)?)
+pub fn run(args: &TextureArgs, console: &Console) -> Result<()> {
+    let has_photograph = args.request.init_img.is_some();
+    let has_named_model = args.engine.model.main_path().is_some();
+    if has_photograph || has_named_model {
+        ensure!(
+            args.materials_model.is_some(),
+            "the demo materials model knows only the demo's textures: name a real one, such as \
+             --materials-model prs-eth/marigold-iid-appearance-v1-1"
+        );
+    }
+    args.engine.check_control_image(&args.request)?;
+
+    if let Some(list) = args.list.prompt_list() {
+        let request = args.request.request(Some(""))?;
+        args.texture_request(request).validate()?;
+        return list.run(args, &args.request, &args.output, console);
     }
 
-    fn load(&self, console: &Console) -> Result<Engine> {
-        let materials =
-            self.materials_model.as_ref().map_or_else(|| Demo::Materials.source(), |path| Ok(path.into()))?;
-        let builder = self.engine.builder(Demo::Textures, console)?.materials_model(materials);
-        console.follow(with(builder, self.normals_model.as_ref(), EngineBuilder::normals_model).spawn())
+    let default_prompt = has_photograph.then_some("");
+    let request = args.request.request(default_prompt)?;
+    args.texture_request(request.clone()).validate()?;
+    check_folder_writable(&args.output)?;
+    let engine = args.load_engine(console)?;
+    args.generate(&engine, request, &args.output, console)
+}
+
+impl TextureArgs {
+    fn texture_request(&self, image: Request) -> TextureRequest {
+        let mut circular_x = self.request.circular.x();
+        let mut circular_y = self.request.circular.y();
+        // With no flag, a texture tiles both ways.
+        if !circular_x && !circular_y && !self.no_circular {
+            circular_x = true;
+            circular_y = true;
+        }
+        let mut request = TextureRequest::new(image).circular(circular_x, circular_y);
+        if let Some(size) = self.size {
+            request = request.size(size);
+        }
+        request
     }
 }
 
-pub fn run(args: &Args, console: &Console) -> Result<()> {
-    let photograph = args.request.init_img.is_some();
-    ensure!(
-        args.materials_model.is_some() || !(photograph || args.engine.is_named()),
-        "the demo materials model knows only the demo's textures: name a real one, such as --materials-model prs-eth/marigold-iid-appearance-v1-1"
-    );
-    args.engine.check_control(&args.request)?;
-    let make = |engine: &Engine, request, folder: &Path| {
-        let material = console.follow(engine.spawn_texture(args.texture(request)?))?;
-        let (files, (width, height)) =
-            (material.save(folder, args.preset, args.format)?.len(), material.albedo.dimensions());
-        // The material is safe, so a closed pipe is no failure.
-        let _ = writeln!(
-            stdout(),
-            "wrote {files} files in {} ({width}x{height}, seed {})",
-            folder.display(),
-            material.seed
-        );
-        Ok(())
-    };
-    if let Some(list) = &args.list.list {
-        drop(args.texture(args.request.request(Some(""))?)?);
-        return args.list.run(
-            list,
-            Batch {
-                request: &args.request,
-                folder: &args.output,
-                extension: "",
-                load: &|| args.load(console),
-                make: &make,
-            },
-            console,
-        );
+impl ListCommand for TextureArgs {
+    const EXTENSION: &str = "";
+
+    fn load_engine(&self, console: &Console) -> Result<Engine> {
+        let materials = DemoModel::Materials.unless_named(self.materials_model.as_deref())?;
+        let mut builder = self.engine.builder(DemoModel::Textures, console)?;
+        builder = builder.materials_model(materials);
+        if let Some(path) = &self.normals_model {
+            builder = builder.normals_model(path);
+        }
+        console.wait(builder.spawn())
     }
-    let request = args.request.request(photograph.then_some(""))?;
-    drop(args.texture(request.clone())?);
-    crate::materials::check_writable(&args.output)?;
-    make(&args.load(console)?, request, &args.output)
+
+    fn generate(
+        &self,
+        engine: &Engine,
+        request: Request,
+        output: &Path,
+        console: &Console,
+    ) -> Result<()> {
+        let request = self.texture_request(request);
+        request.validate()?;
+        let material = console.wait(engine.spawn_texture(request))?;
+        let files = material.save(output, self.preset, self.format)?;
+        let (width, height) = material.albedo.dimensions();
+        print_status(&format!(
+            "wrote {} files in {} ({width}x{height}, seed {})",
+            files.len(),
+            output.display(),
+            material.seed
+        ));
+        Ok(())
+    }
 }

@@ -1,91 +1,157 @@
-//! 3×3 convolution as a matrix product over gathered patches. It serves the few layers that
-//! [`super::winograd`] does not: those with a stride, or with very few input channels.
+//! Any convolution, as an implicit GEMM over gathered patches. It serves the layers that
+//! [`super::winograd`] does not: 3-D ones, other kernel sizes, strides, and few input channels.
+//!
+//! `x` and `out` are channels-last. The blocking is that of [`super::linear`], with each strip of
+//! `x` gathered just before its macrokernel (im2col). Reference: `conv` in `ops::reference`.
 
-use super::finish::Finisher;
-use super::memory::{Block, View, carve};
-use super::product::{Left, multiply, pack};
+use std::ops::Range;
+
+use super::epilogue::FusedEpilogue;
+use super::gemm::{Lhs, Update, macrokernel};
+use super::memory::{Matrix, MatrixMut, take_front};
+use super::pack::{GemmWeight, pack};
 use super::simd::Simd;
-use super::workers::{Cuts, Workers};
+use super::split::{Grid, Split};
+use super::workers::Workers;
 use crate::error::Result;
-use crate::ops::{Conv, Finish};
+use crate::ops::{Conv, Epilogue, Size};
 
-/// Input channels per slice of the depth, which is nine times as long.
-const CHANNELS: usize = 32;
-const COLUMNS: usize = 192;
-const ROWS: usize = 1024;
+/// About the depth of one slice of the GEMM: 32 channels of a 3×3 kernel.
+const KC: usize = 288;
+const NC: usize = 192;
+const MC: usize = 1024;
 
-/// A convolution's input as the kernel sees it: upsampled, and padded.
+/// A convolution's operands.
 #[derive(Clone, Copy)]
-pub(super) struct Padded<'a> {
-    pub x: View<'a>,
+pub(super) struct ConvInput<'a> {
+    pub x: Matrix<'a>,
     pub layer: &'a Conv,
+    pub weight: GemmWeight<'a>,
+    size: Size,
 }
 
-impl<'a> Padded<'a> {
-    /// The output's height and width.
-    pub fn output_size(&self) -> (usize, usize) {
-        (self.layer.output_length(self.x.dims[1]), self.layer.output_length(self.x.dims[2]))
+impl<'a> ConvInput<'a> {
+    pub fn new(x: Matrix<'a>, layer: &'a Conv, adapter_strengths: &'a [f32]) -> Result<Self> {
+        Ok(Self {
+            x,
+            layer,
+            weight: GemmWeight::new(&layer.weight, adapter_strengths)?,
+            size: Size::of(x.dims),
+        })
     }
 
-    /// The channels at `y` and `x`, which count from the padding's corner. `None` stands for zeros.
+    pub fn output_size(&self) -> Size {
+        self.layer.output_size(self.size)
+    }
+
+    /// The channels at `y` and `x` of a frame, counted from the padding's corner after any
+    /// upsampling. Frames are counted through the batch. `None` stands for zeros.
     #[inline(always)]
-    pub fn pixel(&self, picture: usize, y: usize, x: usize) -> Option<&'a [f32]> {
-        let (height, width) = (self.x.dims[1], self.x.dims[2]);
-        let source = |at: usize, len: usize, wraps: bool| {
-            let at = at.wrapping_sub(self.layer.lead) as isize >> usize::from(self.layer.upsample);
-            (if wraps { at.rem_euclid(len as isize) } else { at }) as usize
-        };
-        let (y, x) = (source(y, height, self.layer.wraps[0]), source(x, width, self.layer.wraps[1]));
-        (y < height && x < width).then(|| self.x.row((picture * height + y) * width + x))
+    pub fn pixel(&self, frame: usize, y: usize, x: usize) -> Option<&'a [f32]> {
+        let y = self.layer.y.source(y, self.size.height)?;
+        let x = self.layer.x.source(x, self.size.width)?;
+        let row = (frame * self.size.height + y) * self.size.width + x;
+        Some(self.x.row(row))
+    }
+
+    /// Copies these channels of all that one row of the output sees into `patch`, tap by tap.
+    fn gather(&self, output: Size, row: usize, channels: &Range<usize>, patch: &mut [f32]) {
+        let Conv { time, y, x, .. } = self.layer;
+        let frames = self.size.frames.unwrap_or(1);
+        let output_frame = row / (output.height * output.width);
+        let item = output_frame / output.frames.unwrap_or(1);
+        let start = output_frame % output.frames.unwrap_or(1) * time.stride;
+        let top = row / output.width % output.height * y.stride;
+        let left = row % output.width * x.stride;
+
+        let mut taps = patch.chunks_mut(channels.len());
+        for dt in 0..time.kernel {
+            let frame = time.source(start + dt, frames).map(|t| item * frames + t);
+            for dy in 0..y.kernel {
+                for (dx, tap) in (0..x.kernel).zip(&mut taps) {
+                    match frame.and_then(|frame| self.pixel(frame, top + dy, left + dx)) {
+                        Some(pixel) => tap.copy_from_slice(&pixel[channels.clone()]),
+                        None => tap.fill(0.0),
+                    }
+                }
+            }
+        }
     }
 }
 
 pub(super) fn conv<S: Simd>(
-    s: S,
+    simd: S,
     workers: &mut Workers,
-    input: Padded,
-    finish: &Finish<View>,
-    out: Block,
+    input: ConvInput,
+    epilogue: &Epilogue<Matrix>,
+    out: MatrixMut,
 ) -> Result<()> {
-    let (weight, stride) = (input.layer.weight.stored()?, input.layer.stride);
-    let finisher = Finisher::new(input.layer.bias.as_ref(), finish, &out)?;
-    let (height, width) = input.output_size();
+    let epilogue = FusedEpilogue::new(input.layer.bias.as_ref(), epilogue, &out)?;
+    let output_size = input.output_size();
+    let taps = input.layer.taps();
+    let slice_channels = (KC / taps).max(1);
+    let slice_channels = slice_channels.next_multiple_of(input.weight.stored.encoding.block_size());
+    let slices = Split::new(input.x.width(), slice_channels, slice_channels);
     let grid = workers.balance(
-        Cuts::new(out.rows(), S::ROWS, ROWS),
-        Cuts::new(out.columns(), S::PANEL, COLUMNS),
-        18 * input.x.width(),
-        16,
+        Grid {
+            rows: Split::new(out.rows(), S::MR, MC),
+            columns: Split::new(out.columns(), S::NR, NC),
+        },
+        2 * taps * input.x.width(),
     );
-    let (panels_len, stored_len) = (9 * CHANNELS * grid.1.longest(), 9 * CHANNELS * S::PANEL);
-    let scratch_len = panels_len + stored_len + 9 * CHANNELS * 2 * S::ROWS;
-    workers.run_grid(out, grid, scratch_len, |rows, columns, mut out, mut scratch| {
-        let (panels, stored) = (carve(&mut scratch, panels_len), carve(&mut scratch, stored_len));
-        for channels in Cuts::new(input.x.width(), CHANNELS, CHANNELS).iter() {
-            let depth = 9 * channels.len();
-            // The file orders the depth by channel and then by tap. A patch is copied tap by tap.
-            for (first, panel) in columns.clone().step_by(S::PANEL).zip(panels.chunks_mut(depth * S::PANEL)) {
-                pack(s, weight, first..columns.end.min(first + S::PANEL), 9 * channels.start..9 * channels.end, stored);
-                for (k, from) in stored.chunks_exact(S::PANEL).take(depth).enumerate() {
-                    panel[(k % 9 * channels.len() + k / 9) * S::PANEL..][..S::PANEL].copy_from_slice(from);
-                }
-            }
-            for strip in Cuts::new(rows.len(), 1, 2 * S::ROWS).iter() {
-                let first = rows.start + strip.start;
-                for (row, patch) in (first..first + strip.len()).zip(scratch.chunks_mut(depth)) {
-                    let (picture, y, x) = (row / (height * width), row / width % height, row % width);
-                    for (tap, to) in patch.chunks_mut(channels.len()).enumerate() {
-                        match input.pixel(picture, y * stride + tap / 3, x * stride + tap % 3) {
-                            Some(pixel) => to.copy_from_slice(&pixel[channels.clone()]),
-                            None => to.fill(0.0),
-                        }
+    let max_depth = taps * slice_channels;
+    let panels_len = max_depth * grid.columns.max_len();
+    let scratch_len = panels_len + max_depth * (S::NR + 2 * S::MR);
+    workers.run_grid(
+        out,
+        grid,
+        scratch_len,
+        |rows, columns, mut out, mut scratch| {
+            let panels = take_front(&mut scratch, panels_len);
+            let staging = take_front(&mut scratch, max_depth * S::NR);
+            let patches = scratch;
+            for channels in slices.iter() {
+                let depth = taps * channels.len();
+                pack_by_tap(simd, &input, &columns, &channels, staging, panels);
+                for strip in Split::new(rows.len(), 1, 2 * S::MR).iter() {
+                    let first_row = rows.start + strip.start;
+                    let strip_rows = first_row..first_row + strip.len();
+                    for (row, patch) in strip_rows.zip(patches.chunks_mut(depth)) {
+                        input.gather(output_size, row, &channels, patch);
+                    }
+                    let a = Lhs::row_major(patches, depth);
+                    let c = out.view(strip.clone(), 0..columns.len());
+                    let update = Update::for_block_at(channels.start);
+                    macrokernel(simd, a, panels, depth, c, update);
+                    if channels.end == input.x.width() {
+                        let block = out.view(strip, 0..columns.len());
+                        epilogue.apply(simd, first_row, columns.start, block);
                     }
                 }
-                let sums = out.part(strip.clone(), 0..columns.len());
-                multiply(s, Left::rows(scratch, depth), panels, depth, sums, channels.start > 0);
-                if channels.end == input.x.width() {
-                    finisher.block(s, first, columns.start, out.part(strip, 0..columns.len()));
-                }
             }
+        },
+    )
+}
+
+/// Packs some channels of some outputs' weights. The file orders the depth by channel and then by
+/// tap, and a patch the other way.
+fn pack_by_tap<S: Simd>(
+    simd: S,
+    input: &ConvInput,
+    outputs: &Range<usize>,
+    channels: &Range<usize>,
+    staging: &mut [f32],
+    panels: &mut [f32],
+) {
+    let taps = input.layer.taps();
+    let depth = taps * channels.start..taps * channels.end;
+    let firsts = outputs.clone().step_by(S::NR);
+    for (first, panel) in firsts.zip(panels.chunks_mut(depth.len() * S::NR)) {
+        let rows = first..outputs.end.min(first + S::NR);
+        pack(simd, input.weight, rows, depth.clone(), staging);
+        for (k, lanes) in staging.chunks_exact(S::NR).take(depth.len()).enumerate() {
+            let position = k % taps * channels.len() + k / taps;
+            panel[position * S::NR..][..S::NR].copy_from_slice(lanes);
         }
-    })
+    }
 }

@@ -1,25 +1,42 @@
-//! Operations that only move values.
+//! Strided copies, for the movements that cannot be views.
 
-use std::ops::Range;
-
-use super::memory::{Block, View};
-use super::workers::Workers;
+use super::memory::MatrixMut;
+use super::split::Split;
+use super::workers::{ELEMENTS_PER_TASK, Workers};
 use crate::error::Result;
+use crate::plan::{CopyLoops, View};
 
-pub(super) fn narrow(x: View, range: Range<usize>, out: &mut [f32]) {
-    let step: usize = x.dims[2..].iter().product();
-    for (to, from) in out.chunks_mut(range.len() * step).zip(x.data.chunks(x.dims[1] * step)) {
-        to.copy_from_slice(&from[range.start * step..range.end * step]);
-    }
-}
-
-pub(super) fn concat(workers: &mut Workers, first: View, second: View, axis: usize, out: &mut [f32]) -> Result<()> {
-    let [left, right] = [first, second].map(|view| view.dims[axis..].iter().product::<usize>());
-    workers.run_rows(Block::new(out, left + right), |rows, mut part| {
-        for (index, row) in rows.enumerate() {
-            let (to_left, to_right) = part.row(index).split_at_mut(left);
-            to_left.copy_from_slice(&first.data[row * left..][..left]);
-            to_right.copy_from_slice(&second.data[row * right..][..right]);
+/// `source` and `target` are the spans of the two views.
+pub(super) fn copy(
+    workers: &mut Workers,
+    from: &View,
+    source: &[f32],
+    out: &View,
+    target: &mut [f32],
+) -> Result<()> {
+    let loops = CopyLoops::new(from, out);
+    let len = target.len();
+    let target = MatrixMut::new(target, len);
+    // A task takes several short runs, or part of a long one.
+    let runs = Split::new(loops.runs(), 1, ELEMENTS_PER_TASK / loops.width);
+    let pieces = Split::new(loops.width, 1, ELEMENTS_PER_TASK);
+    workers.run(runs.count * pieces.count, 0, |task, _| {
+        let columns = pieces.get(task % pieces.count);
+        for run in runs.get(task / pieces.count) {
+            let from = loops.start(run, |axis| axis.from_stride) + columns.start;
+            let to = loops.start(run, |axis| axis.to_stride) + columns.start;
+            // SAFETY: no two elements of a view that is written coincide, and each is in one task.
+            let mut part = unsafe { target.view_unchecked(0..1, to..to + columns.len()) };
+            part.row(0)
+                .copy_from_slice(&source[from..][..columns.len()]);
         }
     })
+}
+
+pub(super) fn zero(out: &View, target: &mut [f32]) {
+    let loops = CopyLoops::new(out, out);
+    for run in 0..loops.runs() {
+        let start = loops.start(run, |axis| axis.to_stride);
+        target[start..][..loops.width].fill(0.0);
+    }
 }

@@ -1,52 +1,84 @@
-//! `out = finish(x · weightᵀ + bias)`.
+//! `out = epilogue(x · weightᵀ + bias)`.
 //!
-//! A task owns a block of `out`. For each slice of the depth it widens its share of the weight
-//! into L2, and runs all its rows of `x` past it.
+//! `x` is `[m, k]` and `weight` is `[n, k]`, in any encoding. A task owns a block of `out` of up to
+//! `MC` × `NC`. For each `KC` of the depth it packs its share of the weight into L2, and runs the
+//! macrokernel on all its rows of `x`. Any sizes. Reference: `linear` in `ops::reference`.
 
-use super::finish::Finisher;
-use super::memory::{Block, View};
-use super::product::{Left, multiply, pack};
+use super::epilogue::FusedEpilogue;
+use super::gemm::{Lhs, Update, macrokernel};
+use super::memory::{Matrix, MatrixMut};
+use super::pack::{GemmWeight, pack};
 use super::simd::Simd;
-use super::workers::{Cuts, Workers};
+use super::split::{Grid, Split};
+use super::workers::Workers;
 use crate::error::Result;
-use crate::ops::{Finish, Linear};
+use crate::ops::{Epilogue, Linear};
 
-/// `DEPTH` × `COLUMNS` of widened weights take 240 KiB, half of a small L2.
-const DEPTH: usize = 384;
-const COLUMNS: usize = 160;
-/// Rows over which a task spreads the cost of widening.
-const ROWS: usize = 1536;
+/// `KC` × `NC` of packed weights take 240 KiB, half of a small L2.
+const KC: usize = 384;
+const NC: usize = 160;
+/// Rows over which a task spreads the cost of packing.
+const MC: usize = 1536;
 
 pub(super) fn linear<S: Simd>(
-    s: S,
+    simd: S,
     workers: &mut Workers,
-    x: View,
+    x: Matrix,
     layer: &Linear,
-    finish: &Finish<View>,
-    out: Block,
+    adapter_strengths: &[f32],
+    epilogue: &Epilogue<Matrix>,
+    mut out: MatrixMut,
 ) -> Result<()> {
-    let weight = layer.weight.stored()?;
-    let finisher = Finisher::new(layer.bias.as_ref(), finish, &out)?;
-    let depths = Cuts::new(x.width(), weight.encoding.block().max(32), DEPTH);
+    let epilogue = FusedEpilogue::new(layer.bias.as_ref(), epilogue, &out)?;
+    // The parts of a fused weight lie apart, in their files.
+    let mut first_column = 0;
+    for segment in layer.weight.segments() {
+        let weight = GemmWeight::new(segment, adapter_strengths)?;
+        let end = first_column + segment.dims()[0];
+        let out = out.view(0..out.rows(), first_column..end);
+        gemm(simd, workers, x, weight, &epilogue, first_column, out)?;
+        first_column = end;
+    }
+    Ok(())
+}
+
+/// `out` holds the result's columns from `first_column` on.
+fn gemm<S: Simd>(
+    simd: S,
+    workers: &mut Workers,
+    x: Matrix,
+    weight: GemmWeight,
+    epilogue: &FusedEpilogue,
+    first_column: usize,
+    out: MatrixMut,
+) -> Result<()> {
+    let depths = Split::new(x.width(), weight.stored.encoding.block_size().max(32), KC);
     let grid = workers.balance(
-        Cuts::new(out.rows(), S::ROWS, ROWS),
-        Cuts::new(out.columns(), S::PANEL, COLUMNS),
+        Grid {
+            rows: Split::new(out.rows(), S::MR, MC),
+            columns: Split::new(out.columns(), S::NR, NC),
+        },
         2 * x.width(),
-        16,
     );
-    workers.run_grid(out, grid, depths.longest() * grid.1.longest(), |rows, columns, mut out, panels| {
+    let scratch_len = depths.max_len() * grid.columns.max_len();
+    workers.run_grid(out, grid, scratch_len, |rows, columns, mut out, panels| {
+        let column = first_column + columns.start;
         for depth in depths.iter() {
-            pack(s, weight, columns.clone(), depth.clone(), panels);
-            let last = depth.end == x.width();
-            for strip in Cuts::new(rows.len(), 1, 2 * S::ROWS).iter() {
-                let row = rows.start + strip.start;
-                if last {
-                    (row..row + strip.len()).for_each(|row| finisher.prefetch(s, row, columns.start, columns.len()));
+            pack(simd, weight, columns.clone(), depth.clone(), panels);
+            let is_last = depth.end == x.width();
+            for strip in Split::new(rows.len(), 1, 2 * S::MR).iter() {
+                let first_row = rows.start + strip.start;
+                if is_last {
+                    for row in first_row..first_row + strip.len() {
+                        epilogue.prefetch(simd, row, column, columns.len());
+                    }
                 }
-                let a = Left::rows(&x.data[row * x.width() + depth.start..], x.width());
-                multiply(s, a, panels, depth.len(), out.part(strip.clone(), 0..columns.len()), depth.start > 0);
-                if last {
-                    finisher.block(s, row, columns.start, out.part(strip, 0..columns.len()));
+                let a = Lhs::row_major(&x.data[first_row * x.stride + depth.start..], x.stride);
+                let c = out.view(strip.clone(), 0..columns.len());
+                let update = Update::for_block_at(depth.start);
+                macrokernel(simd, a, panels, depth.len(), c, update);
+                if is_last {
+                    epilogue.apply(simd, first_row, column, out.view(strip, 0..columns.len()));
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! Working memory, and views of it.
+//! Working memory, and matrix views of it.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -6,62 +6,102 @@ use std::ops::Range;
 use memmap2::MmapMut;
 
 use crate::error::{Error, Result};
+use crate::exec::tracker::Tracker;
+use crate::ops::Dims;
 
-/// Page-aligned f32 memory straight from the system, which gets it back the moment this is dropped.
-#[derive(Default)]
-pub(super) struct Buffer(Option<MmapMut>);
+pub(super) const CACHE_LINE_BYTES: usize = 64;
+pub(super) const CACHE_LINE_FLOATS: usize = CACHE_LINE_BYTES / size_of::<f32>();
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// Page-aligned f32 memory straight from the system, mapped when it is first needed.
+pub(super) struct Buffer {
+    map: Option<MmapMut>,
+    tracker: Tracker,
+}
 
 impl Buffer {
+    pub fn new(tracker: &Tracker) -> Self {
+        Self {
+            map: None,
+            tracker: tracker.clone(),
+        }
+    }
+
+    /// Gives its pages back to the system, and discards the contents.
+    pub fn release(&mut self) {
+        #[cfg(target_os = "linux")]
+        if let Some(map) = &self.map {
+            // SAFETY: nothing borrows the contents, and the pages read as zeros afterwards.
+            if unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) }.is_ok() {
+                return;
+            }
+        }
+        self.map = None;
+    }
+
     /// The first `len` elements. Growing discards the contents.
     pub fn get(&mut self, len: usize) -> Result<&mut [f32]> {
-        let bytes = len.saturating_mul(4).max(4);
-        let map = match self.0.take().filter(|map| map.len() >= bytes) {
+        if len == 0 {
+            return Ok(&mut []);
+        }
+        let bytes = len.saturating_mul(4);
+        let map = match self.map.take().filter(|map| map.len() >= bytes) {
             Some(map) => map,
-            None => {
-                // A whole number of huge pages is what makes Linux align the mapping to one.
-                let map = MmapMut::map_anon(bytes.next_multiple_of(2 << 20));
-                let map = map.map_err(|_| Error::OutOfMemory { bytes: bytes as u64 })?;
-                #[cfg(target_os = "linux")]
-                let _ = map.advise(memmap2::Advice::HugePage); // Only a hint.
-                map
-            }
+            None => self.allocate(bytes)?,
         };
-        // SAFETY: the mapping is aligned, initialised, long enough, and borrowed for as long as the slice.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.0.insert(map).as_mut_ptr().cast(), len) })
+        let start = self.map.insert(map).as_mut_ptr().cast();
+        // SAFETY: the mapping is aligned, initialized, long enough, and borrowed for as long as the
+        // slice.
+        Ok(unsafe { std::slice::from_raw_parts_mut(start, len) })
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<MmapMut> {
+        // A whole number of huge pages is what makes Linux align the mapping to one.
+        let Ok(map) = MmapMut::map_anon(bytes.next_multiple_of(HUGE_PAGE_BYTES)) else {
+            return Err(Error::OutOfMemory {
+                bytes: bytes as u64,
+            });
+        };
+        self.tracker.count(|created| created.buffers += 1);
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage); // Only a hint.
+        Ok(map)
     }
 }
 
 /// Takes `len` elements off the front of `scratch`.
-pub(super) fn carve<'a>(scratch: &mut &'a mut [f32], len: usize) -> &'a mut [f32] {
+pub(super) fn take_front<'a>(scratch: &mut &'a mut [f32], len: usize) -> &'a mut [f32] {
     let (front, rest) = std::mem::take(scratch).split_at_mut(len);
     *scratch = rest;
     front
 }
 
-/// An operand.
+/// A read-only tensor, seen as a row-major matrix whose columns are its last axis.
 #[derive(Clone, Copy)]
-pub(super) struct View<'a> {
+pub(super) struct Matrix<'a> {
     pub data: &'a [f32],
     pub dims: &'a [usize],
+    /// The distance between rows.
+    pub stride: usize,
 }
 
-impl<'a> View<'a> {
+impl<'a> Matrix<'a> {
     pub fn width(&self) -> usize {
         self.dims[self.dims.len() - 1]
     }
 
     pub fn rows(&self) -> usize {
-        self.data.len() / self.width()
+        self.dims.rows()
     }
 
     #[inline(always)]
     pub fn row(&self, row: usize) -> &'a [f32] {
-        &self.data[row * self.width()..][..self.width()]
+        &self.data[row * self.stride..][..self.width()]
     }
 }
 
 /// A writable rectangle within a row-major matrix.
-pub(super) struct Block<'a> {
+pub(super) struct MatrixMut<'a> {
     start: *mut f32,
     rows: usize,
     columns: usize,
@@ -69,13 +109,32 @@ pub(super) struct Block<'a> {
     borrow: PhantomData<&'a mut [f32]>,
 }
 
-// SAFETY: a shared `Block` gives no access to its elements, except through the unsafe `share`.
-unsafe impl Sync for Block<'_> {}
+// SAFETY: a shared `MatrixMut` gives no access to its elements, except through the unsafe
+// `view_unchecked`.
+unsafe impl Sync for MatrixMut<'_> {}
 
-impl<'a> Block<'a> {
+impl<'a> MatrixMut<'a> {
     /// All of `data`, in rows of `columns`.
     pub fn new(data: &'a mut [f32], columns: usize) -> Self {
-        Self { start: data.as_mut_ptr(), rows: data.len() / columns, columns, stride: columns, borrow: PhantomData }
+        Self {
+            start: data.as_mut_ptr(),
+            rows: data.len() / columns,
+            columns,
+            stride: columns,
+            borrow: PhantomData,
+        }
+    }
+
+    /// `rows` of `columns` that are `stride` apart, from the start of `data`.
+    pub fn strided(data: &'a mut [f32], rows: usize, columns: usize, stride: usize) -> Self {
+        assert!(columns <= stride && (rows - 1) * stride + columns <= data.len());
+        Self {
+            start: data.as_mut_ptr(),
+            rows,
+            columns,
+            stride,
+            borrow: PhantomData,
+        }
     }
 
     pub fn rows(&self) -> usize {
@@ -97,24 +156,36 @@ impl<'a> Block<'a> {
     #[inline(always)]
     pub fn row(&mut self, row: usize) -> &mut [f32] {
         assert!(row < self.rows);
-        // SAFETY: the row lies inside the block, which is borrowed mutably.
+        // SAFETY: the row lies inside the matrix, which is borrowed mutably.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.columns) }
     }
 
     #[inline(always)]
-    pub fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> Block<'_> {
-        // SAFETY: the mutable borrow rules out any other part.
-        unsafe { self.share(rows, columns) }
+    pub fn view(&mut self, rows: Range<usize>, columns: Range<usize>) -> MatrixMut<'_> {
+        // SAFETY: the mutable borrow rules out any other view.
+        unsafe { self.view_unchecked(rows, columns) }
     }
 
-    /// A part for one of several tasks.
+    /// A view for one of several tasks that share this matrix.
     ///
     /// # Safety
-    /// Parts that are in use at the same time must not overlap.
+    /// Views that are in use at the same time must not overlap.
     #[inline(always)]
-    pub unsafe fn share(&self, rows: Range<usize>, columns: Range<usize>) -> Block<'_> {
+    pub unsafe fn view_unchecked(
+        &self,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) -> MatrixMut<'_> {
         assert!(rows.end <= self.rows && columns.end <= self.columns);
-        let start = self.start.wrapping_add(rows.start * self.stride + columns.start);
-        Block { start, rows: rows.len(), columns: columns.len(), stride: self.stride, borrow: PhantomData }
+        let start = self
+            .start
+            .wrapping_add(rows.start * self.stride + columns.start);
+        MatrixMut {
+            start,
+            rows: rows.len(),
+            columns: columns.len(),
+            stride: self.stride,
+            borrow: PhantomData,
+        }
     }
 }

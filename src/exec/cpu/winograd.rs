@@ -1,306 +1,209 @@
 //! 3×3 convolution by Winograd's F(4×4, 3×3) (Lavin and Gray 2016): `Y = Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A`.
 //!
-//! A 4×4 tile of the output costs 36 products per pair of channels in place of 144, as 36
-//! independent matrix products, one for each *position* of the transformed 6×6 tile. The result
-//! is within about 1e-5 of the direct sum.
+//! `x` and `out` are `[batch, height, width, channels]`. A 4×4 tile of the output costs 36
+//! multiplications for each pair of channels in place of 144. They form 36 independent GEMMs of
+//! tiles × output channels × input channels, one for each *position* of the transformed 6×6 tile.
 //!
-//! Upsampling is folded in. A line of a doubled picture reads `a b b c c d`, on which the third row
-//! of Bᵀ is zero, so 11 of the positions vanish and the doubled picture is never stored.
+//! Tiles are processed in *waves*. The threads first transform a wave's input into the shared
+//! workspace. Each task then takes some tiles and output channels, and transforms its weights as it
+//! goes, since keeping them transformed would take eight times the memory of an f16 file.
 //!
-//! Tiles go in *waves*. The threads first transform a wave's input into shared memory; then each
-//! task takes some tiles and output channels, and transforms its weights as it goes, since keeping
-//! them transformed would take eight times the memory of an f16 file.
+//! Upsampling is fused. A row of an upsampled image reads `a b b c c d`, on which the third row of
+//! Bᵀ is zero, so 11 of the positions vanish and the upsampled image is never stored.
+//!
+//! Needs stride 1, padding 1 and a multiple of 16 input channels: see [`supports`]. The result is
+//! within about 1e-5 of the direct sum. Reference: `conv` in `ops::reference`.
 
 use std::ops::Range;
 
-use super::conv::Padded;
-use super::finish::Finisher;
-use super::memory::{Block, Buffer, View, carve};
-use super::product::{Left, multiply, pack};
-use super::simd::{MAX_LANES, Simd, Vector, vectorised};
-use super::workers::{Cuts, Workers};
+use super::conv::ConvInput;
+use super::epilogue::FusedEpilogue;
+use super::gemm::{Lhs, Update, macrokernel};
+use super::memory::{Buffer, CACHE_LINE_FLOATS, Matrix, MatrixMut, take_front};
+use super::simd::{MAX_LANES, Simd};
+use super::split::{Grid, Split};
+use super::winograd_transforms::{NC, POSITIONS, Tiling, transform_weights, weight_staging_len};
+use super::workers::Workers;
 use crate::error::Result;
-use crate::ops::Finish;
-use crate::weights::Stored;
+use crate::ops::{Conv, ConvAxis, Epilogue};
 
-/// Tiles over which a task spreads the cost of transforming its weights.
-const TILES: usize = 264;
-/// Added to the distance between positions, so that the 36 do not compete for one cache set.
-const SKEW: usize = 16;
-/// Input channels whose weights are widened at a time, in L1.
-const WIDENED: usize = 32;
+/// The tiles over which a task spreads the cost of transforming its weights.
+const MC: usize = 264;
+/// Added to the stride between positions, so that the 36 do not compete for one cache set.
+const STRIDE_PADDING: usize = CACHE_LINE_FLOATS;
+/// Tiles × channels in one task of the input transform.
+const INPUT_TASK_SIZE: usize = 4096;
 
-pub(super) fn suits(input: Padded) -> bool {
-    input.layer.stride == 1 && input.layer.lead == 1 && input.x.width().is_multiple_of(MAX_LANES)
+/// Whether it can compute `layer` on an input of this shape.
+pub(super) fn supports(x: &[usize], layer: &Conv) -> bool {
+    x.len() == 4
+        && x[3].is_multiple_of(MAX_LANES)
+        && supports_axis(layer.y)
+        && supports_axis(layer.x)
+        && layer.y.upsample == layer.x.upsample
 }
 
-/// About the shared memory that a convolution of these shapes takes, in elements.
-pub(super) fn shared_len(x: &[usize], out: &[usize], threads: usize) -> usize {
+fn supports_axis(axis: ConvAxis) -> bool {
+    let plain = ConvAxis {
+        upsample: false,
+        circular: false,
+        ..axis
+    };
+    plain == ConvAxis::same(3)
+}
+
+/// About the workspace that a convolution of these shapes takes, in elements.
+pub(super) fn workspace_len(x: &[usize], out: &[usize], threads: usize) -> usize {
     let tiles = out[0] * out[1].div_ceil(4) * out[2].div_ceil(4);
-    36 * x[3] * Cuts::new(tiles, 1, TILES * threads.div_ceil(out[3].div_ceil(64))).longest()
+    let waves = split_into_waves(tiles, out[3].div_ceil(NC), threads);
+    POSITIONS * x[3] * waves.max_len()
+}
+
+/// A wave has just enough tiles to give each thread a task.
+fn split_into_waves(tiles: usize, column_blocks: usize, threads: usize) -> Split {
+    Split::new(tiles, 1, MC * threads.div_ceil(column_blocks))
 }
 
 pub(super) fn conv<S: Simd>(
-    s: S,
+    simd: S,
     workers: &mut Workers,
-    shared: &mut Buffer,
-    input: Padded,
-    finish: &Finish<View>,
-    out: Block,
+    workspace: &mut Buffer,
+    input: ConvInput,
+    epilogue: &Epilogue<Matrix>,
+    out: MatrixMut,
 ) -> Result<()> {
-    let weight = input.layer.weight.stored()?;
-    let finisher = Finisher::new(input.layer.bias.as_ref(), finish, &out)?;
+    let epilogue = FusedEpilogue::new(input.layer.bias.as_ref(), epilogue, &out)?;
     let tiling = Tiling::new(input);
-    let (channels, depth) = (input.x.width(), tiling.depth);
-    let widest = if tiling.count <= 32 { S::PANEL } else { 64 };
-    let outputs = Cuts::new(out.columns(), S::PANEL, widest);
-    let zeros = vec![0.0; channels];
-    for wave in Cuts::new(tiling.count, 1, TILES * workers.threads().div_ceil(outputs.count)).iter() {
-        // One row for each slice of the depth and position, holding `[tile][depth]`.
-        let stride = wave.len() * depth + SKEW;
-        let inputs = shared.get(channels / depth * 36 * stride)?;
-        let all = Block::new(inputs, stride);
-        let grid = (Cuts::whole(all.rows()), Cuts::new(wave.len() * depth, depth, depth * (4096 / channels)));
-        workers.run_grid(all, grid, 0, |_, columns, part, _| {
-            tiling.transform_inputs(s, wave.start + columns.start / depth, &zeros, part);
-        })?;
-
-        let (tiles, outputs) = workers.balance(Cuts::new(wave.len(), 1, TILES), outputs, 72 * channels, 16);
-        let (weights_stride, sums_stride) =
-            (depth * outputs.longest() + SKEW, tiles.longest() * outputs.longest() + SKEW);
-        let scratch_len = 36 * (weights_stride + sums_stride) + 9 * WIDENED * S::PANEL;
-        workers.run(tiles.count * outputs.count, scratch_len, |task, mut scratch| {
-            let (tiles, outputs) = (tiles.get(task / outputs.count), outputs.get(task % outputs.count));
-            let (weights, sums) = (carve(&mut scratch, 36 * weights_stride), carve(&mut scratch, 36 * sums_stride));
-            let width = outputs.len().next_multiple_of(S::PANEL);
-            for slice in 0..channels / depth {
-                let channels = slice * depth..(slice + 1) * depth;
-                transform_weights(s, weight, outputs.clone(), channels, scratch, Block::new(weights, weights_stride));
-                for position in (0..36).filter(|&position| tiling.has(position)) {
-                    let a = Left::rows(&inputs[(slice * 36 + position) * stride + tiles.start * depth..], depth);
-                    let c = Block::new(&mut sums[position * sums_stride..][..tiles.len() * width], width);
-                    multiply(s, a, &weights[position * weights_stride..], depth, c, slice > 0);
-                }
-            }
-            let tiles = wave.start + tiles.start..wave.start + tiles.end;
-            // SAFETY: no other task has both these tiles and these output channels.
-            unsafe { tiling.transform_outputs(s, Block::new(sums, sums_stride), tiles, outputs, &finisher, &out) };
-        })?;
+    let nc = if tiling.count <= 32 { S::NR } else { NC };
+    let columns = Split::new(out.columns(), S::NR, nc);
+    let zeros = vec![0.0; input.x.width()];
+    for tiles in split_into_waves(tiling.count, columns.count, workers.threads()).iter() {
+        let wave = Wave::transform(simd, workers, workspace, &tiling, tiles, &zeros)?;
+        wave.convolve(simd, workers, columns, &epilogue, &out)?;
     }
     Ok(())
 }
 
-/// The output's 4×4 tiles, numbered along rows and through the batch.
-struct Tiling<'a> {
-    input: Padded<'a>,
-    height: usize,
-    width: usize,
-    count: usize,
-    /// Input channels in one slice of the products' depth. It divides the channels.
-    depth: usize,
+/// The transformed input of consecutive tiles.
+struct Wave<'a> {
+    tiling: &'a Tiling<'a>,
+    tiles: Range<usize>,
+    /// One row for each block of `kc` channels and each position, holding `[tile][kc]`.
+    inputs: &'a [f32],
+    stride: usize,
 }
 
-impl<'a> Tiling<'a> {
-    fn new(input: Padded<'a>) -> Self {
-        let (height, width) = input.output_size();
-        let count = input.x.dims[0] * height.div_ceil(4) * width.div_ceil(4);
-        // With few tiles each transformed weight is used briefly, so a slice of them has to stay in L2.
-        let deepest = if count <= 64 { 64 } else { 160 };
-        let depths = (MAX_LANES..=deepest).step_by(MAX_LANES);
-        let depth = depths.filter(|&depth| input.x.width().is_multiple_of(depth)).max().unwrap_or(MAX_LANES);
-        Self { input, height, width, count, depth }
-    }
-
-    /// A tile's picture, and its first pixel's row and column.
-    #[inline(always)]
-    fn corner(&self, tile: usize) -> (usize, usize, usize) {
-        let (down, across) = (self.height.div_ceil(4), self.width.div_ceil(4));
-        (tile / (down * across), tile / across % down * 4, tile % across * 4)
-    }
-
-    /// Whether a position can be other than zero.
-    #[inline(always)]
-    fn has(&self, position: usize) -> bool {
-        !self.input.layer.upsample || (position / 6 != 2 && position % 6 != 2)
-    }
-
-    /// `Bᵀ d B` for the tiles from `first` on, which fill `out`'s columns.
-    fn transform_inputs<S: Simd>(&self, s: S, first: usize, zeros: &[f32], mut out: Block) {
-        let (depth, stride, slices) = (self.depth, out.stride(), out.rows() / 36);
-        assert!(zeros.len() == self.input.x.width() && slices * depth == zeros.len());
-        vectorised!(s, {
-            for tile in 0..out.columns() / depth {
-                let (picture, y, x) = self.corner(first + tile);
-                let mut pixels = [[zeros.as_ptr(); 6]; 6];
-                for i in 0..36 {
-                    if let Some(pixel) = self.input.pixel(picture, y + i / 6, x + i % 6) {
-                        pixels[i % 6][i / 6] = pixel.as_ptr();
-                    }
-                }
-                for slice in 0..slices {
-                    let to = out.as_mut_ptr().wrapping_add(slice * 36 * stride + tile * depth);
-                    for k in (0..depth).step_by(S::LANES) {
-                        let mut half = [[s.splat(0.0); 6]; 6];
-                        for (column, pixels) in half.iter_mut().zip(&pixels) {
-                            for (value, pixel) in column.iter_mut().zip(pixels) {
-                                // SAFETY: each pixel has `slices · depth` channels, and `depth` is whole vectors.
-                                *value = unsafe { s.read(pixel.add(slice * depth + k)) };
-                            }
-                            *column = input_line(s, *column);
-                        }
-                        for row in 0..6 {
-                            for (column, value) in input_line(s, across(&half, row)).into_iter().enumerate() {
-                                // SAFETY: the row is one of this slice's 36, and the columns are this tile's.
-                                unsafe { value.write(to.add((6 * row + column) * stride + k)) };
-                            }
-                        }
-                    }
-                }
-            }
-        });
-    }
-
-    /// `Aᵀ m A`, finished and stored. `sums` has a row for each position, holding `[tile][padded outputs]`.
-    ///
-    /// # Safety
-    /// Nothing else may use these tiles' `outputs` in `out` meanwhile.
-    unsafe fn transform_outputs<S: Simd>(
-        &self,
-        s: S,
-        mut sums: Block,
+impl<'a> Wave<'a> {
+    /// `zeros` is one pixel of padding.
+    fn transform<S: Simd>(
+        simd: S,
+        workers: &mut Workers,
+        workspace: &'a mut Buffer,
+        tiling: &'a Tiling<'a>,
         tiles: Range<usize>,
+        zeros: &[f32],
+    ) -> Result<Self> {
+        let channels = tiling.input.x.width();
+        let kc = tiling.kc;
+        let rows = channels / kc * POSITIONS;
+        let stride = tiles.len() * kc + STRIDE_PADDING;
+        let inputs = workspace.get(rows * stride)?;
+        let grid = Grid {
+            rows: Split::whole(rows),
+            columns: Split::new(tiles.len() * kc, kc, kc * (INPUT_TASK_SIZE / channels)),
+        };
+        let out = MatrixMut::new(inputs, stride);
+        workers.run_grid(out, grid, 0, |_, columns, out, _| {
+            tiling.transform_inputs(simd, tiles.start + columns.start / kc, zeros, out);
+        })?;
+        Ok(Self {
+            tiling,
+            tiles,
+            inputs,
+            stride,
+        })
+    }
+
+    /// Computes the wave's tiles of `out`. `columns` splits the output channels.
+    fn convolve<S: Simd>(
+        &self,
+        simd: S,
+        workers: &mut Workers,
+        columns: Split,
+        epilogue: &FusedEpilogue,
+        out: &MatrixMut,
+    ) -> Result<()> {
+        let tiling = self.tiling;
+        let rows = Split::new(self.tiles.len(), 1, MC);
+        let flops_per_element = 2 * POSITIONS * tiling.input.x.width();
+        let grid = workers.balance(Grid { rows, columns }, flops_per_element);
+        let layout = ScratchLayout {
+            weights_stride: tiling.kc * grid.columns.max_len() + STRIDE_PADDING,
+            sums_stride: grid.rows.max_len() * grid.columns.max_len() + STRIDE_PADDING,
+        };
+        workers.run(grid.count(), layout.len::<S>(), |task, scratch| {
+            let rows = grid.rows_of(task);
+            let outputs = grid.columns_of(task);
+            let sums = self.gemms(simd, rows.clone(), outputs.clone(), layout, scratch);
+            let tiles = self.tiles.start + rows.start..self.tiles.start + rows.end;
+            // SAFETY: no other task has both these tiles and these output channels.
+            unsafe { tiling.transform_outputs(simd, sums, tiles, outputs, epilogue, out) };
+        })
+    }
+
+    /// Runs each position's GEMM for these `rows` of the wave's tiles, and these output channels.
+    /// The result has a row for each position, holding `[tile][padded outputs]`.
+    fn gemms<'s, S: Simd>(
+        &self,
+        simd: S,
+        rows: Range<usize>,
         outputs: Range<usize>,
-        finisher: &Finisher,
-        out: &Block,
-    ) {
-        let (width, stride) = (outputs.len().next_multiple_of(S::PANEL), sums.stride());
-        assert!(sums.rows() == 36 && sums.columns() >= tiles.len() * width && width <= 64);
-        let mut pixels = [[0.0; 64]; 16];
-        vectorised!(s, {
-            for (index, tile) in tiles.enumerate() {
-                let (picture, y, x) = self.corner(tile);
-                let corner = (picture * self.height + y) * self.width + x;
-                let inside = || (0..16).filter(|i| y + i / 4 < self.height && x + i % 4 < self.width);
-                for row in inside().map(|i| corner + i / 4 * self.width + i % 4) {
-                    finisher.prefetch(s, row, outputs.start, outputs.len());
+        layout: ScratchLayout,
+        mut scratch: &'s mut [f32],
+    ) -> MatrixMut<'s> {
+        let weights = take_front(&mut scratch, POSITIONS * layout.weights_stride);
+        let sums = take_front(&mut scratch, POSITIONS * layout.sums_stride);
+        let staging = scratch;
+        let input = &self.tiling.input;
+        let kc = self.tiling.kc;
+        let width = outputs.len().next_multiple_of(S::NR);
+        for block in 0..input.x.width() / kc {
+            let k = block * kc;
+            let transformed = MatrixMut::new(weights, layout.weights_stride);
+            transform_weights(
+                simd,
+                input.weight,
+                outputs.clone(),
+                k..k + kc,
+                staging,
+                transformed,
+            );
+            for position in 0..POSITIONS {
+                if self.tiling.is_always_zero(position) {
+                    continue;
                 }
-                for channel in (0..outputs.len()).step_by(S::LANES) {
-                    let from = sums.as_mut_ptr().wrapping_add(index * width + channel);
-                    let mut half = [[s.splat(0.0); 4]; 6];
-                    for (column, half) in half.iter_mut().enumerate() {
-                        let mut line = [s.splat(0.0); 6];
-                        for (row, value) in line.iter_mut().enumerate() {
-                            if self.has(6 * row + column) {
-                                // SAFETY: the assertion covers every position and tile.
-                                *value = unsafe { s.read(from.add((6 * row + column) * stride)) };
-                            }
-                        }
-                        *half = output_line(s, line);
-                    }
-                    for row in 0..4 {
-                        for (column, value) in output_line(s, across(&half, row)).into_iter().enumerate() {
-                            s.store(&mut pixels[4 * row + column][channel..], value);
-                        }
-                    }
-                }
-                for i in inside() {
-                    let row = corner + i / 4 * self.width + i % 4;
-                    // SAFETY: the pixel is in one of the caller's tiles.
-                    let mut pixel = unsafe { out.share(row..row + 1, outputs.clone()) };
-                    let values = &mut pixels[i][..outputs.len()];
-                    finisher.row(s, row, outputs.start, values);
-                    for (to, from) in pixel.row(0).chunks_mut(S::LANES).zip(values.chunks(S::LANES)) {
-                        s.store(to, s.load(from));
-                    }
-                }
+                let a_start = (block * POSITIONS + position) * self.stride + rows.start * kc;
+                let a = Lhs::row_major(&self.inputs[a_start..], kc);
+                let panels = &weights[position * layout.weights_stride..];
+                let c = &mut sums[position * layout.sums_stride..][..rows.len() * width];
+                let c = MatrixMut::new(c, width);
+                macrokernel(simd, a, panels, kc, c, Update::for_block_at(k));
             }
-        });
-    }
-}
-
-/// `G g Gᵀ`. `out` has a row for each position, which gets panels of depth `channels`.
-fn transform_weights<S: Simd>(
-    s: S,
-    weight: Stored,
-    outputs: Range<usize>,
-    channels: Range<usize>,
-    widened: &mut [f32],
-    mut out: Block,
-) {
-    let (depth, stride) = (channels.len(), out.stride());
-    assert!(out.rows() == 36 && out.columns() >= outputs.len().next_multiple_of(S::PANEL) * depth);
-    for (panel, first) in outputs.clone().step_by(S::PANEL).enumerate() {
-        for start in (0..depth).step_by(WIDENED) {
-            let (channel, len) = (channels.start + start, WIDENED.min(depth - start));
-            pack(s, weight, first..outputs.end.min(first + S::PANEL), 9 * channel..9 * (channel + len), widened);
-            let (widened, to) = (&*widened, out.as_mut_ptr().wrapping_add((panel * depth + start) * S::PANEL));
-            vectorised!(s, {
-                for (k, taps) in widened.chunks_exact(9 * S::PANEL).take(len).enumerate() {
-                    for lane in [0, S::LANES] {
-                        let mut half = [[s.splat(0.0); 6]; 3];
-                        for (column, half) in half.iter_mut().enumerate() {
-                            let taps = &taps[column * S::PANEL + lane..];
-                            let line = [s.load(taps), s.load(&taps[3 * S::PANEL..]), s.load(&taps[6 * S::PANEL..])];
-                            *half = weight_line(s, line);
-                        }
-                        for row in 0..6 {
-                            for (column, value) in weight_line(s, across(&half, row)).into_iter().enumerate() {
-                                // SAFETY: the assertion covers every position, panel and channel.
-                                unsafe { value.write(to.add((6 * row + column) * stride + k * S::PANEL + lane)) };
-                            }
-                        }
-                    }
-                }
-            });
         }
+        MatrixMut::new(sums, layout.sums_stride)
     }
 }
 
-/// Element `row` of each column.
-#[inline(always)]
-fn across<V: Copy, const ROWS: usize, const COLUMNS: usize>(
-    columns: &[[V; ROWS]; COLUMNS],
-    row: usize,
-) -> [V; COLUMNS] {
-    let mut line = [columns[0][row]; COLUMNS];
-    for (value, column) in line.iter_mut().zip(columns) {
-        *value = column[row];
+/// A task's scratch memory: transformed weights and sums, with a row for each position, and then
+/// the staging buffer for the weights.
+#[derive(Clone, Copy)]
+struct ScratchLayout {
+    weights_stride: usize,
+    sums_stride: usize,
+}
+
+impl ScratchLayout {
+    fn len<S: Simd>(self) -> usize {
+        POSITIONS * (self.weights_stride + self.sums_stride) + weight_staging_len::<S>()
     }
-    line
-}
-
-/// Bᵀ, for the interpolation points 0, 1, −1, 2, −2 and ∞.
-#[inline(always)]
-fn input_line<S: Simd>(s: S, [d0, d1, d2, d3, d4, d5]: [S::V; 6]) -> [S::V; 6] {
-    let (even, odd) = (d2.mul_add(s.splat(-4.0), d4), d1.mul_add(s.splat(-4.0), d3));
-    let (wide, narrow) = (d4 - d2, d3 - d1);
-    [
-        (d0 - d2).mul_add(s.splat(4.0), wide),
-        even + odd,
-        even - odd,
-        narrow.mul_add(s.splat(2.0), wide),
-        wide - (narrow + narrow),
-        narrow.mul_add(s.splat(-4.0), d5 - d3),
-    ]
-}
-
-/// G.
-#[inline(always)]
-fn weight_line<S: Simd>(s: S, [g0, g1, g2]: [S::V; 3]) -> [S::V; 6] {
-    let (even, odd) = ((g0 + g2) * s.splat(-1.0 / 6.0), g1 * s.splat(-1.0 / 6.0));
-    let quarter = g0 * s.splat(0.25);
-    let far = (quarter + g2) * s.splat(1.0 / 6.0);
-    [quarter, even + odd, even - odd, odd.mul_add(s.splat(-0.5), far), odd.mul_add(s.splat(0.5), far), g2]
-}
-
-/// Aᵀ.
-#[inline(always)]
-fn output_line<S: Simd>(s: S, [m0, m1, m2, m3, m4, m5]: [S::V; 6]) -> [S::V; 4] {
-    let (near_sum, near_gap, far_sum, far_gap) = (m1 + m2, m1 - m2, m3 + m4, m3 - m4);
-    [
-        m0 + near_sum + far_sum,
-        far_gap.mul_add(s.splat(2.0), near_gap),
-        far_sum.mul_add(s.splat(4.0), near_sum),
-        far_gap.mul_add(s.splat(8.0), near_gap) + m5,
-    ]
 }

@@ -1,7 +1,7 @@
-//! Opening NVIDIA's driver, and a context on one of its cards.
+//! Opening NVIDIA's driver, and a context on one of its GPUs.
 //!
-//! The driver's library is opened at run time. The context is pushed around each call, so a host's own
-//! current context is never disturbed.
+//! The driver's library is opened at run time. The context is pushed around each call, so a host's
+//! own current context is never disturbed.
 
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
@@ -9,21 +9,24 @@ use std::ptr::{null_mut, with_exposed_provenance_mut};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
-use super::CudaHost;
+use super::host::{CudaHost, GraphicsQueue};
 use crate::error::{Error, Result};
+use crate::exec::hardware::MemoryInfo;
 
 /// The PTX is from CUDA 12.4, and uses the instructions of compute capability 8.0.
 const OLDEST_DRIVER: i32 = 12_040;
-const OLDEST_CARD: i32 = 8;
-/// The release that brought CUDA-in-Graphics, and its `CU_LIMIT_SHMEM_SIZE`.
-const GRAPHICS_DRIVER: i32 = 12_050;
-const SHARED_LIMIT: u32 = 7;
+const OLDEST_COMPUTE_CAPABILITY: usize = 8;
+/// The release that brought CUDA-in-Graphics (CiG), and its `CU_LIMIT_SHMEM_SIZE`.
+const CIG_DRIVER: i32 = 12_050;
+const CU_LIMIT_SHMEM_SIZE: u32 = 7;
 
 pub(super) fn check(result: CUresult) -> Result<()> {
     match result {
         CUresult::CUDA_SUCCESS => Ok(()),
-        CUresult::CUDA_ERROR_NO_DEVICE => Err(Error::Device("no NVIDIA card found".into())),
-        other => Err(Error::Device(format!("the NVIDIA driver reported {other:?}"))),
+        CUresult::CUDA_ERROR_NO_DEVICE => Err(Error::Device("no NVIDIA GPU found".into())),
+        error => Err(Error::Device(format!(
+            "the NVIDIA driver reported {error:?}"
+        ))),
     }
 }
 
@@ -35,84 +38,148 @@ pub(super) fn output<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
     Ok(unsafe { value.assume_init() })
 }
 
-fn release(version: i32) -> String {
-    format!("{}.{}", version / 1000, version % 1000 / 10)
+/// cudarc panics without the library. Its own probe is compiled out when any crate in the build,
+/// such as candle with its `cuda` feature, has it link the driver instead.
+fn driver_is_installed() -> bool {
+    let names: &[&str] = if cfg!(windows) {
+        &["nvcuda.dll"]
+    } else {
+        &["libcuda.so", "libcuda.so.1"]
+    };
+    // SAFETY: this is the library that cudarc loads next.
+    names
+        .iter()
+        .any(|name| unsafe { libloading::Library::new(*name) }.is_ok())
 }
 
-/// The number of cards and the driver's version, or why there are none to be had.
-pub(super) fn start_driver() -> Result<(usize, i32)> {
-    // SAFETY: this loads the driver's library. No other call is made unless it is there, and new enough to have them all.
-    unsafe {
-        if !sys::is_culib_present() {
+#[derive(Clone, Copy)]
+pub(super) struct Driver {
+    pub device_count: usize,
+    version: i32,
+}
+
+impl Driver {
+    /// Its error says why no GPU is available.
+    pub fn start() -> Result<Self> {
+        if !driver_is_installed() {
             return Err(Error::Device("no NVIDIA driver found".into()));
         }
-        let version = output(|version| sys::cuDriverGetVersion(version))?;
-        if version < OLDEST_DRIVER {
-            let release = release(version);
-            return Err(Error::OldDriver(format!(
-                "the NVIDIA driver is for CUDA {release}: update it to one for 12.4 or later"
-            )));
+        // SAFETY: no other call is made unless the driver is new enough to have them all.
+        unsafe {
+            let version = output(|version| sys::cuDriverGetVersion(version))?;
+            if version < OLDEST_DRIVER {
+                return Err(Error::OldDriver(format!(
+                    "the NVIDIA driver is for CUDA {}: update it to one for 12.4 or later",
+                    release_name(version)
+                )));
+            }
+            check(sys::cuInit(0))?;
+            Ok(Self {
+                device_count: output(|count| sys::cuDeviceGetCount(count))? as usize,
+                version,
+            })
         }
-        check(sys::cuInit(0))?;
-        Ok((output(|count| sys::cuDeviceGetCount(count))? as usize, version))
     }
+
+    fn device(self, ordinal: usize) -> Result<sys::CUdevice> {
+        if ordinal >= self.device_count {
+            return Err(Error::Device(format!("there is no GPU cuda{ordinal}")));
+        }
+        // SAFETY: the driver is initialised.
+        output(|device| unsafe { sys::cuDeviceGet(device, ordinal as i32) })
+    }
+
+    /// A context that shares a graphics queue. Only the queue's own GPU accepts it.
+    fn create_cig_context(self, queue: GraphicsQueue) -> Result<sys::CUcontext> {
+        /// `CUctxCigParam`.
+        #[repr(C)]
+        struct CigParam {
+            shared_data_type: u32,
+            shared_data: *mut c_void,
+        }
+        /// `CUctxCreateParams`.
+        #[repr(C)]
+        struct CreateParams {
+            exec_affinity_params: *mut c_void,
+            exec_affinity_count: i32,
+            cig_params: *const CigParam,
+        }
+        /// `cuCtxCreate_v4`.
+        type Create = unsafe extern "C" fn(
+            *mut sys::CUcontext,
+            *const CreateParams,
+            u32,
+            sys::CUdevice,
+        ) -> CUresult;
+
+        if self.version < CIG_DRIVER {
+            return Err(Error::OldDriver("it needs driver 555.85".into()));
+        }
+        let cig = CigParam {
+            shared_data_type: queue.kind,
+            shared_data: with_exposed_provenance_mut(queue.data),
+        };
+        let params = CreateParams {
+            exec_affinity_params: null_mut(),
+            exec_affinity_count: 0,
+            cig_params: &cig,
+        };
+        // SAFETY: the types are the driver's. A new context is current, so it is popped.
+        unsafe {
+            let create: Create = newer_function(c"cuCtxCreate")?;
+            let create_on = |ordinal| {
+                let device = self.device(ordinal)?;
+                output(|context| create(context, &params, 0, device))
+            };
+            let mut context = create_on(0);
+            for ordinal in 1..self.device_count {
+                context = context.or_else(|_| create_on(ordinal));
+            }
+            let context = context?;
+            output(|popped: *mut sys::CUcontext| sys::cuCtxPopCurrent_v2(popped))?;
+            Ok(context)
+        }
+    }
+}
+
+fn release_name(version: i32) -> String {
+    format!("{}.{}", version / 1000, version % 1000 / 10)
 }
 
 /// A function that is newer than our bindings.
 ///
 /// # Safety
 /// `F` must be its type in CUDA 12.5.
-unsafe fn newer<F: Copy>(name: &CStr) -> Result<F> {
+unsafe fn newer_function<F: Copy>(name: &CStr) -> Result<F> {
     // SAFETY: the outputs are valid, and a function's pointer is as large as any other.
     unsafe {
-        let address: *mut c_void =
-            output(|address| sys::cuGetProcAddress_v2(name.as_ptr(), address, GRAPHICS_DRIVER, 0, null_mut()))?;
-        (!address.is_null())
-            .then(|| std::mem::transmute_copy(&address))
-            .ok_or_else(|| Error::Device(format!("the driver has no {name:?}")))
-    }
-}
-
-/// A context that shares a graphics queue. Only the queue's own card accepts it.
-fn in_graphics((kind, data): (u32, usize), (cards, version): (usize, i32)) -> Result<sys::CUcontext> {
-    #[repr(C)]
-    struct Shared(u32, *mut c_void);
-    #[repr(C)]
-    struct Wanted(*mut c_void, i32, *const Shared);
-    if version < GRAPHICS_DRIVER {
-        return Err(Error::OldDriver("it needs driver 555.85".into()));
-    }
-    let shared = Shared(kind, with_exposed_provenance_mut(data));
-    // SAFETY: these are `cuCtxCreate_v4`, `CUctxCreateParams` and `CUctxCigParam`. A new context is current, so it is popped.
-    unsafe {
-        let create: unsafe extern "C" fn(*mut sys::CUcontext, *const Wanted, u32, sys::CUdevice) -> CUresult =
-            newer(c"cuCtxCreate")?;
-        let on = |ordinal| {
-            let card = output(|card| sys::cuDeviceGet(card, ordinal as i32))?;
-            output(|context| create(context, &Wanted(null_mut(), 0, &shared), 0, card))
-        };
-        let context = (1..cards).fold(on(0), |made, ordinal| made.or_else(|_| on(ordinal)))?;
-        output(|popped: *mut sys::CUcontext| sys::cuCtxPopCurrent_v2(popped)).map(|_| context)
+        let find = |out| sys::cuGetProcAddress_v2(name.as_ptr(), out, CIG_DRIVER, 0, null_mut());
+        let address: *mut c_void = output(find)?;
+        if address.is_null() {
+            return Err(Error::Device(format!("the driver has no {name:?}")));
+        }
+        Ok(std::mem::transmute_copy(&address))
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Owner {
+    /// It is a GPU's primary context.
     Driver,
     Host,
     Engine,
 }
 
-pub(crate) struct Context {
-    card: sys::CUdevice,
-    context: sys::CUcontext,
+pub(super) struct Context {
+    device: sys::CUdevice,
+    raw: sys::CUcontext,
     owner: Owner,
-    pub(super) host: CudaHost,
-    pub(super) name: String,
-    pub(super) driver: String,
-    pub(super) processors: usize,
-    /// The most shared memory that a block may have.
-    pub(super) shared_bytes: usize,
+    pub host: CudaHost,
+    pub name: String,
+    pub driver_version: String,
+    pub multiprocessors: usize,
+    /// The limit for one block.
+    pub shared_memory_bytes: usize,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -121,88 +188,131 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    pub(super) fn open(host: &CudaHost) -> Result<Self> {
-        let driver = start_driver()?;
-        let warn = |why: &Error| tracing::warn!("there is no CUDA-in-Graphics context ({why}), so a plain one is used");
-        let shared = host.graphics.and_then(|queue| in_graphics(queue, driver).inspect_err(warn).ok());
-        // SAFETY: the driver is initialised, a host's context is valid, and the name's buffer is as long as it is said to be.
+    pub fn open(host: &CudaHost) -> Result<Self> {
+        let driver = Driver::start()?;
+        let mut cig_context = None;
+        if let Some(queue) = host.graphics {
+            match driver.create_cig_context(queue) {
+                Ok(context) => cig_context = Some(context),
+                Err(error) => tracing::warn!(
+                    "there is no CUDA-in-Graphics context ({error}), so a plain one is used"
+                ),
+            }
+        }
+        let mut device = 0;
+        let (raw, owner) = if let Some(raw) = cig_context {
+            (raw, Owner::Engine)
+        } else if let Some(address) = host.context {
+            (with_exposed_provenance_mut(address), Owner::Host)
+        } else {
+            device = driver.device(host.ordinal)?;
+            // SAFETY: the driver is initialised.
+            let raw = output(|raw| unsafe { sys::cuDevicePrimaryCtxRetain(raw, device) })?;
+            (raw, Owner::Driver)
+        };
+        let mut context = Self {
+            device,
+            raw,
+            owner,
+            host: host.clone(),
+            name: String::new(),
+            driver_version: release_name(driver.version),
+            multiprocessors: 0,
+            shared_memory_bytes: 0,
+        };
+        context.read_properties()?;
+        Ok(context)
+    }
+
+    fn read_properties(&mut self) -> Result<()> {
+        let mut name = [0u8; 256];
+        // SAFETY: a host's context is valid, and the buffer is longer than the 255 bytes passed.
         unsafe {
-            let (context, owner, card) = match (shared, host.context) {
-                (Some(context), _) => (context, Owner::Engine, 0),
-                (_, Some(context)) => (with_exposed_provenance_mut(context), Owner::Host, 0),
-                _ if host.ordinal >= driver.0 => {
-                    return Err(Error::Device(format!("there is no card cuda{}", host.ordinal)));
-                }
-                _ => {
-                    let card = output(|card| sys::cuDeviceGet(card, host.ordinal as i32))?;
-                    (output(|context| sys::cuDevicePrimaryCtxRetain(context, card))?, Owner::Driver, card)
-                }
-            };
-            let (host, driver) = (host.clone(), release(driver.1));
-            let mut this =
-                Self { card, context, owner, host, name: String::new(), driver, processors: 0, shared_bytes: 0 };
-            let (card, mut name) = (this.with(|| output(|card| sys::cuCtxGetDevice(card)))?, [0u8; 256]);
-            check(sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, card))?;
-            (this.card, this.name) =
-                (card, CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned());
-            let attribute = |attribute| {
-                output(|value| sys::cuDeviceGetAttribute(value, attribute, card)).map(|value| value as usize)
-            };
-            if attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? < OLDEST_CARD as usize {
-                return Err(Error::Device(format!(
-                    "{} is too old: the kernels need an RTX 30 series card or later",
-                    this.name
-                )));
-            }
-            this.processors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-            this.shared_bytes = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?;
-            // Only a context that is shared with graphics, which a host's may be, has this limit.
-            let limit = newer::<unsafe extern "C" fn(*mut usize, u32) -> CUresult>(c"cuCtxGetLimit");
-            if let Ok(limit @ 1..) = limit.and_then(|limit| this.with(|| output(|bytes| limit(bytes, SHARED_LIMIT)))) {
-                let reserved = attribute(Attribute::CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)?;
-                this.shared_bytes = this.shared_bytes.min(limit.saturating_sub(reserved));
-            }
-            Ok(this)
+            self.device = self.with_current(|| output(|device| sys::cuCtxGetDevice(device)))?;
+            check(sys::cuDeviceGetName(
+                name.as_mut_ptr().cast(),
+                255,
+                self.device,
+            ))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+        self.name = name.to_string_lossy().into_owned();
+        let major = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        if major < OLDEST_COMPUTE_CAPABILITY {
+            return Err(Error::Device(format!(
+                "{} is too old: the kernels need an RTX 30 series GPU or later",
+                self.name
+            )));
+        }
+        self.multiprocessors =
+            self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        self.shared_memory_bytes =
+            self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?;
+        if let Ok(limit @ 1..) = self.cig_shared_memory_limit() {
+            let reserved =
+                self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)?;
+            self.shared_memory_bytes = self.shared_memory_bytes.min(limit.saturating_sub(reserved));
+        }
+        Ok(())
+    }
+
+    fn attribute(&self, attribute: Attribute) -> Result<usize> {
+        // SAFETY: the device is valid.
+        let get = |value| unsafe { sys::cuDeviceGetAttribute(value, attribute, self.device) };
+        Ok(output(get)? as usize)
+    }
+
+    /// Only a context that is shared with graphics, which a host's may be, has this limit.
+    fn cig_shared_memory_limit(&self) -> Result<usize> {
+        type GetLimit = unsafe extern "C" fn(*mut usize, u32) -> CUresult;
+        // SAFETY: that is the function's type.
+        unsafe {
+            let get_limit: GetLimit = newer_function(c"cuCtxGetLimit")?;
+            self.with_current(|| output(|bytes| get_limit(bytes, CU_LIMIT_SHMEM_SIZE)))
         }
     }
 
-    pub(super) fn ordinal(&self) -> usize {
-        self.card as usize
+    pub fn ordinal(&self) -> usize {
+        self.device as usize
     }
 
     /// Runs `calls` with this context current.
-    pub(super) fn with<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn with_current<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: the context is alive, and is popped by the thread that pushed it.
         unsafe {
-            check(sys::cuCtxPushCurrent_v2(self.context))?;
+            check(sys::cuCtxPushCurrent_v2(self.raw))?;
             let result = calls();
-            output(|popped: *mut sys::CUcontext| sys::cuCtxPopCurrent_v2(popped)).and(result)
+            output(|popped: *mut sys::CUcontext| sys::cuCtxPopCurrent_v2(popped))?;
+            result
         }
     }
 
     /// For a `Drop`, which can do nothing about a lost device.
-    pub(super) fn free(&self, call: impl FnOnce() -> CUresult) {
-        let _ = self.with(|| check(call()));
+    pub fn free(&self, call: impl FnOnce() -> CUresult) {
+        let _ = self.with_current(|| check(call()));
     }
 
-    /// The bytes that are free, and the bytes in all.
-    pub(super) fn memory(&self) -> Result<[u64; 2]> {
-        let (mut free, mut total) = (0, 0);
+    pub fn memory(&self) -> Result<MemoryInfo> {
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: both outputs are valid.
-        self.with(|| check(unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }))?;
-        Ok([free as u64, total as u64])
+        self.with_current(|| check(unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }))?;
+        Ok(MemoryInfo {
+            free: free as u64,
+            total: total as u64,
+        })
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: it was retained or made once, and whatever was made in it held it until now.
-        match self.owner {
-            // SAFETY: as above.
-            Owner::Driver => drop(check(unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.card) })),
-            // SAFETY: as above.
-            Owner::Engine => drop(check(unsafe { sys::cuCtxDestroy_v2(self.context) })),
-            Owner::Host => {}
-        }
+        // SAFETY: it was retained or created once, and each object in it kept it alive until now.
+        let _ = unsafe {
+            match self.owner {
+                Owner::Driver => sys::cuDevicePrimaryCtxRelease_v2(self.device),
+                Owner::Engine => sys::cuCtxDestroy_v2(self.raw),
+                Owner::Host => CUresult::CUDA_SUCCESS,
+            }
+        };
     }
 }

@@ -1,257 +1,384 @@
 //! The one wrapper around a context's streams, memory, kernels and graphs, each freed when dropped.
 
 use std::collections::HashMap;
-use std::ffi::CString;
-use std::ops::Range;
+use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{self, CUresult};
 
+use super::arguments::Arguments;
 use super::context::{Context, check, output};
 use crate::error::{Error, Result};
-use crate::exec::gpu::{Effort, Lease};
+use crate::exec::gpu::{Cost, LaunchRange};
+use crate::exec::tracker::{Reservation, Tracker};
+use crate::pace::Scheduling;
 use crate::progress::lock;
 
-/// The size of each half of the pinned memory through which data is sent.
-const STAGE: usize = 16 << 20;
+/// The pinned memory through which data is sent, and the most that one copy sends.
+const PINNED_BYTES: usize = 32 << 20;
+const COPY_BYTES: usize = 4 << 20;
 
-/// Memory on the card.
+/// Memory on the GPU.
 pub(super) struct Buffer {
     pub address: u64,
     bytes: usize,
     context: Arc<Context>,
-    _lease: Lease,
+    _reservation: Reservation,
 }
 
 impl Buffer {
-    pub fn new(context: &Arc<Context>, bytes: usize, lease: Lease) -> Result<Self> {
-        let (mut address, lack) = (0, Error::OutOfMemory { bytes: bytes as u64 });
-        let address = context.with(|| match &context.host.allocator {
-            Some((allocate, _)) => allocate(bytes).ok_or(lack),
+    pub fn new(context: &Arc<Context>, bytes: usize, reservation: Reservation) -> Result<Self> {
+        let out_of_memory = Error::OutOfMemory {
+            bytes: bytes as u64,
+        };
+        let address = context.with_current(|| {
+            if let Some(allocator) = &context.host.allocator {
+                return (allocator.allocate)(bytes).ok_or(out_of_memory);
+            }
+            let mut address = 0;
             // SAFETY: the output is valid.
-            None => match unsafe { sys::cuMemAlloc_v2(&mut address, bytes) } {
-                CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(lack),
-                other => check(other).map(|()| address),
-            },
+            match unsafe { sys::cuMemAlloc_v2(&mut address, bytes) } {
+                CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(out_of_memory),
+                result => check(result).map(|()| address),
+            }
         })?;
-        context.host.report.iter().for_each(|report| report(address, bytes, true));
-        Ok(Self { address, bytes, context: context.clone(), _lease: lease })
+        if let Some(callback) = &context.host.on_allocation {
+            callback(address, bytes, true);
+        }
+        Ok(Self {
+            address,
+            bytes,
+            context: context.clone(),
+            _reservation: reservation,
+        })
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
         let host = &self.context.host;
-        host.report.iter().for_each(|report| report(self.address, self.bytes, false));
+        if let Some(callback) = &host.on_allocation {
+            callback(self.address, self.bytes, false);
+        }
         // SAFETY: the allocation is ours. Either call waits for any work that still uses it.
         self.context.free(|| unsafe {
-            let Some((_, free)) = &host.allocator else { return sys::cuMemFree_v2(self.address) };
+            let Some(allocator) = &host.allocator else {
+                return sys::cuMemFree_v2(self.address);
+            };
             let waited = sys::cuCtxSynchronize();
-            free(self.address);
+            (allocator.free)(self.address);
             waited
         });
     }
 }
 
-/// A kernel: its module's PTX, which ends with a zero byte, and its name.
-pub(super) type Kernel = (&'static str, String);
-
-/// One run of a kernel.
-pub(super) struct Launch {
-    pub kernel: Kernel,
-    pub grid: [usize; 3],
-    pub threads: u32,
-    /// The bytes of its one parameter.
-    pub params: Vec<u64>,
-    /// If it has several groups they are the grid's first axis, and the parameter ends with the first block to run.
-    pub effort: Effort,
+/// A grid of blocks that is within CUDA's limits.
+#[derive(Clone, Copy)]
+pub(super) struct Grid {
+    pub x: u32,
+    pub y: u32,
+    pub z: u32,
 }
+
+impl Grid {
+    pub fn new(x: usize, y: usize, z: usize) -> Result<Self> {
+        match (i32::try_from(x), u16::try_from(y), u16::try_from(z)) {
+            (Ok(x), Ok(y), Ok(z)) => Ok(Self {
+                x: x as u32,
+                y: y.into(),
+                z: z.into(),
+            }),
+            _ => Err(Error::Device(format!(
+                "a grid of {x} by {y} by {z} blocks is past CUDA's limits"
+            ))),
+        }
+    }
+}
+
+/// One run of a kernel. Its stream keeps the function loaded.
+pub(super) struct Launch {
+    function: sys::CUfunction,
+    grid: Grid,
+    block: u32,
+    /// The bytes of its argument struct.
+    arguments: Vec<u64>,
+    /// If it has several groups, they are the grid's first axis.
+    cost: Cost,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Launch {}
 
 impl Launch {
-    pub fn whole(&self) -> (&Self, Range<usize>) {
-        (self, 0..self.effort.groups)
+    pub fn new<A: Arguments>(
+        stream: &Stream,
+        kernel: &str,
+        arguments: &A,
+        grid: Grid,
+        block: usize,
+        cost: Cost,
+    ) -> Result<Self> {
+        Ok(Self {
+            function: stream.function(A::module(), kernel)?,
+            grid,
+            block: block as u32,
+            arguments: bytemuck::cast_slice(std::slice::from_ref(arguments)).to_vec(),
+            cost,
+        })
     }
 }
 
-impl AsRef<Effort> for Launch {
-    fn as_ref(&self) -> &Effort {
-        &self.effort
+impl AsRef<Cost> for Launch {
+    fn as_ref(&self) -> &Cost {
+        &self.cost
     }
 }
 
-/// Launches that were recorded, to be run with one call.
+/// A CUDA graph.
 pub(super) struct Graph {
     graph: sys::CUgraphExec,
     context: Arc<Context>,
 }
 
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Graph {}
+
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: the graph is ours.
-        self.context.free(|| unsafe { sys::cuGraphExecDestroy(self.graph) });
+        self.context
+            .free(|| unsafe { sys::cuGraphExecDestroy(self.graph) });
     }
 }
 
-/// A queue of work on a card, and the kernels that it has needed so far.
-pub(super) struct Stream {
-    pub context: Arc<Context>,
-    /// Ours, from the highest priority to the lowest.
-    lanes: Vec<sys::CUstream>,
-    lane: AtomicUsize,
-    /// The host's, which is used in their place.
-    lent: Option<sys::CUstream>,
-    pinned: *mut u8,
-    /// How much of the pinned memory holds data that may not have been sent yet.
-    staged: Mutex<usize>,
+#[derive(Default)]
+struct LoadedKernels {
     /// By the address of their PTX.
-    modules: Mutex<HashMap<usize, sys::CUmodule>>,
+    modules: HashMap<usize, sys::CUmodule>,
+    functions: HashMap<String, sys::CUfunction>,
 }
 
-// SAFETY: the driver's handles may be used from any thread, and the pinned memory is guarded by `staged`.
+/// A queue of work on a GPU, and the kernels that it has needed so far.
+pub(super) struct Stream {
+    pub context: Arc<Context>,
+    tracker: Tracker,
+    /// Our own streams, from the highest priority to the lowest, or the host's single stream.
+    streams: Vec<sys::CUstream>,
+    owns_streams: bool,
+    current: AtomicUsize,
+    pinned: *mut u8,
+    /// How much of the pinned memory holds data that may not have been sent yet.
+    pinned_in_use: Mutex<usize>,
+    kernels: Mutex<LoadedKernels>,
+}
+
+// SAFETY: the driver's handles may be used from any thread, and `pinned_in_use` guards the pinned
+// memory.
 unsafe impl Send for Stream {}
 // SAFETY: as above.
 unsafe impl Sync for Stream {}
 
 impl Stream {
-    pub fn new(context: &Arc<Context>, lent: Option<usize>) -> Result<Self> {
-        let (lanes, lane, staged, modules) = Default::default();
-        let lent = lent.map(std::ptr::with_exposed_provenance_mut);
-        let mut this = Self { context: context.clone(), lanes, lane, lent, pinned: null_mut(), staged, modules };
+    pub fn new(
+        context: &Arc<Context>,
+        host_stream: Option<usize>,
+        tracker: &Tracker,
+    ) -> Result<Self> {
+        let mut stream = Self {
+            context: context.clone(),
+            tracker: tracker.clone(),
+            streams: Vec::from_iter(host_stream.map(std::ptr::with_exposed_provenance_mut)),
+            owns_streams: host_stream.is_none(),
+            current: AtomicUsize::new(0),
+            pinned: null_mut(),
+            pinned_in_use: Mutex::new(0),
+            kernels: Mutex::default(),
+        };
         // SAFETY: the outputs are valid, and whatever was made is freed by `drop`.
-        context.with(|| unsafe {
-            let (mut lowest, mut highest, flags) = (0, 0, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
-            check(sys::cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
-            for priority in [highest, (highest + lowest) / 2, lowest].into_iter().filter(|_| lent.is_none()) {
-                this.lanes.push(output(|stream| sys::cuStreamCreateWithPriority(stream, flags, priority))?);
+        context.with_current(|| unsafe {
+            if stream.owns_streams {
+                let mut lowest = 0;
+                let mut highest = 0;
+                check(sys::cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
+                let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+                for priority in [highest, (highest + lowest) / 2, lowest] {
+                    let raw = output(|raw| sys::cuStreamCreateWithPriority(raw, flags, priority))?;
+                    stream.streams.push(raw);
+                }
             }
-            this.pinned = output(|memory| sys::cuMemHostAlloc(memory, 2 * STAGE, 0))?.cast();
+            stream.pinned = output(|memory| sys::cuMemHostAlloc(memory, PINNED_BYTES, 0))?.cast();
             Ok(())
         })?;
-        Ok(this)
+        Ok(stream)
     }
 
-    pub fn lane(&self) -> sys::CUstream {
-        self.lent.or_else(|| self.lanes.get(self.lane.load(Ordering::Relaxed)).copied()).unwrap_or_default()
+    pub fn raw(&self) -> sys::CUstream {
+        let current = self.current.load(Ordering::Relaxed);
+        self.streams[current.min(self.streams.len() - 1)]
     }
 
-    /// It must be idle.
-    pub fn take_lane(&self, lane: usize) {
-        self.lane.store(lane, Ordering::Relaxed);
+    /// It must be idle. A host's stream keeps the priority that the host gave it.
+    pub fn set_priority(&self, mode: Scheduling) {
+        let index = match mode {
+            Scheduling::ComputeFirst => 0,
+            Scheduling::Balance => 1,
+            Scheduling::GraphicsFirst => 2,
+        };
+        self.current.store(index, Ordering::Relaxed);
     }
 
-    /// Queues a copy to the card. Each piece is sent while the next is copied into pinned memory.
-    pub fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        let mut staged = lock(&self.staged);
-        for (index, piece) in bytes.chunks(STAGE / 4).enumerate() {
-            if *staged + piece.len() > 2 * STAGE {
+    /// Queues a copy to the GPU. Each chunk is sent while the next is copied into pinned memory.
+    pub fn upload(&self, mut address: u64, bytes: &[u8]) -> Result<()> {
+        let mut in_use = lock(&self.pinned_in_use);
+        for chunk in bytes.chunks(COPY_BYTES) {
+            let len = chunk.len();
+            if *in_use + len > PINNED_BYTES {
                 self.wait()?;
-                *staged = 0;
+                *in_use = 0;
             }
             // SAFETY: this part of the pinned memory is in bounds, and no queued copy reads it.
-            self.context.with(|| unsafe {
-                let stage = self.pinned.add(*staged);
-                stage.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
+            self.context.with_current(|| unsafe {
+                let staging = self.pinned.add(*in_use);
+                staging.copy_from_nonoverlapping(chunk.as_ptr(), len);
                 check(sys::cuMemcpyHtoDAsync_v2(
-                    address + (index * STAGE / 4) as u64,
-                    stage.cast(),
-                    piece.len(),
-                    self.lane(),
+                    address,
+                    staging.cast(),
+                    len,
+                    self.raw(),
                 ))
             })?;
-            *staged += piece.len().next_multiple_of(256);
+            *in_use += len.next_multiple_of(256);
+            address += len as u64;
         }
         Ok(())
     }
 
     /// Waits for the queued work, and reads its result.
-    pub fn download(&self, address: u64, values: &mut [f32]) -> Result<()> {
-        let (to, len) = (values.as_mut_ptr().cast(), size_of_val(values));
-        // SAFETY: `values` has that size, and the copy has ended before the borrow does.
-        let copy = self.context.with(|| check(unsafe { sys::cuMemcpyDtoHAsync_v2(to, address, len, self.lane()) }));
-        self.wait().and(copy)
+    pub fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        let to = bytes.as_mut_ptr().cast();
+        let len = bytes.len();
+        // SAFETY: `bytes` has that length, and the copy has ended before the borrow does.
+        let copied = self.context.with_current(|| unsafe {
+            check(sys::cuMemcpyDtoHAsync_v2(to, address, len, self.raw()))
+        });
+        self.wait().and(copied)
     }
 
     pub fn wait(&self) -> Result<()> {
-        // SAFETY: the stream is ours.
-        self.context.with(|| check(unsafe { sys::cuStreamSynchronize(self.lane()) }))
+        // SAFETY: the stream is valid.
+        self.context
+            .with_current(|| check(unsafe { sys::cuStreamSynchronize(self.raw()) }))
     }
 
     /// The driver compiles a module when it is first needed, and caches the result on disk.
-    fn function(&self, (ptx, name): &Kernel) -> Result<sys::CUfunction> {
-        let (mut modules, name) = (lock(&self.modules), CString::new(name.as_str()).unwrap_or_default());
-        // SAFETY: both strings end with a zero byte.
-        unsafe {
-            let module = match modules.get(&ptx.as_ptr().addr()) {
-                Some(&module) => module,
-                None => *modules
-                    .entry(ptx.as_ptr().addr())
-                    .or_insert(output(|module| sys::cuModuleLoadData(module, ptx.as_ptr().cast()))?),
-            };
-            output(|function| sys::cuModuleGetFunction(function, module, name.as_ptr()))
+    fn function(&self, ptx: &'static str, name: &str) -> Result<sys::CUfunction> {
+        let mut kernels = lock(&self.kernels);
+        if let Some(&function) = kernels.functions.get(name) {
+            return Ok(function);
         }
+        let key = ptx.as_ptr().addr();
+        let c_name = CString::new(name).unwrap_or_default();
+        // SAFETY: both strings end with a zero byte.
+        let function = self.context.with_current(|| unsafe {
+            let module = match kernels.modules.get(&key) {
+                Some(&module) => module,
+                None => output(|module| sys::cuModuleLoadData(module, ptx.as_ptr().cast()))?,
+            };
+            kernels.modules.insert(key, module);
+            output(|function| sys::cuModuleGetFunction(function, module, c_name.as_ptr()))
+        })?;
+        kernels.functions.insert(name.into(), function);
+        self.tracker.count(|created| created.pipelines += 1);
+        Ok(function)
     }
 
-    /// Queues the launches or, if `record`, makes a graph of them.
-    pub fn submit(&self, launches: &[(&Launch, Range<usize>)], record: bool) -> Result<Option<Graph>> {
-        // SAFETY: a launch's parameters are its kernel's, and point into buffers that the caller keeps.
-        self.context.with(|| unsafe {
-            let functions =
-                launches.iter().map(|launch| self.function(&launch.0.kernel)).collect::<Result<Vec<_>>>()?;
-            if record {
-                check(sys::cuStreamBeginCapture_v2(
-                    self.lane(),
-                    sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
-                ))?;
+    /// The context must be current. Every kernel takes its struct, and the first block to run.
+    fn launch(&self, range: &LaunchRange<Launch>) -> Result<()> {
+        let launch = range.launch;
+        let mut grid = launch.grid;
+        let first_block = range.groups.start as u32;
+        if launch.cost.groups > 1 {
+            grid.x = range.groups.len() as u32;
+        }
+        let mut parameters: [*const c_void; 2] = [
+            launch.arguments.as_ptr().cast(),
+            std::ptr::from_ref(&first_block).cast(),
+        ];
+        // SAFETY: the driver only reads the parameters. They are the kernel's own, and point into
+        // buffers that the launch's program keeps.
+        check(unsafe {
+            sys::cuLaunchKernel(
+                launch.function,
+                grid.x,
+                grid.y,
+                grid.z,
+                launch.block,
+                1,
+                1,
+                0,
+                self.raw(),
+                parameters.as_mut_ptr().cast(),
+                null_mut(),
+            )
+        })
+    }
+
+    pub fn submit(&self, launches: &[LaunchRange<Launch>]) -> Result<()> {
+        self.context.with_current(|| {
+            for range in launches {
+                self.launch(range)?;
             }
-            let queued = launches.iter().zip(functions).try_for_each(|((launch, blocks), function)| {
-                let (mut grid, mut words) = (launch.grid, launch.params.clone());
-                if launch.effort.groups > 1 {
-                    (grid[0], words[launch.params.len() - 1]) = (blocks.len(), blocks.start as u64);
-                }
-                let ([x, y, z], mut params) =
-                    (grid.map(|count| u32::try_from(count).unwrap_or(0)), [words.as_mut_ptr().cast()]);
-                check(sys::cuLaunchKernel(
-                    function,
-                    x,
-                    y,
-                    z,
-                    launch.threads,
-                    1,
-                    1,
-                    0,
-                    self.lane(),
-                    params.as_mut_ptr(),
-                    null_mut(),
-                ))
-            });
-            if !record {
-                return queued.map(|()| None);
-            }
-            let recorded = output(|graph| sys::cuStreamEndCapture(self.lane(), graph))?;
-            let graph = queued.and_then(|()| output(|graph| sys::cuGraphInstantiateWithFlags(graph, recorded, 0)));
-            sys::cuGraphDestroy(recorded);
-            Ok(Some(Graph { graph: graph?, context: self.context.clone() }))
+            Ok(())
+        })
+    }
+
+    pub fn capture(&self, launches: &[Launch]) -> Result<Graph> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: the capture is ended even if a launch fails, and its graph is destroyed.
+        let graph = self.context.with_current(|| unsafe {
+            check(sys::cuStreamBeginCapture_v2(self.raw(), mode))?;
+            let mut ranges = launches.iter().map(LaunchRange::whole);
+            let launched = ranges.try_for_each(|range| self.launch(&range));
+            let captured = output(|graph| sys::cuStreamEndCapture(self.raw(), graph))?;
+            let instantiate = |graph| sys::cuGraphInstantiateWithFlags(graph, captured, 0);
+            let graph = launched.and_then(|()| output(instantiate));
+            sys::cuGraphDestroy(captured);
+            graph
+        })?;
+        self.tracker.count(|created| created.pipelines += 1);
+        Ok(Graph {
+            graph,
+            context: self.context.clone(),
         })
     }
 
     pub fn replay(&self, graph: &Graph) -> Result<()> {
-        // SAFETY: the buffers that the graph's launches point into are kept by its owner.
-        self.context.with(|| check(unsafe { sys::cuGraphLaunch(graph.graph, self.lane()) }))
+        // SAFETY: the graph's program keeps the buffers that its launches point into.
+        self.context
+            .with_current(|| check(unsafe { sys::cuGraphLaunch(graph.graph, self.raw()) }))
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        let _ = self.wait();
+        if !self.streams.is_empty() {
+            let _ = self.wait();
+        }
         // SAFETY: all are ours, and no work is left that uses them.
         unsafe {
-            lock(&self.modules).values().for_each(|&module| self.context.free(|| sys::cuModuleUnload(module)));
+            for &module in lock(&self.kernels).modules.values() {
+                self.context.free(|| sys::cuModuleUnload(module));
+            }
             if !self.pinned.is_null() {
                 self.context.free(|| sys::cuMemFreeHost(self.pinned.cast()));
             }
-            self.lanes.iter().for_each(|&lane| self.context.free(|| sys::cuStreamDestroy_v2(lane)));
+            if self.owns_streams {
+                for &stream in &self.streams {
+                    self.context.free(|| sys::cuStreamDestroy_v2(stream));
+                }
+            }
         }
     }
 }

@@ -1,226 +1,247 @@
-//! From an operation to the launches that compute it. The choice of kernel depends on the card and the shapes
-//! alone, never on timing, so a seed gives the same bytes on every run.
+//! From a kernel's descriptor to its launches.
 
-use super::arena::{Arena, is_packed};
-use super::context::Context;
-use super::driver::{Buffer, Launch};
-use super::kernels::{ATTENTION, ELEMENTWISE, NORM, PREPARE, PRODUCT, Params};
-use crate::error::{Error, Result};
-use crate::exec::gpu::{Effort, Matrix, Precision, Preparation, Span, Weights, float};
-use crate::ops::{Activation, Conv, Finish, GroupNorm, Heads, Op, Pairing};
-use crate::plan::{Node, Place, Plan, Strip};
+use bytemuck::Zeroable;
 
-/// The f32s that one operation may use for its partial sums.
-pub(super) const SCRATCH: usize = 4 << 20;
-/// The head sizes that `attention.cu` has kernels for.
-const HEAD_ROOMS: [usize; 5] = [48, 64, 80, 128, 160];
+use super::arguments::{
+    Arguments, AttentionArguments, CopyArguments, ElementwiseArguments, EpilogueOperands,
+    GemmArguments, GroupNormArguments, NormArguments, RepackArguments, RopeArguments, Tensor,
+};
+use super::driver::{Buffer, Grid, Launch, Stream};
+use crate::error::Result;
+use crate::exec::gpu::{
+    Attention, BufferSlice, Cost, Elementwise, Gemm, GroupNorm, Int, Kernel, KernelWeights, Memory,
+    Norm, Repack, Rope, StridedCopy,
+};
+use crate::ops::Epilogue;
+use crate::plan::{DType, View};
 
-/// The threads that it takes to cover a value, at eight of a row each.
-fn eights(place: Place) -> usize {
-    place.rows() * place.width().div_ceil(8)
+/// The threads in a block of a memory-bound kernel, and the elements that each handles.
+const BLOCK: usize = 256;
+const VECTOR: usize = 8;
+
+fn address(slice: Option<&BufferSlice<Buffer>>) -> u64 {
+    slice.map_or(0, |slice| slice.buffer.address + slice.bytes.start as u64)
 }
 
-fn start(span: Option<&Span<Buffer>>) -> u64 {
-    span.map_or(0, |span| span.buffer.address + span.bytes.start as u64)
+/// A launch of at least `threads` threads for each of `batch`, which is never cut into slices.
+fn memory_bound<A: Arguments>(
+    stream: &Stream,
+    name: &str,
+    arguments: &A,
+    threads: usize,
+    batch: usize,
+) -> Result<Launch> {
+    let grid = Grid::new(threads.div_ceil(BLOCK), batch, 1)?;
+    let cost = Cost {
+        groups: 1,
+        wave: 1,
+        flops: (threads * batch * VECTOR) as f64 * Cost::FLOPS_PER_ELEMENT,
+    };
+    Launch::new(stream, name, arguments, grid, BLOCK, cost)
 }
 
-/// The address of a matrix's scales, and the step between two rows'.
-fn scales(matrix: &Matrix<Buffer>) -> (u64, usize) {
-    matrix.scales.as_ref().map_or((0, 0), |(span, count)| (start(Some(span)), usize::from(*count > 1)))
+pub(super) fn repack(stream: &Stream, repack: &Repack<Buffer>) -> Result<Launch> {
+    let params = repack.params;
+    let arguments = RepackArguments {
+        out: address(Some(&repack.to)),
+        data: address(Some(&repack.from.data)),
+        scales: address(repack.from.scales.as_ref()),
+        lora_up: address(repack.lora_up.as_ref()),
+        lora_down: address(repack.lora_down.as_ref()),
+        params,
+    };
+    let row_len = params.taps.get() * params.channels.get().next_multiple_of(8);
+    memory_bound(stream, "repack", &arguments, params.rows.get() * row_len, 1)
 }
 
-/// `name` is `from_host` or `to_host`, for which the first or the second address is of f32.
-pub(super) fn convert(name: &str, precision: Precision, [from, to]: [u64; 2], place: Place) -> Launch {
-    let finish = Params::default().wide(&[to, 0, 0, 0]).narrow(&[0, 0, 0, place.width()]);
-    finish.wide(&[from]).narrow(&[place.rows()]).spread(ELEMENTWISE, name, precision, eights(place), 1)
+/// Builds the launches of one instruction.
+pub(super) struct LaunchBuilder<'a> {
+    pub stream: &'a Stream,
+    pub busy_workgroups: usize,
+    pub memory: &'a Memory<Buffer>,
+    pub weights: &'a KernelWeights<'a, Buffer>,
+    pub out: &'a View,
 }
 
-/// See `prepare.cu`.
-pub(super) fn prepare(
-    Preparation { from, to, channels, taps, lora }: &Preparation<Buffer>,
-    precision: Precision,
-) -> Launch {
-    let ((scales, scale_step), rows) = (scales(from), from.rows.len());
-    let (up, down, rank) =
-        lora.as_ref().map_or((0, 0, 0), |(up, down, rank)| (start(Some(up)), start(Some(down)), *rank));
-    let params = Params::default().wide(&[start(Some(&to.data)), start(Some(&from.data)), scales, up, down]);
-    let sizes = [rows, *channels, *taps, from.encoding.number(), scale_step, rank];
-    params.narrow(&sizes).spread(PREPARE, "prepare", precision, rows * taps * channels.next_multiple_of(8), 1)
-}
+impl LaunchBuilder<'_> {
+    pub fn build(&self, kernel: &Kernel) -> Result<Vec<Launch>> {
+        match kernel {
+            Kernel::Gemm(gemm) => self.gemm(gemm),
+            Kernel::Attention(attention) => Ok(vec![self.attention(attention)?]),
+            Kernel::GroupNorm(group_norm) => self.group_norm(group_norm),
+            Kernel::Norm(norm) => Ok(vec![self.norm(norm)?]),
+            Kernel::Rope(rope) => Ok(vec![self.rope(rope)?]),
+            Kernel::Elementwise(elementwise) => Ok(vec![self.elementwise(elementwise)?]),
+            Kernel::Copy(copy) => Ok(vec![self.copy(copy)?]),
+        }
+    }
 
-pub(super) struct Launches<'a> {
-    pub card: &'a Context,
-    pub arena: &'a Arena,
-    pub weights: &'a Weights<'a, Buffer>,
-}
-
-impl Launches<'_> {
-    pub fn of(&self, plan: &Plan, node: &Node) -> Result<Vec<Launch>> {
-        let (op, out, precision) =
-            (node.op.map(|&value| plan.place(value)), plan.place(node.result), self.arena.precision);
-        Ok(match op {
-            Op::Linear { x, finish, .. } => self.product(x, None, &finish, out)?,
-            Op::Conv { x, layer, finish } => self.product(x, Some(&layer), &finish, out)?,
-            Op::Attention { queries, keys, values, bias, heads } => {
-                vec![self.attention([queries, keys, values], bias, heads, out)]
-            }
-            Op::GroupNorm { x, layer, activation } => self.group_norm(x, &layer, activation, out),
-            Op::Norm { x, layer, modulation } => {
-                let ((scale, shift), runs) = (modulation.map(|by| (by.scale, by.shift)).unzip(), x.len() / layer.width);
-                let sizes = [
-                    runs,
-                    layer.width,
-                    layer.centred.into(),
-                    out.run_of(scale).max(1),
-                    out.run_of(shift).max(1),
-                    float(layer.eps),
-                ];
-                let params = self.pointers([Some(out), Some(x), scale, shift]).wide(&self.vectors());
-                vec![params.narrow(&sizes).spread(NORM, "norm", precision, 32 * runs, 1)]
-            }
-            Op::Rope { x, turns, pairing } => {
-                let sizes = [
-                    x.rows(),
-                    turns.rows(),
-                    x.width() / turns.width(),
-                    turns.width(),
-                    (pairing == Pairing::Halves).into(),
-                ];
-                vec![self.pointers([out, x, turns].map(Some)).narrow(&sizes).spread(
-                    ELEMENTWISE,
-                    "rope",
-                    precision,
-                    x.len() / 2,
-                    1,
-                )]
-            }
-            Op::Elementwise { x, finish } => {
-                let params = self.finishing(out, &finish).wide(&[self.arena.address(x)]).narrow(&[out.rows()]);
-                vec![params.spread(ELEMENTWISE, "elementwise", precision, eights(out), 1)]
-            }
-            Op::Concat { .. } | Op::Narrow { .. } => {
-                let copy = |Strip { x, rows, width, to, from }| {
-                    let starts = [(out, to), (x, from)]
-                        .map(|(place, side)| self.arena.address(place) + (side[0] * precision.bytes()) as u64);
-                    let params =
-                        Params::default().wide(&starts).wide(&[rows, width, to[1], from[1]].map(|count| count as u64));
-                    params.spread(ELEMENTWISE, "copy", precision, rows * width.div_ceil(8), 1)
-                };
-                out.strips(&op).into_iter().map(copy).collect()
-            }
+    fn tensor<'v>(&self, view: impl Into<Option<&'v View>>) -> Result<Tensor> {
+        let Some(view) = view.into() else {
+            return Ok(Tensor::zeroed());
+        };
+        let (allocation, start) = self.memory.locate(view);
+        let base = allocation.first_page().map_or(0, |buffer| buffer.address);
+        Ok(Tensor {
+            data: base + start as u64,
+            row_stride: Int::new(view.row_stride())?,
+            is_f32: (view.dtype == DType::F32).into(),
         })
     }
 
-    fn address(&self, place: Option<Place>) -> u64 {
-        place.map_or(0, |place| self.arena.address(place))
+    fn workspace(&self) -> u64 {
+        self.memory.workspace().map_or(0, |buffer| buffer.address)
     }
 
-    fn pointers<const N: usize>(&self, places: [Option<Place>; N]) -> Params {
-        Params::default().wide(&places.map(|place| self.address(place)))
+    fn epilogue(&self, epilogue: &Epilogue<View>) -> Result<EpilogueOperands> {
+        Ok(EpilogueOperands {
+            out: self.tensor(self.out)?,
+            gate: self.tensor(&epilogue.gate)?,
+            residual: self.tensor(&epilogue.residual)?,
+            bias: address(self.weights.bias),
+        })
     }
 
-    fn vectors(&self) -> [u64; 2] {
-        self.weights.vectors.each_ref().map(|vector| start(vector.as_ref()))
-    }
-
-    /// `Finish` in `common.cuh`, with which several parameter structs begin.
-    fn finishing(&self, out: Place, finish: &Finish<Place>) -> Params {
-        let pointers = self.pointers([Some(out)]).wide(&[
-            self.vectors()[1],
-            self.address(finish.gate),
-            self.address(finish.addend),
-        ]);
-        pointers.narrow(&[
-            out.run_of(finish.gate),
-            out.run_of(finish.addend),
-            Activation::number(finish.activation),
-            out.width(),
-        ])
+    fn memory_bound<A: Arguments>(
+        &self,
+        name: &str,
+        arguments: &A,
+        threads: usize,
+        batch: usize,
+    ) -> Result<Launch> {
+        let name = format!("{name}_{}", self.memory.dtype);
+        memory_bound(self.stream, &name, arguments, threads, batch)
     }
 
     /// A launch that may be cut along its grid's first axis.
-    fn divisible(&self, launch: Launch, cost: usize) -> Launch {
-        let wave = (2 * self.card.processors).div_ceil(launch.grid[1] * launch.grid[2]);
-        Launch { effort: Effort { groups: launch.grid[0], wave, cost: cost as f64 }, ..launch }
-    }
-
-    fn product(&self, x: Place, conv: Option<&Conv>, finish: &Finish<Place>, out: Place) -> Result<Vec<Launch>> {
-        let matrix = self.weights.matrix.ok_or_else(|| Error::Shape("a product has no matrix".into()))?;
-        let (card, precision, exact) = (self.card, self.arena.precision, self.arena.precision == Precision::F32);
-        let (rows, columns, taps) = (out.rows(), out.width(), if conv.is_some() { 9 } else { 1 });
-        let tiles = |side: usize| [rows.div_ceil(side), columns.div_ceil(side)];
-        let blocks = |side| tiles(side)[0] * tiles(side)[1];
-        // The large tile reads half as much, if there are enough to go round and they are not mostly padding.
-        let large = !exact
-            && card.shared_bytes >= 48 << 10
-            && blocks(128) >= card.processors
-            && 4 * blocks(128) <= blocks(64) * 5 / 4;
-        let side = if large { 128 } else { 64 };
-        // Each split gets at least eight steps of the depth.
-        let splits =
-            (2 * card.processors / blocks(side)).min(taps * x.width() / 256).min(SCRATCH / (rows * columns)).max(1);
-
-        // A linear layer is a 1×1 convolution of pictures of one pixel.
-        let geometry = conv.map_or([1, 1, 1, 1, 1, 0, 0, 0, 0], |conv| {
-            let [down, across] = conv.wraps.map(usize::from);
-            [x.dims[1], x.dims[2], out.dims[1], out.dims[2], conv.stride, conv.lead, conv.upsample.into(), down, across]
-        });
-        let (scales, scale_step) = scales(matrix);
-        let params = self.finishing(out, finish).wide(&[
-            self.arena.address(x),
-            start(Some(&matrix.data)),
-            scales,
-            self.arena.scratch(),
-        ]);
-        let params = params
-            .narrow(&[&[rows, x.width(), taps, splits, matrix.encoding.number(), scale_step][..], &geometry].concat())
-            .wide(&[0]);
-        let name = format!("product_{}{side}", if is_packed(matrix.encoding) && !exact { "packed_" } else { "" });
-        let product =
-            params.clone().launch(PRODUCT, &name, precision, [tiles(side)[0], tiles(side)[1], splits], 2 * side as u32);
-        let reduce = (splits > 1).then(|| params.spread(PRODUCT, "reduce", precision, eights(out), 1));
-        Ok(std::iter::once(self.divisible(product, 2 * blocks(side) * side * side * taps * x.width()))
-            .chain(reduce)
-            .collect())
-    }
-
-    fn attention(&self, [q, k, v]: [Place; 3], bias: Option<Place>, heads: Heads, out: Place) -> Launch {
-        let (batch, size) = (q.dims[0], q.width() / heads.count);
-        let sizes = [
-            q.rows() / batch,
-            k.rows() / batch,
-            heads.count,
-            k.width() / size,
-            size,
-            heads.causal.into(),
-            float(heads.scale(size)),
-        ];
-        let params = self.pointers([Some(out), Some(q), Some(k), Some(v), bias]).narrow(&sizes).wide(&[0]);
-        let room = HEAD_ROOMS.into_iter().find(|&room| room >= size).unwrap_or(128);
-        let (name, queries, slices) = match self.arena.precision {
-            Precision::F32 => ("attention".into(), 4, 1),
-            _ => (format!("attention_{room}"), 64, size.div_ceil(room)),
+    fn compute_bound<A: Arguments>(
+        &self,
+        name: &str,
+        arguments: &A,
+        grid: Grid,
+        block: usize,
+        flops: f64,
+    ) -> Result<Launch> {
+        let blocks_per_group = grid.y as usize * grid.z as usize;
+        let cost = Cost {
+            groups: grid.x as usize,
+            wave: self.busy_workgroups.div_ceil(blocks_per_group),
+            flops,
         };
-        let grid = [sizes[0].div_ceil(queries), batch * heads.count, slices];
-        self.divisible(
-            params.launch(ATTENTION, &name, self.arena.precision, grid, 128),
-            2 * (1 + slices) * q.len() * sizes[1],
-        )
+        let name = format!("{name}_{}", self.memory.dtype);
+        Launch::new(self.stream, &name, arguments, grid, block, cost)
     }
 
-    fn group_norm(&self, x: Place, layer: &GroupNorm, then: Option<Activation>, out: Place) -> Vec<Launch> {
-        let (batch, channels) = (x.dims[0], x.width());
-        let (pixels, eights, table) = (x.rows() / batch, channels.div_ceil(8), 2 * batch * channels);
-        // Enough parts to fill the card, each of at least eight pixels.
-        let parts =
-            (512 * self.card.processors / eights).min(pixels / 8).min((SCRATCH / table).saturating_sub(1)).max(1);
-        let scratch = self.arena.scratch();
-        let pointers =
-            self.pointers([out, x].map(Some)).wide(&self.vectors()).wide(&[scratch + 4 * table as u64, scratch]);
-        let params =
-            pointers.narrow(&[pixels, channels, layer.groups, parts, Activation::number(then), float(layer.eps)]);
-        let passes =
-            [("group_moments", parts * eights), ("group_affine", 256 * layer.groups), ("group_apply", pixels * eights)];
-        passes.map(|(name, threads)| params.clone().spread(NORM, name, self.arena.precision, threads, batch)).into()
+    fn gemm(&self, gemm: &Gemm) -> Result<Vec<Launch>> {
+        let (matrix, params) = self.weights.gemm(gemm)?;
+        let arguments = GemmArguments {
+            epilogue: self.epilogue(gemm.epilogue)?,
+            x: self.tensor(gemm.x)?,
+            weight: address(Some(&matrix.data)),
+            scales: address(matrix.scales.as_ref()),
+            workspace: self.workspace(),
+            params,
+        };
+        let tile = gemm.variant.tile;
+        let rows = params.rows.get();
+        let columns = params.columns.get();
+        let split_k = params.split_k.get();
+        let grid = Grid::new(rows.div_ceil(tile), columns.div_ceil(tile), split_k)?;
+        let area = rows.next_multiple_of(tile) * columns.next_multiple_of(tile);
+        let flops = 2.0 * area as f64 * gemm.weight.columns() as f64;
+        let name = gemm.variant.name;
+        let mut launches = vec![self.compute_bound(name, &arguments, grid, 2 * tile, flops)?];
+        if split_k > 1 {
+            let threads = rows * columns.div_ceil(VECTOR);
+            launches.push(self.memory_bound("split_k_reduce", &arguments, threads, 1)?);
+        }
+        Ok(launches)
+    }
+
+    fn attention(&self, attention: &Attention) -> Result<Launch> {
+        let params = attention.params;
+        let arguments = AttentionArguments {
+            out: self.tensor(self.out)?,
+            query: self.tensor(attention.query)?,
+            key: self.tensor(attention.key)?,
+            value: self.tensor(attention.value)?,
+            mask: self.tensor(attention.mask)?,
+            params,
+        };
+        let name = match self.memory.dtype {
+            DType::F32 => "attention".into(),
+            _ => format!("attention_{}", attention.variant.max_head_dim),
+        };
+        let grid = Grid::new(
+            params.queries.get().div_ceil(attention.variant.queries),
+            params.batch.get() * params.heads.get(),
+            attention.head_splits,
+        )?;
+        let gemms = 1 + attention.head_splits;
+        let flops = 2.0 * (gemms * self.out.count()) as f64 * params.keys.get() as f64;
+        self.compute_bound(&name, &arguments, grid, 128, flops)
+    }
+
+    fn group_norm(&self, group_norm: &GroupNorm) -> Result<Vec<Launch>> {
+        let params = group_norm.params;
+        let arguments = GroupNormArguments {
+            out: self.tensor(self.out)?,
+            x: self.tensor(group_norm.x)?,
+            weight: address(self.weights.norm_weight),
+            bias: address(self.weights.bias),
+            workspace: self.workspace(),
+            params,
+        };
+        let vectors = params.channels.get().div_ceil(VECTOR);
+        let pass = |name, threads| self.memory_bound(name, &arguments, threads, params.batch.get());
+        Ok(vec![
+            pass("group_norm_statistics", params.parts.get() * vectors)?,
+            pass("group_norm_affine", params.groups.get() * BLOCK)?,
+            pass("group_norm_apply", params.pixels.get() * vectors)?,
+        ])
+    }
+
+    fn norm(&self, norm: &Norm) -> Result<Launch> {
+        let arguments = NormArguments {
+            out: self.tensor(self.out)?,
+            x: self.tensor(norm.x)?,
+            scale: self.tensor(norm.scale)?,
+            shift: self.tensor(norm.shift)?,
+            weight: address(self.weights.norm_weight),
+            bias: address(self.weights.bias),
+            params: norm.params,
+        };
+        let warps = norm.params.rows.get() * norm.params.heads.get();
+        self.memory_bound("norm", &arguments, 32 * warps, 1)
+    }
+
+    fn rope(&self, rope: &Rope) -> Result<Launch> {
+        let arguments = RopeArguments {
+            out: self.tensor(self.out)?,
+            x: self.tensor(rope.x)?,
+            table: self.tensor(rope.table)?,
+            params: rope.params,
+        };
+        self.memory_bound("rope", &arguments, self.out.count() / 2, 1)
+    }
+
+    fn elementwise(&self, elementwise: &Elementwise) -> Result<Launch> {
+        let arguments = ElementwiseArguments {
+            epilogue: self.epilogue(elementwise.epilogue)?,
+            x: self.tensor(elementwise.x)?,
+            params: elementwise.params,
+        };
+        let threads = self.out.rows() * self.out.width().div_ceil(VECTOR);
+        self.memory_bound("elementwise", &arguments, threads, 1)
+    }
+
+    fn copy(&self, copy: &StridedCopy) -> Result<Launch> {
+        let arguments = CopyArguments {
+            out: self.tensor(self.out)?,
+            from: self.tensor(copy.from)?,
+            params: copy.params,
+        };
+        let threads = copy.params.runs.get() * copy.params.width.get().div_ceil(VECTOR);
+        self.memory_bound("copy", &arguments, threads, 1)
     }
 }

@@ -1,181 +1,319 @@
-//! Putting weights on a card.
+//! Putting weights on a GPU.
 
-use std::collections::HashMap;
-use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::sizes::{Piece, padded};
-use super::slices::Batch;
-use super::{Gpu, Precision, Runner};
-use crate::error::Result;
-use crate::exec::{Stay, Storage};
+use super::device::{DeviceMatrix, Gpu, Repack};
+use super::memory::{BufferSlice, Memory, MergeInput};
+use super::params::{Int, RepackParams};
+use super::sizing::{Piece, VECTOR_LAYOUT, padded};
+use super::slicer::{LaunchList, Slicer};
+use crate::error::{Error, Result};
+use crate::exec::executor::Residency;
+use crate::exec::weight_cache::{DeviceWeight, WeightLayout};
 use crate::progress::{Monitor, lock};
-use crate::weights::{Encoding, Weight, WeightId};
+use crate::weights::{Encoding, Weight};
 
 /// What is copied between two chances to pause or cancel, and about how long that takes.
-const COPY: (usize, Duration) = (2 << 20, Duration::from_micros(500));
+const COPY_BYTES: usize = 2 << 20;
+const COPY_TIME: Duration = Duration::from_micros(500);
 
-/// Part of a buffer.
-pub(in crate::exec) struct Span<B> {
-    pub buffer: Arc<B>,
-    pub bytes: Range<usize>,
+/// A whole weight on a GPU. A vector is one piece.
+pub(super) struct GpuWeight<B> {
+    source: Weight,
+    layout: WeightLayout,
+    pub pieces: Vec<DeviceMatrix<B>>,
+    /// The strengths at which its LoRAs are merged into the pieces, once they are.
+    merged_strengths: Mutex<Option<Vec<f32>>>,
 }
 
-impl<B> Clone for Span<B> {
-    fn clone(&self) -> Self {
-        Self { buffer: self.buffer.clone(), bytes: self.bytes.clone() }
+impl<B> DeviceWeight for GpuWeight<B> {
+    fn source(&self) -> &Weight {
+        &self.source
+    }
+
+    fn bytes(&self) -> u64 {
+        let pieces = self.pieces.iter();
+        let slices = pieces.flat_map(|piece| piece.scales.iter().chain([&piece.data]));
+        slices.map(|slice| slice.bytes.len() as u64).sum()
     }
 }
 
-/// Some rows of a weight, as the products read them. A vector is one row of f32.
-pub(in crate::exec) struct Matrix<B> {
-    pub data: Span<B>,
-    pub encoding: Encoding,
-    /// Which of the whole weight's rows these are.
-    pub rows: Range<usize>,
-    /// With their number, which is 1 or the number of rows.
-    pub scales: Option<(Span<B>, usize)>,
+/// The launches that merge a weight's LoRAs into it. They are kept, so that a change of strength
+/// creates nothing.
+pub(super) struct LoraMerge<G: Gpu> {
+    pieces: Vec<PieceMerge<G>>,
+    weight: Arc<GpuWeight<G::Buffer>>,
 }
 
-/// What a node reads.
-pub(in crate::exec) struct Weights<'a, B> {
-    pub matrix: Option<&'a Matrix<B>>,
-    /// A norm's weight, and any bias.
-    pub vectors: [Option<Span<B>>; 2],
+struct PieceMerge<G: Gpu> {
+    launches: LaunchList<G>,
+    repack: Repack<G::Buffer>,
+    source: Weight,
 }
 
-/// Turning a stored weight into `[rows][taps][channels, padded to eights]`, with its scales and LoRAs applied.
-pub(in crate::exec) struct Preparation<B> {
-    pub from: Matrix<B>,
-    pub to: Matrix<B>,
-    pub channels: usize,
-    pub taps: usize,
-    /// Several LoRAs are one of their ranks together: `[rows, rank]`, `[rank, columns]`, and the rank.
-    pub lora: Option<(Span<B>, Span<B>, usize)>,
-}
-
-pub(super) struct Loaded<B> {
-    /// Kept so that its id stays its own.
-    pub weight: Weight,
-    pub pieces: Vec<Matrix<B>>,
-    pub bytes: u64,
-}
-
-/// By the encoding that a weight is prepared in, if any.
-pub(super) type Cache<B> = HashMap<(WeightId, Option<Encoding>), Arc<Loaded<B>>>;
-
-pub(in crate::exec) fn float_bytes(values: &[f32]) -> Vec<u8> {
-    values.iter().flat_map(|value| value.to_le_bytes()).collect()
-}
-
-pub(super) struct Loader<'a, G: Gpu> {
-    pub runner: &'a Runner<G>,
-    pub storage: Storage,
-    pub precision: Precision,
+pub(super) struct Uploader<'a, G: Gpu> {
+    pub gpu: &'a G,
+    pub slicer: &'a Slicer,
     pub monitor: &'a Monitor,
-    /// All that it has loaded.
-    held: Cache<G::Buffer>,
+    /// How long the files' pages stay in RAM.
+    pub host_residency: Residency,
 }
 
-impl<'a, G: Gpu> Loader<'a, G> {
-    pub fn new(runner: &'a Runner<G>, storage: Storage, precision: Precision, monitor: &'a Monitor) -> Self {
-        Self { runner, storage, precision, monitor, held: Cache::default() }
+impl<G: Gpu> Uploader<'_, G> {
+    pub fn allocate(&self, bytes: usize) -> Result<BufferSlice<G::Buffer>> {
+        Ok(BufferSlice {
+            buffer: Arc::new(self.gpu.allocate(bytes)?),
+            bytes: 0..bytes,
+        })
     }
 
-    pub fn allocate(&self, bytes: usize) -> Result<Span<G::Buffer>> {
-        Ok(Span { buffer: Arc::new(self.runner.gpu.allocate(bytes)?), bytes: 0..bytes })
-    }
-
-    fn copy(&self, to: &Span<G::Buffer>, bytes: &[u8], ahead: bool) -> Result<()> {
-        for (index, piece) in bytes.chunks(COPY.0).enumerate() {
-            let paced = self.monitor.admit(COPY.1)?.is_some();
-            self.runner.gpu.upload(&to.buffer, to.bytes.start + index * COPY.0, piece, ahead)?;
-            if paced {
-                self.runner.gpu.wait()?;
+    fn copy(&self, to: &G::Buffer, offset: usize, bytes: &[u8], prefetch: bool) -> Result<()> {
+        for (index, chunk) in bytes.chunks(COPY_BYTES).enumerate() {
+            let is_paced = self.monitor.admit(COPY_TIME)?.is_some();
+            let start = offset + index * COPY_BYTES;
+            self.gpu.upload(to, start, chunk, prefetch)?;
+            if is_paced {
+                self.gpu.wait()?;
             }
         }
         Ok(())
     }
 
     /// Copies a weight as it is stored.
-    pub fn fill(&self, to: &Span<G::Buffer>, weight: &Weight, ahead: bool) -> Result<()> {
-        self.copy(to, weight.stored()?.data, ahead)?;
-        self.release(weight);
+    pub fn copy_stored(
+        &self,
+        to: &BufferSlice<G::Buffer>,
+        weight: &Weight,
+        prefetch: bool,
+    ) -> Result<()> {
+        let mut offset = to.bytes.start;
+        for segment in weight.segments() {
+            self.copy(&to.buffer, offset, segment.stored()?.data, prefetch)?;
+            offset += segment.byte_len();
+        }
+        self.release_pages(weight);
         Ok(())
     }
 
-    fn release(&self, weight: &Weight) {
-        if self.storage.pages != Stay::Always {
+    fn release_pages(&self, weight: &Weight) {
+        if self.host_residency != Residency::Resident {
             weight.release();
         }
     }
 
-    fn floats(&self, values: &[f32]) -> Result<Option<Span<G::Buffer>>> {
-        let send = |span| self.copy(&span, &float_bytes(values), false).map(|()| span);
-        (!values.is_empty()).then(|| self.allocate(padded(4 * values.len())).and_then(send)).transpose()
+    /// A new buffer with these values, or `None` if there are none.
+    fn floats(&self, values: &[f32]) -> Result<Option<BufferSlice<G::Buffer>>> {
+        if values.is_empty() {
+            return Ok(None);
+        }
+        let slice = self.allocate(padded(4 * values.len()))?;
+        self.copy(&slice.buffer, 0, bytemuck::cast_slice(values), false)?;
+        Ok(Some(slice))
     }
 
     /// A piece whose stored form is, or will be, in `data`.
-    pub fn stored(&self, piece: &Piece, data: Span<G::Buffer>) -> Result<Matrix<G::Buffer>> {
-        let (stored, rows) = (piece.weight.stored()?, piece.first_row..piece.first_row + piece.weight.dims()[0]);
-        let scales = self.floats(stored.scales)?.map(|scales| (scales, stored.scales.len()));
-        Ok(Matrix { data, encoding: stored.encoding, rows, scales })
-    }
-
-    pub fn preparation(
+    pub fn stored_matrix(
         &self,
         piece: &Piece,
-        from: Matrix<G::Buffer>,
-        data: Span<G::Buffer>,
-        encoding: Encoding,
-    ) -> Result<Preparation<G::Buffer>> {
-        let (stored, channels) = (piece.weight.stored()?, piece.weight.dims()[1]);
-        let of_row =
-            |row: usize| stored.deltas.iter().flat_map(move |delta| &delta.up[row * delta.rank..][..delta.rank]);
-        let up: Vec<f32> = (0..from.rows.len()).flat_map(of_row).copied().collect();
-        let down: Vec<f32> = stored.deltas.iter().flat_map(|delta| &*delta.down).copied().collect();
-        let rank = down.len() / stored.columns;
-        let lora = self.floats(&up)?.zip(self.floats(&down)?).map(|(up, down)| (up, down, rank));
-        let to = Matrix { data, encoding, rows: from.rows.clone(), scales: None };
-        Ok(Preparation { from, to, channels, taps: stored.columns / channels, lora })
+        data: BufferSlice<G::Buffer>,
+    ) -> Result<DeviceMatrix<G::Buffer>> {
+        Ok(DeviceMatrix {
+            scales: self.floats(piece.weight.scales())?,
+            scale_count: piece.weight.scales().len(),
+            ..plain_matrix(piece, data, piece.weight.encoding()?)
+        })
     }
 
-    fn load_piece(&self, piece: &Piece) -> Result<Matrix<G::Buffer>> {
-        let stored = self.stored(piece, self.allocate(piece.stored_bytes())?)?;
-        self.fill(&stored.data, &piece.weight, false)?;
-        let Some(encoding) = piece.prepared else { return Ok(stored) };
-        let job = self.preparation(piece, stored, self.allocate(piece.prepared_bytes())?, encoding)?;
-        let mut batch = Batch::default();
-        batch.extend(0, self.runner.gpu.prepare(&job, self.precision)?);
-        batch.run(self.runner, self.monitor, 0..batch.launches.len(), &mut None).map(|()| job.to)
-    }
-
-    /// A weight that stays for the session, or for good.
-    pub fn load(&mut self, weight: &Weight) -> Result<Arc<Loaded<G::Buffer>>> {
-        let (sizes, is_vector) = (self.runner.gpu.sizes(), weight.dims().len() == 1);
-        let key = (weight.id(), if is_vector { None } else { sizes.prepared(weight, self.precision)? });
-        let kept = || lock(&self.runner.kept).get(&key).filter(|_| self.storage.card == Stay::Always).cloned();
-        if let Some(loaded) = self.held.get(&key).cloned().or_else(kept) {
-            return Ok(self.held.entry(key).or_insert(loaded).clone());
-        }
-        let pieces: Vec<_> = if is_vector {
-            let vector = |data| Matrix { data, encoding: Encoding::F32, rows: 0..1, scales: None };
-            self.floats(&weight.to_vec()?)?.into_iter().map(vector).collect()
-        } else {
-            Piece::cut(sizes, weight, self.precision)?
-                .iter()
-                .map(|piece| self.load_piece(piece))
-                .collect::<Result<_>>()?
+    /// The repacking of `from` into `to`. Its LoRAs still need [`Uploader::write_lora_up`].
+    pub fn repack(
+        &self,
+        piece: &Piece,
+        from: DeviceMatrix<G::Buffer>,
+        to: &DeviceMatrix<G::Buffer>,
+    ) -> Result<Repack<G::Buffer>> {
+        let weight = &piece.weight;
+        let rows = weight.dims()[0];
+        let lora_up = match piece.lora_rank() {
+            0 => None,
+            rank => Some(self.allocate(padded(4 * rows * rank))?),
         };
-        self.release(weight);
-        let bytes =
-            |piece: &Matrix<_>| piece.data.bytes.len() + piece.scales.as_ref().map_or(0, |scales| scales.0.bytes.len());
-        let loaded =
-            Arc::new(Loaded { weight: weight.clone(), bytes: pieces.iter().map(bytes).sum::<usize>() as u64, pieces });
-        if self.storage.card == Stay::Always {
-            lock(&self.runner.kept).insert(key, loaded.clone());
+        Ok(Repack {
+            params: repack_params(piece, &from, to)?,
+            from,
+            to: to.data.clone(),
+            lora_up,
+            lora_down: self.floats(&weight.lora_down())?,
+        })
+    }
+
+    pub fn write_lora_up(
+        &self,
+        repack: &Repack<G::Buffer>,
+        weight: &Weight,
+        adapter_strengths: &[f32],
+    ) -> Result<()> {
+        let Some(slice) = &repack.lora_up else {
+            return Ok(());
+        };
+        let up = weight.lora_up(|adapter| adapter_strengths[adapter]);
+        self.copy(&slice.buffer, 0, bytemuck::cast_slice(&up), false)
+    }
+
+    /// Allocates a weight and fills it. One with a LoRA is filled by [`Uploader::merge_loras`].
+    pub fn load(&self, weight: &Weight, layout: WeightLayout) -> Result<GpuWeight<G::Buffer>> {
+        let mut pieces = Vec::new();
+        if layout == VECTOR_LAYOUT {
+            pieces.extend(self.floats(&weight.to_vec()?)?.map(|data| DeviceMatrix {
+                data,
+                encoding: Encoding::F32,
+                rows: 0..1,
+                scales: None,
+                scale_count: 0,
+            }));
+            self.release_pages(weight);
+        } else {
+            for piece in Piece::split(self.gpu.target(), weight, layout)? {
+                pieces.push(self.load_piece(&piece)?);
+            }
         }
-        Ok(self.held.entry(key).or_insert(loaded).clone())
+        Ok(GpuWeight {
+            source: weight.clone(),
+            layout,
+            pieces,
+            merged_strengths: Mutex::default(),
+        })
+    }
+
+    fn load_piece(&self, piece: &Piece) -> Result<DeviceMatrix<G::Buffer>> {
+        let Some(encoding) = piece.repacked else {
+            return self.upload_stored(piece);
+        };
+        let matrix = plain_matrix(piece, self.allocate(piece.repacked_bytes())?, encoding);
+        if piece.lora_rank() == 0 {
+            self.fill_repacked(piece, &matrix)?;
+        }
+        Ok(matrix)
+    }
+
+    fn upload_stored(&self, piece: &Piece) -> Result<DeviceMatrix<G::Buffer>> {
+        let matrix = self.stored_matrix(piece, self.allocate(piece.stored_bytes())?)?;
+        self.copy_stored(&matrix.data, &piece.weight, false)?;
+        Ok(matrix)
+    }
+
+    fn fill_repacked(&self, piece: &Piece, to: &DeviceMatrix<G::Buffer>) -> Result<()> {
+        let repack = self.repack(piece, self.upload_stored(piece)?, to)?;
+        self.run(&mut self.launches(&repack)?)
+    }
+
+    fn launches(&self, repack: &Repack<G::Buffer>) -> Result<LaunchList<G>> {
+        let mut list = LaunchList::default();
+        list.extend(0, self.gpu.repack_launches(repack)?);
+        Ok(list)
+    }
+
+    fn run(&self, list: &mut LaunchList<G>) -> Result<()> {
+        let all = 0..list.launches.len();
+        list.run(self.gpu, self.slicer, self.monitor, all, &mut None)
+    }
+
+    /// For a weight that has a LoRA.
+    pub fn prepare_merge(
+        &self,
+        weight: Arc<GpuWeight<G::Buffer>>,
+        memory: &Memory<G::Buffer>,
+    ) -> Result<LoraMerge<G>> {
+        let mut pieces = Vec::new();
+        let sources = Piece::split(self.gpu.target(), &weight.source, weight.layout)?;
+        for (piece, to) in sources.into_iter().zip(&weight.pieces) {
+            let buffer = |input| memory.merge_buffer(input, piece.input_bytes(input));
+            let Some(stored) = buffer(MergeInput::Stored) else {
+                return Err(Error::Shape("the arena has no room for a LoRA".into()));
+            };
+            let from = DeviceMatrix {
+                scales: buffer(MergeInput::Scales),
+                scale_count: piece.weight.scales().len(),
+                ..plain_matrix(&piece, stored, piece.weight.encoding()?)
+            };
+            let repack = Repack {
+                params: repack_params(&piece, &from, to)?,
+                from,
+                to: to.data.clone(),
+                lora_up: buffer(MergeInput::LoraUp),
+                lora_down: buffer(MergeInput::LoraDown),
+            };
+            pieces.push(PieceMerge {
+                launches: self.launches(&repack)?,
+                repack,
+                source: piece.weight,
+            });
+        }
+        Ok(LoraMerge { pieces, weight })
+    }
+
+    /// Merges a weight's LoRAs afresh from its file, in place, if their strengths have changed.
+    pub fn merge_loras(&self, merge: &mut LoraMerge<G>, adapter_strengths: &[f32]) -> Result<()> {
+        let strengths = merge.weight.source.lora_strengths(adapter_strengths);
+        let mut merged = lock(&merge.weight.merged_strengths);
+        if merged.as_ref() == Some(&strengths) {
+            return Ok(());
+        }
+        // A cancel leaves it half merged.
+        *merged = None;
+        for piece in &mut merge.pieces {
+            let PieceMerge { repack, source, .. } = &*piece;
+            self.copy_stored(&repack.from.data, source, false)?;
+            if let Some(slice) = &repack.from.scales {
+                self.copy(
+                    &slice.buffer,
+                    0,
+                    bytemuck::cast_slice(source.scales()),
+                    false,
+                )?;
+            }
+            if let Some(slice) = &repack.lora_down {
+                let down = source.lora_down();
+                self.copy(&slice.buffer, 0, bytemuck::cast_slice(&down), false)?;
+            }
+            self.write_lora_up(repack, source, adapter_strengths)?;
+            self.run(&mut piece.launches)?;
+        }
+        *merged = Some(strengths);
+        Ok(())
+    }
+}
+
+fn repack_params<B>(
+    piece: &Piece,
+    from: &DeviceMatrix<B>,
+    to: &DeviceMatrix<B>,
+) -> Result<RepackParams> {
+    let weight = &piece.weight;
+    let channels = weight.dims()[1];
+    Ok(RepackParams {
+        rows: Int::new(weight.dims()[0])?,
+        channels: Int::new(channels)?,
+        taps: Int::new(weight.columns() / channels)?,
+        from_encoding: Int::new(from.encoding.kernel_id())?,
+        to_encoding: Int::new(to.encoding.kernel_id())?,
+        scale_count: Int::new(from.scale_count)?,
+        rank: Int::new(piece.lora_rank())?,
+        unused: Int::default(),
+    })
+}
+
+/// A piece without scales.
+pub(super) fn plain_matrix<B>(
+    piece: &Piece,
+    data: BufferSlice<B>,
+    encoding: Encoding,
+) -> DeviceMatrix<B> {
+    DeviceMatrix {
+        data,
+        encoding,
+        rows: piece.first_row..piece.first_row + piece.weight.dims()[0],
+        scales: None,
+        scale_count: 0,
     }
 }

@@ -1,28 +1,34 @@
 //! The one wrapper around wgpu's device and queue, which turns each of their errors into ours.
 
 use std::collections::HashMap;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
-use wgpu::BufferUsages as Usage;
+use pollster::block_on;
+use wgpu::{BufferBindingType, BufferUsages, ErrorFilter};
 
-use super::abilities::ALIGNMENT;
-use super::kernels::Kernel;
-use super::{Abilities, WgpuHost};
+use super::capabilities::{ALIGNMENT, Capabilities};
+use super::host::WgpuHost;
+use super::shader::{BOUNDS_CHECKS, Shader};
 use crate::error::{Error, Result};
-use crate::exec::gpu::{Lease, Ledger};
+use crate::exec::tracker::{Reservation, Tracker};
 use crate::progress::lock;
 
-/// Copies are sent off once this much is staged.
-const STAGING: usize = 32 << 20;
-/// The size of the buffer through which results return.
-const READBACK: usize = 4 << 20;
-/// The size of a buffer of parameters.
-const PAGE: usize = 256 * ALIGNMENT;
+/// Every kernel has one bind group layout, with this many storage buffers. It writes the first and
+/// the last.
+pub(super) const STORAGE_SLOTS: usize = 8;
+
+/// Uploads are submitted once this much is staged.
+const STAGING_BYTES: usize = 32 << 20;
+const READBACK_BYTES: usize = 4 << 20;
+/// A uniform buffer holds the parameters of 256 dispatches.
+const PARAMS_PAGE_BYTES: usize = 256 * ALIGNMENT;
 
 pub(in crate::exec) struct Buffer {
     pub raw: wgpu::Buffer,
-    _lease: Lease,
+    _reservation: Reservation,
 }
 
 impl Drop for Buffer {
@@ -32,134 +38,242 @@ impl Drop for Buffer {
     }
 }
 
+#[derive(Clone)]
+pub(super) struct Binding {
+    pub buffer: wgpu::Buffer,
+    pub bytes: Range<usize>,
+}
+
+impl Binding {
+    pub fn whole(buffer: &wgpu::Buffer) -> Self {
+        Self {
+            buffer: buffer.clone(),
+            bytes: 0..buffer.size() as usize,
+        }
+    }
+
+    fn entry(&self, binding: u32) -> wgpu::BindGroupEntry<'_> {
+        let resource = wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+            buffer: &self.buffer,
+            offset: self.bytes.start as u64,
+            size: wgpu::BufferSize::new(self.bytes.len() as u64),
+        });
+        wgpu::BindGroupEntry { binding, resource }
+    }
+}
+
+/// A uniform buffer that is being filled. The bind groups that use it keep it.
+struct ParamsPage {
+    buffer: wgpu::Buffer,
+    bytes: Vec<u8>,
+    uploaded: usize,
+}
+
+impl ParamsPage {
+    fn flush(&mut self, queue: &wgpu::Queue) {
+        if self.uploaded < self.bytes.len() {
+            queue.write_buffer(
+                &self.buffer,
+                self.uploaded as u64,
+                &self.bytes[self.uploaded..],
+            );
+            self.uploaded = self.bytes.len();
+        }
+    }
+}
+
 #[derive(Default)]
-struct Pending {
-    /// Bytes that are staged and not submitted.
-    staged: usize,
-    last: Option<wgpu::SubmissionIndex>,
-    /// The newest buffer of parameters, what it holds, and how much of that has been sent.
-    page: Option<(wgpu::Buffer, Vec<u8>, usize)>,
+struct QueueState {
+    /// Uploads that are not submitted yet.
+    staged_bytes: usize,
+    last_submission: Option<wgpu::SubmissionIndex>,
+    params: Option<ParamsPage>,
 }
 
-pub(in crate::exec) struct Wgpu {
-    pub(super) host: WgpuHost,
-    pub(super) abilities: Abilities,
-    pub(super) ledger: Ledger,
-    pub(super) layout: wgpu::BindGroupLayout,
+/// The kernels' `first_workgroup`.
+struct WorkgroupOffset {
+    buffer: wgpu::Buffer,
+    bind_group: wgpu::BindGroup,
+}
+
+impl WorkgroupOffset {
+    fn new(device: &wgpu::Device, layout: &wgpu::BindGroupLayout) -> Self {
+        let buffer = create_buffer(device, 16, BufferUsages::UNIFORM | BufferUsages::COPY_DST);
+        let bind_group = create_bind_group(device, layout, &[Binding::whole(&buffer).entry(0)]);
+        Self { buffer, bind_group }
+    }
+}
+
+pub(super) struct Device {
+    host: WgpuHost,
+    pub capabilities: Capabilities,
+    pub tracker: Tracker,
+    bind_group_layout: wgpu::BindGroupLayout,
     pipeline_layout: wgpu::PipelineLayout,
-    pipelines: Mutex<HashMap<Kernel, wgpu::ComputePipeline>>,
-    /// What is bound where a kernel has no operand: one to read, and two to write.
-    pub(super) blanks: [wgpu::Buffer; 3],
-    /// For the groups that a dispatch skips: one that stays zero, and one for the first dispatch of a slice.
-    pub(super) cursors: [(wgpu::Buffer, wgpu::BindGroup); 2],
+    pipelines: Mutex<HashMap<Shader, wgpu::ComputePipeline>>,
+    /// What each slot is bound to when a kernel has no operand for it.
+    placeholders: [wgpu::Buffer; STORAGE_SLOTS],
+    zero_offset: WorkgroupOffset,
+    /// For the first dispatch of a slice.
+    slice_offset: WorkgroupOffset,
     readback: wgpu::Buffer,
-    pending: Mutex<Pending>,
+    queue_state: Mutex<QueueState>,
 }
 
-fn small(device: &wgpu::Device, size: usize, usage: Usage) -> wgpu::Buffer {
-    device.create_buffer(&wgpu::BufferDescriptor {
+fn buffer_descriptor(bytes: usize, usage: BufferUsages) -> wgpu::BufferDescriptor<'static> {
+    wgpu::BufferDescriptor {
         label: Some("rushlight"),
-        size: size as u64,
+        size: bytes as u64,
         usage,
         mapped_at_creation: false,
+    }
+}
+
+fn create_buffer(device: &wgpu::Device, bytes: usize, usage: BufferUsages) -> wgpu::Buffer {
+    device.create_buffer(&buffer_descriptor(bytes, usage))
+}
+
+/// One uniform buffer, and then `storage_slots` storage buffers.
+fn create_layout(device: &wgpu::Device, storage_slots: usize) -> wgpu::BindGroupLayout {
+    let mut entries = Vec::new();
+    for binding in 0..=storage_slots {
+        let ty = match binding {
+            0 => BufferBindingType::Uniform,
+            1 | STORAGE_SLOTS => BufferBindingType::Storage { read_only: false },
+            _ => BufferBindingType::Storage { read_only: true },
+        };
+        entries.push(wgpu::BindGroupLayoutEntry {
+            binding: binding as u32,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer {
+                ty,
+                has_dynamic_offset: false,
+                min_binding_size: None,
+            },
+            count: None,
+        });
+    }
+    device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+        label: None,
+        entries: &entries,
+    })
+}
+
+fn create_bind_group(
+    device: &wgpu::Device,
+    layout: &wgpu::BindGroupLayout,
+    entries: &[wgpu::BindGroupEntry],
+) -> wgpu::BindGroup {
+    device.create_bind_group(&wgpu::BindGroupDescriptor {
+        label: None,
+        layout,
+        entries,
     })
 }
 
 /// Runs `calls`, and gives their first error. `bytes` is what they allocate.
-fn checked<T>(device: &wgpu::Device, bytes: usize, calls: impl FnOnce() -> T) -> Result<T> {
-    use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
-    let [internal, validation, memory] =
-        [Internal, Validation, OutOfMemory].map(|filter| device.push_error_scope(filter));
+fn catch_errors<T>(device: &wgpu::Device, bytes: usize, calls: impl FnOnce() -> T) -> Result<T> {
+    let internal = device.push_error_scope(ErrorFilter::Internal);
+    let validation = device.push_error_scope(ErrorFilter::Validation);
+    let memory = device.push_error_scope(ErrorFilter::OutOfMemory);
     let result = calls();
-    match [memory, validation, internal].map(|scope| pollster::block_on(scope.pop())) {
-        [Some(_), ..] => Err(Error::OutOfMemory { bytes: bytes as u64 }),
-        [_, Some(error), _] | [.., Some(error)] => Err(Error::Device(format!("the card failed: {error}"))),
-        _ => Ok(result),
+    let memory_error = block_on(memory.pop());
+    let validation_error = block_on(validation.pop());
+    let internal_error = block_on(internal.pop());
+    if memory_error.is_some() {
+        return Err(Error::OutOfMemory {
+            bytes: bytes as u64,
+        });
+    }
+    match validation_error.or(internal_error) {
+        Some(error) => Err(failed(error)),
+        None => Ok(result),
     }
 }
 
-impl Wgpu {
-    pub(super) fn new(host: WgpuHost, abilities: Abilities) -> Result<Self> {
-        let device = host.device.clone();
-        let layout = |kinds: &[wgpu::BufferBindingType]| {
-            let entry = |(binding, &ty)| wgpu::BindGroupLayoutEntry {
-                binding,
-                visibility: wgpu::ShaderStages::COMPUTE,
-                ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
-                count: None,
-            };
-            device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+impl Device {
+    pub fn new(host: WgpuHost, capabilities: Capabilities) -> Result<Self> {
+        let device = &host.device.clone();
+        catch_errors(device, READBACK_BYTES, || {
+            let bind_group_layout = create_layout(device, STORAGE_SLOTS);
+            let offset_layout = create_layout(device, 0);
+            let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
                 label: None,
-                entries: &(0..).zip(kinds).map(entry).collect::<Vec<_>>(),
-            })
-        };
-        checked(&device, READBACK, || {
-            let (uniform, [read, write]) = (
-                wgpu::BufferBindingType::Uniform,
-                [true, false].map(|read_only| wgpu::BufferBindingType::Storage { read_only }),
-            );
-            let (main, second) =
-                (layout(&[uniform, write, read, read, read, read, read, read, write]), layout(&[uniform]));
-            let cursor = |_| {
-                let buffer = small(&device, 16, Usage::UNIFORM | Usage::COPY_DST);
-                let entries = &[wgpu::BindGroupEntry { binding: 0, resource: buffer.as_entire_binding() }];
-                (
-                    buffer.clone(),
-                    device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout: &second, entries }),
-                )
-            };
-            let both = wgpu::PipelineLayoutDescriptor {
-                label: None,
-                bind_group_layouts: &[Some(&main), Some(&second)],
+                bind_group_layouts: &[Some(&bind_group_layout), Some(&offset_layout)],
                 immediate_size: 0,
-            };
+            });
+            let readback_bytes = READBACK_BYTES.min(capabilities.max_buffer_bytes);
+            let readback_usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
             Self {
                 host,
-                abilities,
-                ledger: Ledger::default(),
-                pipeline_layout: device.create_pipeline_layout(&both),
+                capabilities,
+                tracker: Tracker::default(),
+                bind_group_layout,
+                pipeline_layout,
                 pipelines: Mutex::default(),
-                blanks: std::array::from_fn(|_| small(&device, ALIGNMENT, Usage::STORAGE)),
-                cursors: std::array::from_fn(cursor),
-                readback: small(&device, READBACK.min(abilities.buffer), Usage::MAP_READ | Usage::COPY_DST),
-                layout: main.clone(),
-                pending: Mutex::default(),
+                placeholders: std::array::from_fn(|_| {
+                    create_buffer(device, ALIGNMENT, BufferUsages::STORAGE)
+                }),
+                zero_offset: WorkgroupOffset::new(device, &offset_layout),
+                slice_offset: WorkgroupOffset::new(device, &offset_layout),
+                readback: create_buffer(device, readback_bytes, readback_usage),
+                queue_state: Mutex::default(),
             }
         })
     }
 
-    pub(super) fn checked<T>(&self, calls: impl FnOnce(&wgpu::Device) -> T) -> Result<T> {
-        checked(&self.host.device, STAGING, || calls(&self.host.device))
+    fn catch_errors<T>(&self, calls: impl FnOnce(&wgpu::Device) -> T) -> Result<T> {
+        catch_errors(&self.host.device, STAGING_BYTES, || {
+            calls(&self.host.device)
+        })
     }
 
-    pub(super) fn storage(&self, bytes: usize) -> Result<Buffer> {
-        let (lease, usage) = (self.ledger.lease(bytes)?, Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST);
-        let descriptor =
-            wgpu::BufferDescriptor { label: Some("rushlight"), size: bytes as u64, usage, mapped_at_creation: false };
-        let make = || match &self.host.make_buffer {
-            Some(make) => make(&descriptor),
-            None => Some(self.host.device.create_buffer(&descriptor)),
-        };
-        let raw = checked(&self.host.device, bytes, make)?.ok_or(Error::OutOfMemory { bytes: bytes as u64 })?;
-        Ok(Buffer { raw, _lease: lease })
+    pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        let reservation = self.tracker.reserve(bytes)?;
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let descriptor = buffer_descriptor(bytes, usage);
+        let created = catch_errors(&self.host.device, bytes, || {
+            match &self.host.create_buffer {
+                Some(create) => create(&descriptor),
+                None => Some(self.host.device.create_buffer(&descriptor)),
+            }
+        })?;
+        let bytes = bytes as u64;
+        Ok(Buffer {
+            raw: created.ok_or(Error::OutOfMemory { bytes })?,
+            _reservation: reservation,
+        })
     }
 
-    /// Compiles a kernel the first time that it is needed, which is on the engine's thread.
-    pub(super) fn pipeline(&self, kernel: Kernel) -> Result<wgpu::ComputePipeline> {
-        if let Some(pipeline) = lock(&self.pipelines).get(&kernel) {
+    pub fn placeholder(&self, slot: usize) -> Binding {
+        Binding::whole(&self.placeholders[slot])
+    }
+
+    /// Compiles a shader the first time that it is needed, which is on the engine's thread.
+    pub fn pipeline(&self, shader: Shader) -> Result<wgpu::ComputePipeline> {
+        if let Some(pipeline) = lock(&self.pipelines).get(&shader) {
             return Ok(pipeline.clone());
         }
-        let pipeline = self.checked(|device| {
-            let source = wgpu::ShaderSource::Wgsl(kernel.source(&self.abilities).into());
-            let descriptor = wgpu::ShaderModuleDescriptor { label: Some(kernel.entry), source };
-            // SAFETY: the kernels stay within their bindings, end, and divide by no zero, which the tests check.
-            let module =
-                unsafe { device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) };
+        let name = Some(shader.entry_point.name());
+        let source = wgpu::ShaderSource::Wgsl(shader.source(self.capabilities.subgroups).into());
+        let checks = if BOUNDS_CHECKS {
+            wgpu::ShaderRuntimeChecks::checked()
+        } else {
+            wgpu::ShaderRuntimeChecks::unchecked()
+        };
+        let pipeline = self.catch_errors(|device| {
+            let descriptor = wgpu::ShaderModuleDescriptor {
+                label: name,
+                source,
+            };
+            // SAFETY: the kernels stay within their bindings, end, and divide by no zero. The tests
+            // run them with the checks on.
+            let module = unsafe { device.create_shader_module_trusted(descriptor, checks) };
             device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-                label: Some(kernel.entry),
+                label: name,
                 layout: Some(&self.pipeline_layout),
                 module: &module,
-                entry_point: Some(kernel.entry),
+                entry_point: name,
                 compilation_options: wgpu::PipelineCompilationOptions {
                     zero_initialize_workgroup_memory: false,
                     ..Default::default()
@@ -167,100 +281,166 @@ impl Wgpu {
                 cache: None,
             })
         })?;
-        Ok(lock(&self.pipelines).entry(kernel).or_insert(pipeline).clone())
+        self.tracker.count(|created| created.pipelines += 1);
+        lock(&self.pipelines).insert(shader, pipeline.clone());
+        Ok(pipeline)
     }
 
-    /// Finds a place for one dispatch's parameters.
-    pub(super) fn parameters(&self, words: &[u32]) -> (wgpu::Buffer, usize) {
-        let mut pending = lock(&self.pending);
-        if pending.page.as_ref().is_some_and(|page| page.1.len() == PAGE) {
-            self.send_page(&mut pending);
-            pending.page = None;
+    /// One dispatch's parameters and storage buffers.
+    pub fn bind_group<'a>(
+        &self,
+        params: &[u8],
+        storage: impl Iterator<Item = &'a Binding>,
+    ) -> Result<wgpu::BindGroup> {
+        self.tracker.count(|created| created.bind_groups += 1);
+        self.catch_errors(|device| {
+            let params = self.place_params(params);
+            let mut entries = vec![params.entry(0)];
+            entries.extend(
+                (1..)
+                    .zip(storage)
+                    .map(|(index, binding)| binding.entry(index)),
+            );
+            create_bind_group(device, &self.bind_group_layout, &entries)
+        })
+    }
+
+    fn place_params(&self, params: &[u8]) -> Binding {
+        debug_assert!(params.len() <= ALIGNMENT);
+        let current = &mut lock(&self.queue_state).params;
+        if let Some(mut full) = current.take_if(|page| page.bytes.len() == PARAMS_PAGE_BYTES) {
+            full.flush(&self.host.queue);
         }
-        let new = || (small(&self.host.device, PAGE, Usage::UNIFORM | Usage::COPY_DST), Vec::new(), 0);
-        let (buffer, bytes, _) = pending.page.get_or_insert_with(new);
-        let offset = bytes.len();
-        bytes.extend(words.iter().flat_map(|word| word.to_le_bytes()));
-        bytes.resize(offset + ALIGNMENT, 0);
-        (buffer.clone(), offset)
-    }
-
-    fn send_page(&self, pending: &mut Pending) {
-        if let Some((buffer, bytes, sent)) = pending.page.as_mut().filter(|page| page.2 < page.1.len()) {
-            self.host.queue.write_buffer(buffer, *sent as u64, &bytes[*sent..]);
-            *sent = bytes.len();
+        let page = current.get_or_insert_with(|| {
+            self.tracker.count(|created| created.buffers += 1);
+            let usage = BufferUsages::UNIFORM | BufferUsages::COPY_DST;
+            ParamsPage {
+                buffer: create_buffer(&self.host.device, PARAMS_PAGE_BYTES, usage),
+                bytes: Vec::new(),
+                uploaded: 0,
+            }
+        });
+        let start = page.bytes.len();
+        page.bytes.extend(params);
+        page.bytes.resize(start + ALIGNMENT, 0);
+        Binding {
+            buffer: page.buffer.clone(),
+            bytes: start..start + ALIGNMENT,
         }
     }
 
-    /// Queues a copy, which happens before the next submission.
-    pub(super) fn send(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+    /// The bind group that makes a dispatch start at this workgroup. Within one submission, only
+    /// one dispatch may start past zero.
+    pub fn first_workgroup(&self, first: u32) -> &wgpu::BindGroup {
+        if first == 0 {
+            return &self.zero_offset.bind_group;
+        }
+        self.host
+            .queue
+            .write_buffer(&self.slice_offset.buffer, 0, &first.to_le_bytes());
+        &self.slice_offset.bind_group
+    }
+
+    /// Queues a copy, which happens before the next submission. It fills its last word with zeros.
+    pub fn upload(&self, to: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         let (words, rest) = bytes.split_at(bytes.len() / 4 * 4);
-        let last: Vec<u8> = (0..rest.len().next_multiple_of(4)).map(|i| rest.get(i).copied().unwrap_or(0)).collect();
-        self.checked(|_| {
-            for (offset, part) in
-                [(offset, words), (offset + words.len(), &last)].into_iter().filter(|part| !part.1.is_empty())
-            {
-                self.host.queue.write_buffer(&to.raw, offset as u64, part);
+        self.catch_errors(|_| {
+            let queue = &self.host.queue;
+            if !words.is_empty() {
+                queue.write_buffer(&to.raw, offset as u64, words);
+            }
+            if !rest.is_empty() {
+                let mut last = [0; 4];
+                last[..rest.len()].copy_from_slice(rest);
+                queue.write_buffer(&to.raw, (offset + words.len()) as u64, &last);
             }
         })?;
-        lock(&self.pending).staged += bytes.len();
-        let full = lock(&self.pending).staged >= STAGING;
-        if full { self.finish() } else { Ok(()) }
+        let mut state = lock(&self.queue_state);
+        state.staged_bytes += bytes.len();
+        if state.staged_bytes < STAGING_BYTES {
+            return Ok(());
+        }
+        drop(state);
+        self.wait()
     }
 
     /// Records commands, and submits them.
-    pub(super) fn encode(&self, record: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<()> {
-        self.checked(|device| {
+    pub fn submit(&self, record: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<()> {
+        let is_submitted = self.catch_errors(|device| {
+            let label = Some("rushlight");
             let mut encoder =
-                device.create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some("rushlight") });
+                device.create_command_encoder(&wgpu::CommandEncoderDescriptor { label });
             record(&mut encoder);
-            let mut pending = lock(&self.pending);
-            self.send_page(&mut pending);
-            (pending.last, pending.staged) = (self.host.queue.submit([encoder.finish()]), 0);
-            pending.last.as_ref().map(drop)
-        })?
-        .ok_or_else(lost)
+            let mut state = lock(&self.queue_state);
+            if let Some(page) = &mut state.params {
+                page.flush(&self.host.queue);
+            }
+            state.last_submission = self.host.queue.submit([encoder.finish()]);
+            state.staged_bytes = 0;
+            state.last_submission.is_some()
+        })?;
+        if is_submitted { Ok(()) } else { Err(lost()) }
     }
 
     /// Waits for a submission, or for all so far.
-    pub(super) fn wait_for(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
-        let wait = wgpu::PollType::Wait { submission_index, timeout: Some(Duration::from_secs(120)) };
+    pub fn wait_for(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
+        let wait = wgpu::PollType::Wait {
+            submission_index,
+            timeout: Some(Duration::from_secs(120)),
+        };
         // wgpu panics if the driver reports a lost device here.
-        let polled = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.host.device.poll(wait)));
-        polled.map_err(|_| lost())?.map(drop).map_err(|why| Error::Device(format!("the card failed: {why}")))
+        let polled = catch_unwind(AssertUnwindSafe(|| self.host.device.poll(wait)));
+        polled.map_err(|_| lost())?.map_err(failed)?;
+        Ok(())
     }
 
-    /// Waits for our work and copies.
-    pub(super) fn finish(&self) -> Result<()> {
-        if lock(&self.pending).staged > 0 {
-            self.encode(|_| ())?;
+    /// Waits for our own work and copies.
+    pub fn wait(&self) -> Result<()> {
+        if lock(&self.queue_state).staged_bytes > 0 {
+            self.submit(|_| ())?;
         }
-        let last = lock(&self.pending).last.clone();
-        last.map_or(Ok(()), |last| self.wait_for(Some(last)))
+        let last = lock(&self.queue_state).last_submission.clone();
+        match last {
+            Some(last) => self.wait_for(Some(last)),
+            None => Ok(()),
+        }
     }
 
-    /// Waits for the queued work, and gives `take` the first `len` bytes from `offset` on, piece by piece.
-    pub(super) fn receive(&self, from: &Buffer, offset: usize, len: usize, mut take: impl FnMut(&[u8])) -> Result<()> {
-        for start in (0..len).step_by(self.readback.size() as usize) {
-            let count = (len - start).min(self.readback.size() as usize);
-            let (size, (sender, mapped)) =
-                (count.next_multiple_of(8).min(from.raw.size() as usize - offset - start) as u64, mpsc::channel());
-            self.encode(|encoder| {
-                encoder.copy_buffer_to_buffer(&from.raw, (offset + start) as u64, &self.readback, 0, size);
-                encoder.map_buffer_on_submit(&self.readback, wgpu::MapMode::Read, ..size, move |result| {
-                    drop(sender.send(result))
-                });
+    /// Waits for the queued work, and fills `to`.
+    pub fn download(&self, from: &Buffer, mut offset: usize, to: &mut [u8]) -> Result<()> {
+        for chunk in to.chunks_mut(self.readback.size() as usize) {
+            let start = offset as u64;
+            let size = (chunk.len().next_multiple_of(8) as u64).min(from.raw.size() - start);
+            let (sender, mapped) = mpsc::channel();
+            self.submit(|encoder| {
+                encoder.copy_buffer_to_buffer(&from.raw, start, &self.readback, 0, size);
+                let on_mapped = move |result| drop(sender.send(result));
+                encoder.map_buffer_on_submit(
+                    &self.readback,
+                    wgpu::MapMode::Read,
+                    ..size,
+                    on_mapped,
+                );
             })?;
-            self.finish()?;
+            self.wait()?;
             // The host's own poll may be the one that calls back.
-            mapped.recv_timeout(Duration::from_secs(5)).ok().and_then(Result::ok).ok_or_else(lost)?;
-            take(&self.readback.get_mapped_range(..size).map_err(|_| lost())?[..count]);
-            self.checked(|_| self.readback.unmap())?;
+            if !matches!(mapped.recv_timeout(Duration::from_secs(5)), Ok(Ok(()))) {
+                return Err(lost());
+            }
+            let view = self.readback.get_mapped_range(..size).map_err(|_| lost())?;
+            chunk.copy_from_slice(&view[..chunk.len()]);
+            drop(view);
+            self.catch_errors(|_| self.readback.unmap())?;
+            offset += chunk.len();
         }
         Ok(())
     }
 }
 
+fn failed(error: impl std::fmt::Display) -> Error {
+    Error::Device(format!("the GPU failed: {error}"))
+}
+
 fn lost() -> Error {
-    Error::Device("the card's device was lost: make a new engine".into())
+    Error::Device("the GPU's device was lost: make a new engine".into())
 }

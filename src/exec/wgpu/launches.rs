@@ -1,342 +1,341 @@
-//! From an operation to its dispatches. The choice of kernel depends on the device and the shapes alone, never on
-//! timing, so a seed gives the same bytes on every run.
+//! From a kernel's descriptor to its dispatches.
 
 use std::ops::Range;
 
-use super::arena::Arena;
-use super::dispatch::{Dispatch, Launch, Operand, Part};
-use super::kernels::Kernel;
-use super::{Buffer, Wgpu};
-use crate::error::{Error, Result};
-use crate::exec::gpu::{Effort, Matrix, Precision, Preparation, Weights, float};
-use crate::ops::{Activation, Conv, Finish, GroupNorm, Heads, Op, Pairing};
-use crate::plan::{Node, Place, Plan, Strip};
+use bytemuck::{Pod, bytes_of};
 
-/// About the groups that it takes to keep a large card busy.
-const BUSY: usize = 192;
+use super::capabilities::COOPERATIVE_GEMM;
+use super::device::{Buffer, Device};
+use super::dispatch::{Dispatch, Grid, Launch, Operand, TensorOperand, slot};
+use super::region::{Region, bounding_box, conv_input, strided_span};
+use super::shader::{EntryPoint, GemmConfig, Taps};
+use crate::error::Result;
+use crate::exec::gpu::{
+    Attention, CopyAxisParams, Cost, Elementwise, Gemm, GroupNorm, Int, Kernel, KernelWeights,
+    Memory, Norm, Repack, Rope, StridedCopy,
+};
+use crate::ops::Epilogue;
+use crate::plan::{DType, View};
 
-/// The operands in their order, with those not given absent.
-pub(super) fn operands<'a, const N: usize>(given: [(usize, Operand<'a>); N]) -> [Operand<'a>; 8] {
-    let mut all: [Operand; 8] = Default::default();
-    given.into_iter().for_each(|(slot, operand)| all[slot] = operand);
-    all
-}
-
-/// Groups of 256, where a unit has `threads`.
-pub(super) fn spread<'a>(threads: usize) -> Box<dyn Fn(usize) -> usize + 'a> {
-    Box::new(move |units| (units * threads).div_ceil(256))
-}
-
-fn scales(matrix: &Matrix<Buffer>) -> (Operand<'_>, usize) {
-    matrix.scales.as_ref().map_or((Operand::Absent, 0), |(span, count)| (Some(span).into(), *count))
-}
-
-pub(super) fn prepare(gpu: &Wgpu, job: &Preparation<Buffer>) -> Result<Vec<Launch>> {
-    let Preparation { from, to, channels, taps, lora } = job;
-    let ((scales, scale_count), rank, row) =
-        (scales(from), lora.as_ref().map_or(0, |lora| lora.2), taps * channels.next_multiple_of(8));
-    let [up, down] = [lora.as_ref().map(|lora| &lora.0), lora.as_ref().map(|lora| &lora.1)].map(Operand::from);
-    let dispatch = Dispatch {
-        kernel: Kernel { encoding: from.encoding.number(), ..Kernel::new("prepare", Precision::F32, 1) },
-        sizes: vec![*channels, *taps, scale_count, rank, to.encoding.number()],
-        operands: operands([(0, Some(&to.data).into()), (1, up), (2, down), (4, Some(&from.data).into()), (6, scales)]),
-        units: from.rows.len(),
-        groups: spread(row / 2),
-        cost: (from.rows.len() * row) as f64 * Effort::MOVE * (1.0 + rank as f64 / 4.0),
+pub(super) fn repack(device: &Device, repack: &Repack<Buffer>) -> Result<Vec<Launch>> {
+    let params = &repack.params;
+    let row_len = params.taps.get() * params.channels.get().next_multiple_of(8);
+    let elements = params.rows.get() * row_len;
+    let lora_factor = 1.0 + params.rank.get() as f64 / 4.0;
+    let mut dispatch = Dispatch {
+        entry_point: EntryPoint::Repack(repack.from.encoding),
+        dtype: DType::F32,
+        params: bytes_of(params),
+        operands: Default::default(),
+        units: params.rows.get(),
+        grid: Grid::Threads(row_len / 2),
+        flops: elements as f64 * Cost::FLOPS_PER_ELEMENT * lora_factor,
     };
-    dispatch.launches(gpu, None)
+    dispatch.operands[slot::OUT] = Some(&repack.to).into();
+    dispatch.operands[slot::LORA_UP] = repack.lora_up.as_ref().into();
+    dispatch.operands[slot::LORA_DOWN] = repack.lora_down.as_ref().into();
+    dispatch.operands[slot::WEIGHT] = Some(&repack.from.data).into();
+    dispatch.operands[slot::SCALES] = repack.from.scales.as_ref().into();
+    dispatch.launches(device)
 }
 
-pub(super) struct Launches<'a> {
-    pub gpu: &'a Wgpu,
-    pub arena: &'a Arena,
-    pub weights: &'a Weights<'a, Buffer>,
+/// A matrix that a kernel accesses in runs of `run` elements. `rows` gives the rows of some units.
+pub(super) fn matrix<'a>(
+    memory: &'a Memory<Buffer>,
+    view: &'a View,
+    run: usize,
+    rows: impl Fn(&Range<usize>) -> Range<usize> + 'a,
+) -> Operand<'a> {
+    Operand::Tensor(TensorOperand {
+        memory,
+        view,
+        is_vectorized: is_vectorized(view, run),
+        region: Box::new(move |units| Some(Region::rows(view, rows(units)))),
+    })
 }
 
-impl<'a> Launches<'a> {
-    pub fn of(&self, plan: &'a Plan, node: &Node) -> Result<Vec<Launch>> {
-        let (op, out) = (node.op.map(|&value| plan.place(value)), plan.place(node.result));
-        let dispatches = match op {
-            Op::Linear { x, finish, .. } => self.product(x, None, &finish, out)?,
-            Op::Conv { x, layer, finish } => self.product(x, Some(layer), &finish, out)?,
-            Op::Attention { queries, keys, values, bias, heads } => {
-                vec![self.attention([queries, keys, values], bias, heads, out)]
-            }
-            Op::GroupNorm { x, layer, activation } => self.group_norm(x, &layer, activation, out),
-            Op::Norm { x, layer, modulation } => {
-                let ((scale, shift), width, [weight, bias]) =
-                    (modulation.map(|by| (by.scale, by.shift)).unzip(), layer.width, &self.weights.vectors);
-                let given = [
-                    (0, self.runs(out, width)),
-                    (1, self.runs(x, width)),
-                    (2, self.spread(scale, out)),
-                    (3, self.spread(shift, out)),
-                ];
-                let mut operands = operands(given);
-                (operands[5], operands[6]) = (weight.as_ref().into(), bias.as_ref().into());
-                let flags = [layer.centred, weight.is_some(), bias.is_some()].map(usize::from);
-                let sizes = [&[width], &flags[..], &[out.run_of(scale), out.run_of(shift), float(layer.eps)]].concat();
-                vec![Dispatch {
-                    units: out.len() / width,
-                    groups: Box::new(|units| units),
-                    ..self.moving("norm", width, sizes, operands, out)
-                }]
-            }
-            Op::Rope { x, turns, pairing } => {
-                let sizes = vec![turns.rows(), x.width(), turns.width(), (pairing == Pairing::Halves).into()];
-                let all = self.value(turns, move |_| 0..turns.len());
-                let operands = operands([(0, self.runs(out, out.width())), (1, self.runs(x, x.width())), (2, all)]);
-                vec![Dispatch { groups: spread(x.width() / 2), ..self.moving("rope", 1, sizes, operands, out) }]
-            }
-            Op::Elementwise { x, finish } => {
-                let (sizes, mut operands) = self.finishing(&finish, out);
-                operands[1] = self.runs(x, x.width());
-                vec![self.moving("elementwise", out.width(), sizes, operands, out)]
-            }
-            Op::Concat { .. } | Op::Narrow { .. } => {
-                let copy = |strip: Strip<'a>| {
-                    let (width, fours) = (strip.width, strip.width.div_ceil(4));
-                    let touched = |place, [offset, stride]: [usize; 2]| {
-                        let at = move |unit: usize| offset + unit / fours * stride + unit % fours * 4;
-                        self.value(place, move |units| at(units.start)..(at(units.end - 1) + 4).min(place.len()))
-                    };
-                    let sizes = [&[width], &strip.to[..], &strip.from].concat();
-                    let (alignment, operands) = (
-                        sizes.iter().fold(0, |all, size| all | size),
-                        operands([(0, touched(out, strip.to)), (1, touched(strip.x, strip.from))]),
-                    );
-                    Dispatch {
-                        units: strip.rows * fours,
-                        groups: spread(1),
-                        ..self.moving("copy", alignment, sizes, operands, strip.x)
-                    }
-                };
-                out.strips(&op).into_iter().map(copy).collect()
-            }
+fn is_vectorized(matrix: &View, run: usize) -> bool {
+    let sizes = [run, matrix.offset, matrix.row_stride()];
+    sizes.iter().all(|size| size.is_multiple_of(4))
+}
+
+/// The rows of some units, if each row has `count` of them.
+fn units_per_row(count: usize) -> impl Fn(&Range<usize>) -> Range<usize> + Copy {
+    move |units| units.start / count..units.end.div_ceil(count)
+}
+
+/// Builds the launches of one instruction.
+pub(super) struct LaunchBuilder<'a> {
+    pub device: &'a Device,
+    pub memory: &'a Memory<Buffer>,
+    pub weights: &'a KernelWeights<'a, Buffer>,
+    pub out: &'a View,
+}
+
+impl<'a> LaunchBuilder<'a> {
+    pub fn build(&self, kernel: &'a Kernel) -> Result<Vec<Launch>> {
+        let dispatches = match kernel {
+            Kernel::Gemm(gemm) => return self.gemm(gemm),
+            Kernel::Attention(attention) => vec![self.attention(attention)],
+            Kernel::GroupNorm(group_norm) => self.group_norm(group_norm),
+            Kernel::Norm(norm) => vec![self.norm(norm)],
+            Kernel::Rope(rope) => vec![self.rope(rope)],
+            Kernel::Elementwise(elementwise) => vec![self.elementwise(elementwise)],
+            Kernel::Copy(copy) => vec![self.copy(copy)],
         };
-        let launches = dispatches.iter().map(|dispatch| dispatch.launches(self.gpu, Some(self.arena)));
-        Ok(launches.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+        let mut launches = Vec::new();
+        for dispatch in dispatches {
+            launches.extend(dispatch.launches(self.device)?);
+        }
+        Ok(launches)
     }
 
-    pub fn value(&self, place: Place, touched: impl Fn(&Range<usize>) -> Range<usize> + 'a) -> Operand<'a> {
-        Operand::Value(self.arena.store(place.value), Box::new(move |units| Some(touched(units).into())))
+    /// A matrix with a row for each unit.
+    fn rows(&self, view: &'a View) -> Operand<'a> {
+        matrix(self.memory, view, view.width(), Range::clone)
     }
 
-    /// An operand with `len` elements for each unit.
-    pub fn runs(&self, place: Place, len: usize) -> Operand<'a> {
-        self.value(place, move |units| units.start * len..units.end * len)
+    /// A matrix whose rows are broadcast over the units, which are the result's rows.
+    fn broadcast(&self, view: Option<&'a View>) -> Operand<'a> {
+        let Some(view) = view else {
+            return Operand::Absent;
+        };
+        let rows = units_per_row(self.out.rows() / view.rows());
+        matrix(self.memory, view, view.width(), rows)
     }
 
-    /// An operand each of whose rows serves a run of `out`'s, which are the units.
-    fn spread(&self, place: Option<Place>, out: Place) -> Operand<'a> {
-        let (run, width) = (out.run_of(place), out.width());
-        place.map_or(Operand::Absent, |place| {
-            self.value(place, move |rows| rows.start / run * width..rows.end.div_ceil(run) * width)
+    /// A dispatch whose units are the result's rows, with a thread for each four elements.
+    fn memory_bound<'b>(&self, entry_point: EntryPoint, params: &'b impl Pod) -> Dispatch<'b>
+    where
+        'a: 'b,
+    {
+        let mut dispatch = Dispatch {
+            entry_point,
+            dtype: self.memory.dtype,
+            params: bytes_of(params),
+            operands: Default::default(),
+            units: self.out.rows(),
+            grid: Grid::Threads(self.out.width().div_ceil(4)),
+            flops: self.out.count() as f64 * Cost::FLOPS_PER_ELEMENT,
+        };
+        dispatch.operands[slot::OUT] = self.rows(self.out);
+        dispatch.operands[slot::BIAS] = self.weights.bias.into();
+        dispatch.operands[slot::SCALES] = self.weights.norm_weight.into();
+        dispatch.operands[slot::WORKSPACE] = self.memory.workspace().into();
+        dispatch
+    }
+
+    fn with_epilogue<'b>(
+        &self,
+        entry_point: EntryPoint,
+        params: &'b impl Pod,
+        epilogue: &'a Epilogue<View>,
+    ) -> Dispatch<'b>
+    where
+        'a: 'b,
+    {
+        let mut dispatch = self.memory_bound(entry_point, params);
+        dispatch.operands[slot::GATE] = self.broadcast(epilogue.gate.as_ref());
+        dispatch.operands[slot::RESIDUAL] = self.broadcast(epilogue.residual.as_ref());
+        dispatch
+    }
+
+    fn gemm(&self, gemm: &'a Gemm) -> Result<Vec<Launch>> {
+        let (weight, params) = self.weights.gemm(gemm)?;
+        let tile = gemm.variant.tile;
+        let rows = params.rows.get();
+        let columns = params.columns.get();
+        let split_k = params.split_k.get();
+        let config = GemmConfig {
+            tile,
+            is_cooperative: gemm.variant.name == COOPERATIVE_GEMM,
+            encoding: weight.encoding,
+            conv: gemm.conv.map(|conv| Taps {
+                time: conv.time.kernel,
+                y: conv.y.kernel,
+                x: conv.x.kernel,
+            }),
+        };
+        let mut dispatch = self.with_epilogue(EntryPoint::Gemm(config), &params, gemm.epilogue);
+        dispatch.operands[slot::X] = self.gemm_input(gemm);
+        dispatch.operands[slot::WEIGHT] = Some(&weight.data).into();
+        dispatch.operands[slot::SCALES] = weight.scales.as_ref().into();
+        dispatch.grid = Grid::Tiles {
+            units: tile,
+            workgroups: columns.div_ceil(tile) * split_k,
+        };
+        let area = rows.next_multiple_of(tile) * columns.next_multiple_of(tile);
+        dispatch.flops = 2.0 * area as f64 * gemm.weight.columns() as f64;
+        let mut launches = dispatch.launches(self.device)?;
+        if split_k > 1 {
+            let mut reduce = self.with_epilogue(EntryPoint::SplitKReduce, &params, gemm.epilogue);
+            reduce.grid = Grid::Threads(columns.div_ceil(4));
+            reduce.flops = (rows * columns * split_k) as f64 * Cost::FLOPS_PER_ELEMENT;
+            launches.extend(reduce.launches(self.device)?);
+        }
+        Ok(launches)
+    }
+
+    fn gemm_input(&self, gemm: &'a Gemm) -> Operand<'a> {
+        let x = gemm.x;
+        let Some(conv) = gemm.conv else {
+            return self.rows(x);
+        };
+        let is_unrolled = gemm.params.y.is_unrolled.get() == 1;
+        Operand::Tensor(TensorOperand {
+            memory: self.memory,
+            view: x,
+            is_vectorized: is_vectorized(x, x.width()),
+            region: Box::new(move |rows| conv_input(x, conv, is_unrolled, rows)),
         })
     }
 
-    /// A kernel that mostly moves values. Its units are `out`'s rows, with a thread for each four values.
-    fn moving(
-        &self,
-        entry: &'static str,
-        width: usize,
-        sizes: Vec<usize>,
-        operands: [Operand<'a>; 8],
-        out: Place,
-    ) -> Dispatch<'a> {
-        let kernel = Kernel::new(entry, self.arena.precision, width);
-        Dispatch {
-            kernel,
-            sizes,
-            operands,
-            units: out.rows(),
-            groups: spread(out.width().div_ceil(4)),
-            cost: out.len() as f64 * Effort::MOVE,
-        }
-    }
-
-    /// What `finish.wgsl` reads.
-    fn finishing(&self, finish: &Finish<Place>, out: Place) -> (Vec<usize>, [Operand<'a>; 8]) {
-        let bias = self.weights.vectors[1].as_ref();
-        let sizes = vec![
-            out.width(),
-            Activation::number(finish.activation),
-            out.run_of(finish.gate),
-            out.run_of(finish.addend),
-            bias.is_some().into(),
+    fn attention(&self, attention: &'a Attention) -> Dispatch<'a> {
+        let params = &attention.params;
+        let queries = params.queries.get();
+        let keys = params.keys.get();
+        let head_dim = params.head_dim.get();
+        let block = attention.variant.queries;
+        let lens = [
+            queries.div_ceil(block),
+            params.heads.get(),
+            params.batch.get(),
         ];
-        (
-            sizes,
-            operands([
-                (0, self.runs(out, out.width())),
-                (2, self.spread(finish.gate, out)),
-                (3, self.spread(finish.addend, out)),
-                (5, bias.into()),
-            ]),
-        )
-    }
-
-    fn product(
-        &self,
-        x: Place<'a>,
-        conv: Option<Conv>,
-        finish: &Finish<Place>,
-        out: Place<'a>,
-    ) -> Result<Vec<Dispatch<'a>>> {
-        let matrix = self.weights.matrix.ok_or_else(|| Error::Shape("a product has no matrix".into()))?;
-        let (abilities, rows, columns) = (&self.gpu.abilities, out.rows(), matrix.rows.len());
-        let (depth, busy) = (x.width() * if conv.is_some() { 9 } else { 1 }, if abilities.software { 4 } else { BUSY });
-        let tiles = |side: usize| rows.div_ceil(side) * columns.div_ceil(side);
-        // The large tile reads half as much, if there are enough to go round and they are not mostly padding.
-        let side = if 2 * tiles(128) >= busy && 4 * tiles(128) <= tiles(64) * 5 / 4 { 128 } else { 64 };
-        let splits = (busy / tiles(side))
-            .min(depth / 256)
-            .min(abilities.scratch() / (4 * rows * columns.next_multiple_of(4)))
-            .max(1);
-        let unrolls = conv.as_ref().is_some_and(|conv| conv.wraps[0])
-            && x.len() * self.arena.precision.bytes() > abilities.binding;
-        let geometry = conv.as_ref().map_or([0; 9], |conv| {
-            let wraps = [usize::from(conv.wraps[0]) + usize::from(unrolls), conv.wraps[1].into()];
-            [
-                x.dims[1],
-                x.dims[2],
-                out.dims[1],
-                out.dims[2],
-                conv.stride,
-                conv.lead,
-                conv.upsample.into(),
-                wraps[0],
-                wraps[1],
-            ]
-        });
-        let dispatch = |entry| {
-            let ((mut sizes, mut operands), (scales, scale_count)) = (self.finishing(finish, out), scales(matrix));
-            sizes.extend([matrix.rows.start, columns, x.width(), splits, scale_count].iter().chain(&geometry));
-            (operands[4], operands[6], operands[7]) = (Some(&matrix.data).into(), scales, (&self.arena.scratch).into());
-            Dispatch {
-                cost: (rows * columns * splits) as f64 * Effort::MOVE,
-                groups: spread(columns.div_ceil(4)),
-                ..self.moving(entry, out.width(), sizes, operands, out)
+        // The rows of a tensor with these strides for a query, a head and a batch item.
+        let rows_by = move |strides: [usize; 3]| {
+            move |units: &Range<usize>| {
+                let mut ranges = bounding_box(units, &lens);
+                ranges[0] = ranges[0].start * block..queries.min(ranges[0].end * block);
+                strided_span(&ranges, &strides)
             }
         };
-        let mut product = dispatch("product");
-        product.kernel =
-            Kernel { encoding: matrix.encoding.number(), conv: conv.is_some(), size: side, ..product.kernel };
-        product.kernel.wide[1] = x.width().is_multiple_of(4);
-        product.operands[1] = conv.map_or_else(|| self.runs(x, x.width()), |conv| self.seen(x, conv, unrolls, out));
-        product.groups = Box::new(move |rows| rows.div_ceil(side) * columns.div_ceil(side) * splits);
-        product.cost = 2.0 * (tiles(side) * side * side) as f64 * depth as f64;
-        Ok(std::iter::once(product).chain((splits > 1).then(|| dispatch("reduce"))).collect())
-    }
+        let query_rows = rows_by([1, 0, queries]);
+        let key_rows = move |units: &Range<usize>| {
+            let items = rows_by([0, 0, 1])(units);
+            items.start * keys..items.end * keys
+        };
 
-    /// The lines of `x` that some pixels of a convolution's result see. If it `unrolls`, they may pass the picture's edges.
-    fn seen(&self, x: Place<'a>, conv: Conv, unrolls: bool, out: Place<'a>) -> Operand<'a> {
-        let (height, line) = (x.dims[1] as isize, (x.dims[2] * x.dims[3]) as isize);
-        let touched = move |rows: &Range<usize>| {
-            let [first, last] = [rows.start, rows.end - 1].map(|row| row / out.dims[2]);
-            let [top, bottom] = [first, last].map(|y| (y / out.dims[1]) as isize * height);
-            let tap = |y: usize, tap: usize| {
-                ((y % out.dims[1] * conv.stride + tap) as isize - conv.lead as isize) >> usize::from(conv.upsample)
-            };
-            let lines = match (unrolls, conv.wraps[0]) {
-                (true, _) if top != bottom => return None,
-                (true, _) => tap(first, 0)..tap(last, 2) + 1,
-                (false, true) => 0..height,
-                (false, false) => tap(first, 0).max(0)..height.min(tap(last, 2) + 1),
-            };
-            Some(Part {
-                range: (top + lines.start) * line..(bottom + lines.end) * line,
-                ring: unrolls.then(|| top * line..(top + height) * line),
-            })
-        };
-        Operand::Value(self.arena.store(x.value), Box::new(touched))
-    }
-
-    fn attention(&self, [q, k, v]: [Place; 3], bias: Option<Place>, heads: Heads, out: Place) -> Dispatch<'a> {
-        let (batch, size, width, key_width) = (q.dims[0], q.width() / heads.count, q.width(), k.width());
-        let (queries, keys) = (q.rows() / batch, k.rows() / batch);
-        let (blocks, slices) = (queries.div_ceil(64), size.div_ceil(160));
-        let per_picture = heads.count * blocks;
-        // The rows of a `[groups][queries]` matrix, where a group has `span` units and these repeat its queries.
-        let rows = move |units: &Range<usize>, span: usize| {
-            let [first, last] = [units.start, units.end - 1];
-            let within = if first / blocks == last / blocks {
-                first % blocks * 64..queries.min(last % blocks * 64 + 64)
-            } else {
-                0..queries
-            };
-            first / span * queries + within.start..last / span * queries + within.end
-        };
-        let scaled = |rows: Range<usize>, width: usize| rows.start * width..rows.end * width;
-        let by_query = |place| self.value(place, move |units| scaled(rows(units, per_picture), width));
-        let by_key = |place| {
-            self.value(place, move |units| {
-                scaled(units.start / per_picture..units.end.div_ceil(per_picture), keys * key_width)
-            })
-        };
-        let of_bias = move |units: &Range<usize>| match units.start / per_picture * per_picture {
-            start if units.end - start <= per_picture => {
-                scaled(rows(&(units.start - start..units.end - start), blocks), keys)
-            }
-            _ => 0..heads.count * queries * keys,
-        };
-        let biases = bias.map_or(Operand::Absent, |bias| self.value(bias, of_bias));
-        Dispatch {
-            kernel: Kernel { size: size.div_ceil(32 * slices), ..Kernel::new("attention", self.arena.precision, size) },
-            sizes: vec![
-                queries,
-                keys,
-                heads.count,
-                key_width / size,
-                size,
-                heads.causal.into(),
-                bias.is_some().into(),
-                float(heads.scale(size)),
-            ],
-            operands: operands([(0, by_query(out)), (1, by_query(q)), (2, by_key(k)), (3, by_key(v)), (4, biases)]),
-            units: batch * per_picture,
-            groups: Box::new(move |units| units * slices),
-            cost: (batch * per_picture * 64) as f64 * (4 * keys * size * (1 + slices)) as f64,
-        }
-    }
-
-    fn group_norm(&self, x: Place, layer: &GroupNorm, then: Option<Activation>, out: Place) -> Vec<Dispatch<'a>> {
-        let (batch, channels) = (x.dims[0], x.width());
-        let (pixels, tables) =
-            (x.rows() / batch, self.gpu.abilities.scratch() / (8 * batch * channels.next_multiple_of(4)));
-        // Enough parts to fill the card, each of at least eight pixels.
-        let run =
-            pixels.div_ceil((256 * BUSY / channels.div_ceil(4)).min(pixels / 8).min(tables.saturating_sub(1)).max(1));
-        let (parts, [weight, bias]) = (pixels.div_ceil(run), &self.weights.vectors);
-        let pass = |entry, x, result| {
-            let sizes = vec![batch, pixels, channels, layer.groups, run, Activation::number(then), float(layer.eps)];
-            let given = [
-                (0, result),
-                (1, x),
-                (5, weight.as_ref().into()),
-                (6, bias.as_ref().into()),
-                (7, (&self.arena.scratch).into()),
+        let max_head_dim = attention.variant.max_head_dim;
+        let mut dispatch = self.memory_bound(EntryPoint::Attention { max_head_dim }, params);
+        let memory = self.memory;
+        dispatch.operands[slot::OUT] = matrix(memory, self.out, head_dim, query_rows);
+        dispatch.operands[slot::QUERY] = matrix(memory, attention.query, head_dim, query_rows);
+        dispatch.operands[slot::KEY] = matrix(memory, attention.key, head_dim, key_rows);
+        dispatch.operands[slot::VALUE] = matrix(memory, attention.value, head_dim, key_rows);
+        if let Some(mask) = attention.mask {
+            let strides = [
+                params.mask_query_stride,
+                params.mask_head_stride,
+                params.mask_batch_stride,
             ];
-            self.moving(entry, channels, sizes, operands(given), out)
+            dispatch.operands[slot::MASK] =
+                matrix(memory, mask, keys, rows_by(strides.map(Int::get)));
+        }
+        dispatch.units = lens.iter().product();
+        dispatch.grid = Grid::Tiles {
+            units: 1,
+            workgroups: attention.head_splits,
         };
-        let start = move |part: usize| (part / parts * pixels + part % parts * run) * channels;
-        let cost = (batch * parts * channels) as f64 * Effort::MOVE;
-        vec![
-            Dispatch {
-                units: batch * parts,
-                ..pass(
-                    "group_moments",
-                    self.value(x, move |units| start(units.start)..start(units.end)),
-                    Operand::Absent,
-                )
-            },
-            Dispatch {
-                units: batch * layer.groups,
-                groups: Box::new(|units| units),
-                cost,
-                ..pass("group_affine", Operand::Absent, Operand::Absent)
-            },
-            pass("group_apply", self.runs(x, channels), self.runs(out, channels)),
-        ]
+        let gemms = 1 + attention.head_splits;
+        dispatch.flops = (dispatch.units * block) as f64 * (4 * keys * head_dim * gemms) as f64;
+        dispatch
+    }
+
+    fn group_norm(&self, group_norm: &'a GroupNorm) -> Vec<Dispatch<'a>> {
+        let GroupNorm { x, params } = group_norm;
+        let batch = params.batch.get();
+        let parts = params.parts.get();
+        let first_row = move |part: usize| {
+            part / parts * params.pixels.get() + part % parts * params.pixels_per_part.get()
+        };
+        let part_rows = move |units: &Range<usize>| first_row(units.start)..first_row(units.end);
+
+        let mut statistics = self.memory_bound(EntryPoint::GroupNormStatistics, params);
+        statistics.operands[slot::OUT] = Operand::Absent;
+        statistics.operands[slot::X] = matrix(self.memory, x, x.width(), part_rows);
+        statistics.units = batch * parts;
+
+        let mut affine = self.memory_bound(EntryPoint::GroupNormAffine, params);
+        affine.operands[slot::OUT] = Operand::Absent;
+        affine.units = batch * params.groups.get();
+        affine.grid = Grid::WORKGROUP_PER_UNIT;
+        affine.flops = (batch * parts * x.width()) as f64 * Cost::FLOPS_PER_ELEMENT;
+
+        let mut apply = self.memory_bound(EntryPoint::GroupNormApply, params);
+        apply.operands[slot::X] = self.rows(x);
+        vec![statistics, affine, apply]
+    }
+
+    fn norm(&self, norm: &'a Norm) -> Dispatch<'a> {
+        let heads = norm.params.heads.get();
+        let size = norm.params.size.get();
+        let mut dispatch = self.memory_bound(EntryPoint::Norm, &norm.params);
+        dispatch.operands[slot::OUT] = matrix(self.memory, self.out, size, units_per_row(heads));
+        dispatch.operands[slot::X] = matrix(self.memory, norm.x, size, units_per_row(heads));
+        // A norm that is modulated has one head.
+        dispatch.operands[slot::SCALE] = self.broadcast(norm.scale);
+        dispatch.operands[slot::SHIFT] = self.broadcast(norm.shift);
+        dispatch.units *= heads;
+        dispatch.grid = Grid::WORKGROUP_PER_UNIT;
+        dispatch
+    }
+
+    fn rope(&self, rope: &'a Rope) -> Dispatch<'a> {
+        let positions = rope.table.rows();
+        let table_rows = move |rows: &Range<usize>| bounding_box(rows, &[positions]).remove(0);
+        let mut dispatch = self.memory_bound(EntryPoint::Rope, &rope.params);
+        dispatch.operands[slot::OUT] = matrix(self.memory, self.out, 1, Range::clone);
+        dispatch.operands[slot::X] = matrix(self.memory, rope.x, 1, Range::clone);
+        dispatch.operands[slot::TABLE] = matrix(self.memory, rope.table, 1, table_rows);
+        dispatch.grid = Grid::Threads(self.out.width() / 2);
+        dispatch
+    }
+
+    fn elementwise(&self, elementwise: &'a Elementwise) -> Dispatch<'a> {
+        let Elementwise {
+            x,
+            epilogue,
+            params,
+        } = elementwise;
+        let mut dispatch = self.with_epilogue(EntryPoint::Elementwise, params, epilogue);
+        dispatch.operands[slot::X] = self.rows(x);
+        dispatch
+    }
+
+    fn copy(&self, copy: &'a StridedCopy) -> Dispatch<'a> {
+        let mut dispatch = self.memory_bound(EntryPoint::Copy, &copy.params);
+        dispatch.operands[slot::OUT] = self.copy_operand(copy, self.out, |axis| axis.to_stride);
+        if let Some(from) = copy.from {
+            dispatch.operands[slot::X] = self.copy_operand(copy, from, |axis| axis.from_stride);
+        }
+        dispatch.units = copy.params.runs.get() * copy.params.width.get().div_ceil(4);
+        dispatch.grid = Grid::Threads(1);
+        dispatch
+    }
+
+    fn copy_operand(
+        &self,
+        copy: &StridedCopy,
+        view: &'a View,
+        stride: fn(&CopyAxisParams) -> Int,
+    ) -> Operand<'a> {
+        let width = copy.params.width.get();
+        let mut lens = vec![width.div_ceil(4)];
+        let mut strides = vec![4];
+        for axis in &copy.params.axes[..copy.params.rank.get()] {
+            lens.push(axis.len.get());
+            strides.push(stride(axis).get());
+        }
+        let sizes = [&strides[..], &[width, view.offset]].concat();
+        Operand::Tensor(TensorOperand {
+            memory: self.memory,
+            view,
+            is_vectorized: sizes.iter().all(|size| size.is_multiple_of(4)),
+            region: Box::new(move |units| {
+                let starts = strided_span(&bounding_box(units, &lens), &strides);
+                let end = (starts.end + 3).min(view.span().len());
+                Some(Region::elements(starts.start..end))
+            }),
+        })
     }
 }

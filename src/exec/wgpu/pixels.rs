@@ -1,168 +1,242 @@
-//! Between a host's textures and the VAE's values, on the card.
+//! Between a host's textures and the VAE's tensors, without leaving the GPU.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use wgpu::{TextureFormat as Format, TextureUsages};
+use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
+use wgpu::{TextureDimension, TextureFormat, TextureUsages};
 
-use super::abilities::ALIGNMENT;
-use super::dispatch::{self, Dispatch, Operand};
-use super::kernels::Kernel;
-use super::launches::{Launches, operands, spread};
-use super::{Arena, Buffer, Wgpu};
+use super::capabilities::ALIGNMENT;
+use super::device::{Buffer, Device};
+use super::dispatch::{self, Dispatch, Grid, Launch, slot};
+use super::launches::matrix;
+use super::shader::EntryPoint;
 use crate::error::{Error, Result};
-use crate::exec::gpu::{Weights, float, float_bytes};
-use crate::plan::{Patch, Place, Plan, Surface};
+use crate::exec::gpu::{Int, LaunchRange, Memory};
+use crate::ops::Size;
+use crate::plan::{Surface, SurfaceTile, View};
 
-/// A texture's pixels, and for one that is drawn on, their sums.
-pub(super) struct Canvas {
+fn is_bgra(texture: &wgpu::Texture) -> bool {
+    texture.format().remove_srgb_suffix() == TextureFormat::Bgra8Unorm
+}
+
+/// A texture that is to be read or written, as `usage` says.
+pub(crate) fn surface(texture: &wgpu::Texture, usage: TextureUsages) -> Result<Surface> {
+    let error = |demand: &str| Err(Error::setting("texture", format!("it must {demand}")));
+    if texture.format().remove_srgb_suffix() != TextureFormat::Rgba8Unorm && !is_bgra(texture) {
+        return error("be 8-bit RGBA or BGRA");
+    }
+    if texture.dimension() != TextureDimension::D2 || texture.sample_count() > 1 {
+        return error("be 2D, with one sample");
+    }
+    if !texture.usage().contains(usage) {
+        return error(&format!("have the usage {usage:?}"));
+    }
+    Ok(Surface {
+        size: Size::image(texture.height() as usize, texture.width() as usize),
+        handle: Arc::new(texture.clone()),
+    })
+}
+
+/// `OpParams` in `pixels.wgsl`.
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+struct PixelParams {
+    height: Int,
+    width: Int,
+    texture_height: Int,
+    texture_width: Int,
+    pitch: Int,
+    tile_height: Int,
+    tile_width: Int,
+    is_bgra: Int,
+    black: f32,
+}
+
+impl PixelParams {
+    fn new(texture: &wgpu::Texture, view: &View, tile: &SurfaceTile) -> Result<Self> {
+        let texture_size = tile.surface.size;
+        let tile_size = Size::of(&view.dims);
+        Ok(Self {
+            height: Int::new(tile.image_size.height)?,
+            width: Int::new(tile.image_size.width)?,
+            texture_height: Int::new(texture_size.height)?,
+            texture_width: Int::new(texture_size.width)?,
+            pitch: Int::new(texture_size.width.next_multiple_of(ALIGNMENT / 4))?,
+            tile_height: Int::new(tile_size.height)?,
+            tile_width: Int::new(tile_size.width)?,
+            is_bgra: is_bgra(texture).into(),
+            black: tile.black,
+        })
+    }
+
+    /// The size of the texture's copy. A word that flags an overflow follows it.
+    fn pixel_bytes(&self) -> usize {
+        4 * self.pitch.get() * self.texture_height.get()
+    }
+}
+
+/// The buffers and launches between one entry point and textures of one size.
+pub(in crate::exec) struct Canvas {
+    launches: Vec<Launch>,
+    params: PixelParams,
     pixels: Buffer,
+    tile_data: Buffer,
+    /// The blended image as f32, if the texture is written.
     sums: Option<Buffer>,
 }
 
-fn is_blue_first(texture: &wgpu::Texture) -> bool {
-    texture.format().remove_srgb_suffix() == Format::Bgra8Unorm
-}
-
-/// A texture that is to be read or drawn on, as `usage` says.
-pub(crate) fn surface(texture: &wgpu::Texture, usage: TextureUsages) -> Result<Surface> {
-    let faults = [
-        (
-            texture.format().remove_srgb_suffix() != Format::Rgba8Unorm && !is_blue_first(texture),
-            "be 8-bit RGBA or BGRA".into(),
-        ),
-        (
-            texture.dimension() != wgpu::TextureDimension::D2 || texture.sample_count() > 1,
-            "be 2D, with one sample".into(),
-        ),
-        (!texture.usage().contains(usage), format!("have the usage {usage:?}")),
-    ];
-    match faults.into_iter().find(|fault: &(bool, String)| fault.0) {
-        Some((_, demand)) => Err(Error::setting("texture", format!("it must {demand}"))),
-        None => Ok(Surface {
-            size: [texture.height() as usize, texture.width() as usize],
-            handle: Arc::new(texture.clone()),
-        }),
-    }
-}
-
-struct Job<'a> {
-    gpu: &'a Wgpu,
-    patch: &'a Patch<'a>,
-    texture: &'a wgpu::Texture,
-    /// Pixels from one line to the next in the buffer.
-    pitch: usize,
-}
-
-impl<'a> Job<'a> {
-    fn new(gpu: &'a Wgpu, patch: &'a Patch) -> Result<Self> {
-        let texture = patch.surface.handle.downcast_ref().ok_or_else(Error::no_surface)?;
-        Ok(Self { gpu, patch, texture, pitch: patch.surface.size[1].next_multiple_of(ALIGNMENT / 4) })
-    }
-
-    /// Where the word that follows the pixels is.
-    fn end(&self) -> usize {
-        4 * self.pitch * self.patch.surface.size[0]
-    }
-
-    fn lines<'b>(&self, buffer: &'b Buffer) -> wgpu::TexelCopyBufferInfo<'b> {
-        let layout =
-            wgpu::TexelCopyBufferLayout { offset: 0, bytes_per_row: Some(4 * self.pitch as u32), rows_per_image: None };
-        wgpu::TexelCopyBufferInfo { buffer: &buffer.raw, layout }
-    }
-
-    fn extent(&self) -> wgpu::Extent3d {
-        wgpu::Extent3d { depth_or_array_layers: 1, ..self.texture.size() }
-    }
-
-    /// Runs a kernel on `tile`, which is bound in `slot`.
-    fn run<'b>(
-        &self,
-        arena: &'b Arena,
-        entry: &'static str,
-        (slot, tile): (usize, Place),
-        mut operands: [Operand<'b>; 8],
-    ) -> Result<()>
-    where
-        'a: 'b,
-    {
-        let Patch { whole, corner, black, surface, .. } = *self.patch;
-        operands[slot] =
-            Launches { gpu: self.gpu, arena, weights: &Weights { matrix: None, vectors: [None, None] } }.runs(tile, 3);
-        let format = [tile.dims[2], self.pitch, is_blue_first(self.texture).into(), float(black)];
-        let sizes = [&whole[..], &corner, &format, &surface.size].concat();
-        let dispatch = Dispatch {
-            kernel: Kernel::new(entry, arena.precision, 3),
-            sizes,
-            operands,
-            units: tile.rows(),
-            groups: spread(1),
-            cost: 0.0,
+impl Canvas {
+    fn new(
+        device: &Device,
+        memory: &Memory<Buffer>,
+        view: &View,
+        entry_point: EntryPoint,
+        params: PixelParams,
+    ) -> Result<Self> {
+        let pixels = device.allocate(params.pixel_bytes() + 8)?;
+        let tile_words = 2 + params.tile_height.get() + params.tile_width.get();
+        let tile_data = device.allocate(4 * tile_words)?;
+        let mut sums = None;
+        let mut dispatch = Dispatch {
+            entry_point,
+            dtype: memory.dtype,
+            params: bytes_of(&params),
+            operands: Default::default(),
+            units: view.rows(),
+            grid: Grid::Threads(1),
+            flops: 0.0,
         };
-        let launches = dispatch.launches(self.gpu, Some(arena))?;
-        dispatch::submit(
-            self.gpu,
-            &launches.iter().map(|launch| (launch, 0..launch.as_ref().groups)).collect::<Vec<_>>(),
-        )
-    }
-}
-
-pub(super) fn fetch(gpu: &Wgpu, arena: &mut Arena, plan: &Plan, patch: &Patch) -> Result<()> {
-    let job = Job::new(gpu, patch)?;
-    let kept = arena.canvas.take().filter(|_| !patch.ends[0]);
-    let copy = || {
-        let pixels = gpu.storage(job.end())?;
-        gpu.encode(|encoder| {
-            encoder.copy_texture_to_buffer(job.texture.as_image_copy(), job.lines(&pixels), job.extent())
-        })?;
-        Ok::<_, Error>(Canvas { pixels, sums: None })
-    };
-    let canvas = kept.map_or_else(copy, Ok)?;
-    job.run(arena, "from_pixels", (0, plan.place(plan.inputs[0])), operands([(4, (&canvas.pixels).into())]))?;
-    arena.canvas = Some(canvas);
-    Ok(())
-}
-
-/// The texture changes only once its last tile is done, so a renderer never sees half a picture.
-pub(super) fn draw(gpu: &Wgpu, arena: &mut Arena, plan: &Plan, patch: &Patch) -> Result<bool> {
-    let (job, tile) = (Job::new(gpu, patch)?, plan.place(plan.outputs[0]));
-    let canvas = match (arena.canvas.take(), patch.ends[0]) {
-        (Some(canvas), false) => canvas,
-        (None, false) => return Err(Error::Interrupted),
-        (old, true) => {
-            drop(old);
-            Canvas {
-                pixels: gpu.storage(job.end() + 8)?,
-                sums: Some(gpu.storage(12 * patch.whole[0] * patch.whole[1])?),
-            }
+        let tensor = matrix(memory, view, 3, Range::clone);
+        dispatch.operands[slot::TILE] = Some(&tile_data).into();
+        if entry_point == EntryPoint::ToPixels {
+            sums = Some(device.allocate(12 * params.height.get() * params.width.get())?);
+            dispatch.operands[slot::OUT] = Some(&pixels).into();
+            dispatch.operands[slot::X] = tensor;
+            dispatch.operands[slot::WORKSPACE] = sums.as_ref().into();
+        } else {
+            dispatch.operands[slot::OUT] = tensor;
+            dispatch.operands[slot::PIXELS] = Some(&pixels).into();
         }
-    };
-    job.run(arena, "check_pixels", (1, tile), operands([(0, (&canvas.pixels).into())]))?;
-    let mut finite = false;
-    gpu.receive(&canvas.pixels, job.end(), 4, |flag| finite = flag == [0; 4])?;
-    if !finite {
-        return Ok(false);
+        Ok(Self {
+            launches: dispatch.launches(device)?,
+            params,
+            pixels,
+            tile_data,
+            sums,
+        })
     }
-    let send = |weights: &Vec<f32>| {
-        gpu.storage(4 * weights.len()).and_then(|buffer| gpu.send(&buffer, 0, &float_bytes(weights)).map(|()| buffer))
-    };
-    let (down, across, sums) =
-        (send(&patch.weights[0])?, send(&patch.weights[1])?, canvas.sums.as_ref().map(Operand::from));
-    job.run(
-        arena,
-        "to_pixels",
-        (1, tile),
-        operands([
-            (0, (&canvas.pixels).into()),
-            (5, (&down).into()),
-            (6, (&across).into()),
-            (7, sums.unwrap_or_default()),
-        ]),
-    )?;
-    if patch.ends[1] {
-        gpu.encode(|encoder| {
-            encoder.copy_buffer_to_texture(job.lines(&canvas.pixels), job.texture.as_image_copy(), job.extent())
-        })?;
+
+    fn texels(&self) -> wgpu::TexelCopyBufferInfo<'_> {
+        wgpu::TexelCopyBufferInfo {
+            buffer: &self.pixels.raw,
+            layout: wgpu::TexelCopyBufferLayout {
+                offset: 0,
+                bytes_per_row: Some(4 * self.params.pitch.get() as u32),
+                rows_per_image: None,
+            },
+        }
     }
-    arena.canvas = Some(canvas);
-    gpu.finish().map(|()| true)
+
+    fn run(&self, device: &Device, tile: &SurfaceTile) -> Result<()> {
+        let corner = [Int::new(tile.top)?, Int::new(tile.left)?];
+        let data: [&[u8]; 3] = [
+            cast_slice(&corner),
+            cast_slice(&tile.row_weights),
+            cast_slice(&tile.column_weights),
+        ];
+        device.upload(&self.tile_data, 0, &data.concat())?;
+        let launches: Vec<_> = self.launches.iter().map(LaunchRange::whole).collect();
+        dispatch::submit(device, &launches)
+    }
+}
+
+/// One tile on its way between a texture and a tensor.
+pub(super) struct Transfer<'a> {
+    pub device: &'a Device,
+    pub memory: &'a Memory<Buffer>,
+    pub view: &'a View,
+    pub tile: &'a SurfaceTile<'a>,
+}
+
+impl Transfer<'_> {
+    fn texture(&self) -> Result<&wgpu::Texture> {
+        self.tile
+            .surface
+            .handle
+            .downcast_ref()
+            .ok_or_else(Error::no_surface)
+    }
+
+    /// The cached canvas if that suits, and otherwise a new one in its place.
+    fn canvas<'c>(
+        &self,
+        cached: &'c mut Option<Canvas>,
+        entry_point: EntryPoint,
+    ) -> Result<&'c Canvas> {
+        let params = PixelParams::new(self.texture()?, self.view, self.tile)?;
+        let canvas = match cached.take().filter(|canvas| canvas.params == params) {
+            Some(canvas) => canvas,
+            None if self.tile.is_first => {
+                Canvas::new(self.device, self.memory, self.view, entry_point, params)?
+            }
+            // The earlier tiles went through a program that has been replaced.
+            None => return Err(Error::Restart),
+        };
+        Ok(cached.insert(canvas))
+    }
+
+    pub fn read(&self, cached: &mut Option<Canvas>) -> Result<()> {
+        let texture = self.texture()?;
+        let canvas = self.canvas(cached, EntryPoint::FromPixels)?;
+        if self.tile.is_first {
+            self.device.submit(|encoder| {
+                encoder.copy_texture_to_buffer(
+                    texture.as_image_copy(),
+                    canvas.texels(),
+                    first_layer(texture),
+                );
+            })?;
+        }
+        canvas.run(self.device, self.tile)
+    }
+
+    /// The texture changes only once its last tile is done, so a renderer never sees half an image.
+    pub fn write(&self, cached: &mut Option<Canvas>) -> Result<()> {
+        let texture = self.texture()?;
+        let canvas = self.canvas(cached, EntryPoint::ToPixels)?;
+        if self.tile.is_first {
+            self.device.submit(|encoder| {
+                for buffer in canvas.sums.iter().chain([&canvas.pixels]) {
+                    encoder.clear_buffer(&buffer.raw, 0, None);
+                }
+            })?;
+        }
+        canvas.run(self.device, self.tile)?;
+        let mut overflow = [0; 4];
+        self.device
+            .download(&canvas.pixels, canvas.params.pixel_bytes(), &mut overflow)?;
+        if overflow != [0; 4] {
+            return Err(Error::NotFinite {
+                stage: "VAE decoder",
+            });
+        }
+        if self.tile.is_last {
+            self.device.submit(|encoder| {
+                encoder.copy_buffer_to_texture(
+                    canvas.texels(),
+                    texture.as_image_copy(),
+                    first_layer(texture),
+                );
+            })?;
+        }
+        self.device.wait()
+    }
+}
+
+fn first_layer(texture: &wgpu::Texture) -> wgpu::Extent3d {
+    wgpu::Extent3d {
+        depth_or_array_layers: 1,
+        ..texture.size()
+    }
 }

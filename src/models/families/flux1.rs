@@ -1,50 +1,90 @@
 //! FLUX.1 dev and schnell.
 
 use crate::error::Result;
-use crate::models::clip_encoder::{ClipEncoder, Usage};
-use crate::models::codec::Space;
+use crate::models::autoencoder::{Autoencoders, LatentFormat};
+use crate::models::clip_encoder::{ClipEncoder, ClipOptions};
+use crate::models::conditioning::Conditioning;
+use crate::models::defaults::Defaults;
+use crate::models::denoiser::Denoiser;
 use crate::models::flux::Flux;
-use crate::models::model::text_encoder;
-use crate::models::t5::T5;
-use crate::models::{Codec, Condition, Defaults, Model};
+use crate::models::model::{Model, TextEncoder, text_encoder};
+use crate::models::t5::T5PromptEncoder;
 use crate::sampling::{NoiseModel, Prediction, Sampler, Scheduler};
-use crate::weights::{Checkpoint, Part};
+use crate::weights::{Checkpoint, Component, Part};
 
-/// As in stable-diffusion.cpp. The padding is not masked, so this changes the picture.
+/// As in stable-diffusion.cpp. The padding is not masked, so this changes the image.
 const T5_TOKENS: usize = 256;
+const LATENT_FORMAT: LatentFormat = LatentFormat::Scaled {
+    shift: 0.1159,
+    scale: 0.3611,
+};
+
+/// The RoPE axes, if a folder's config states them.
+pub(super) fn axes_dims_rope(weights: &Component) -> Option<Vec<usize>> {
+    serde_json::from_value(weights.config.as_ref()?["axes_dims_rope"].clone()).ok()
+}
 
 pub(super) fn load(_: &'static str, checkpoint: &Checkpoint) -> Result<Model> {
     let weights = &checkpoint.parts[&Part::Denoiser];
-    let flux = Flux::load(weights)?;
-    let [inputs, outputs, context, pooled] = flux.widths();
-    if inputs != outputs || inputs % 4 != 0 {
-        return Err(weights.error("this is FLUX.1 Fill, Canny or Depth, which rushlight does not run"));
+    let mut flux = Flux::load(&weights.params())?;
+    if let Some(axes_dim) = axes_dims_rope(weights) {
+        flux = flux
+            .with_axes_dim(&axes_dim)
+            .map_err(|error| weights.error(error))?;
     }
-    let text = text_encoder(checkpoint, || {
-        let [clip_weights, t5_weights] = [Part::Clip, Part::T5].map(|part| &checkpoint.parts[&part]);
-        let (clip, t5) =
-            (ClipEncoder::load(clip_weights, Usage { breaks: false, ..Usage::SD1 })?, T5::load(t5_weights)?);
-        clip_weights.expect("width", clip.width, pooled)?;
-        t5_weights.expect("width", t5.width, context)?;
-        Ok(Box::new(move |device, prompt| {
-            Ok(Condition {
-                context: t5.encode(device, prompt, T5_TOKENS)?,
-                pooled: Some(clip.encode(device, prompt, 1)?.pooled),
-            })
-        }))
-    })?;
-    let codec = Codec::load(checkpoint, Space::Scaled { channels: inputs / 4, shift: 0.1159, scale: 0.3611 })?;
-    let ((scale, channels), dev) = (codec.geometry()?, flux.takes_guidance());
-    let defaults = Defaults {
+    let config = &flux.config;
+    if config.in_channels != config.out_channels || !config.in_channels.is_multiple_of(4) {
+        let problem = "this is FLUX.1 Fill, Canny or Depth, which rushlight does not run";
+        return Err(weights.error(problem));
+    }
+    let text_encoder = text_encoder(checkpoint, || load_text_encoders(checkpoint, &flux))?;
+    let channels = config.in_channels / 4;
+    let autoencoders = Autoencoders::load(checkpoint, channels, LATENT_FORMAT)?;
+    let mut defaults = Defaults {
         size: 1024,
-        steps: if dev { 28 } else { 4 },
+        steps: 4,
         guidance: 1.0,
-        distilled_guidance: dev.then_some(3.5),
         sampler: Sampler::Euler,
-        scheduler: if dev { Scheduler::Flux1 } else { Scheduler::Linear },
+        scheduler: Scheduler::Linear,
         clip_skip: None,
-        noise: NoiseModel::new(Prediction::FluxFlow).shifted_by(if dev { 1.15 } else { 1.0 }),
-        ..Defaults::new(if dev { "FLUX.1 dev" } else { "FLUX.1 schnell" }, scale, channels)
+        noise_model: NoiseModel::new(Prediction::FluxFlow).with_flow_shift_unchecked(1.0),
+        ..Defaults::new(
+            "FLUX.1 schnell",
+            autoencoders.best()?.scale_factor(),
+            channels,
+        )
     };
-    Ok(Model { defaults, probe: None, text, denoiser: Box::new(flux), codec })
+    if config.use_guidance_embed {
+        defaults.family = "FLUX.1 dev";
+        defaults.steps = 28;
+        defaults.distilled_guidance = Some(3.5);
+        defaults.scheduler = Scheduler::Flux1;
+        defaults.noise_model = defaults.noise_model.with_flow_shift_unchecked(1.15);
+    }
+    Ok(Model {
+        defaults,
+        probe: None,
+        text_encoder,
+        denoiser: Denoiser::new(flux),
+        autoencoders,
+    })
+}
+
+fn load_text_encoders(checkpoint: &Checkpoint, flux: &Flux) -> Result<TextEncoder> {
+    let clip_weights = &checkpoint.parts[&Part::Clip];
+    let t5_weights = &checkpoint.parts[&Part::T5];
+    let options = ClipOptions {
+        allow_break: false,
+        ..ClipOptions::SD1
+    };
+    let clip = ClipEncoder::load(clip_weights, options)?;
+    let t5 = T5PromptEncoder::load(t5_weights)?;
+    clip_weights.check_size("width", clip.hidden_size, flux.vector_in.in_dim())?;
+    t5_weights.check_size("width", t5.hidden_size(), flux.config.context_in_dim)?;
+    Ok(Box::new(move |runtime, prompt| {
+        Ok(Conditioning {
+            context: t5.encode(runtime, prompt, T5_TOKENS)?,
+            pooled: Some(clip.encode(runtime, prompt, 1)?.pooled),
+        })
+    }))
 }

@@ -1,43 +1,67 @@
-//! FLUX.2 Klein, which also edits pictures.
+//! FLUX.2 Klein, which also edits images.
 
+use super::flux1::axes_dims_rope;
 use crate::error::Result;
-use crate::models::codec::Space;
-use crate::models::flux::Flux;
-use crate::models::model::text_encoder;
-use crate::models::qwen3::Qwen3;
-use crate::models::{Codec, Condition, Defaults, Model, Task};
+use crate::models::autoencoder::{Autoencoders, LatentFormat};
+use crate::models::conditioning::Conditioning;
+use crate::models::defaults::{Defaults, Task};
+use crate::models::denoiser::Denoiser;
+use crate::models::flux2::Flux2;
+use crate::models::model::{Model, text_encoder};
+use crate::models::qwen3::Qwen3PromptEncoder;
 use crate::sampling::{NoiseModel, Prediction, Sampler, Scheduler};
 use crate::weights::{Checkpoint, Part};
 
+/// The base model's single file differs from the distilled one's only in its name.
+fn is_distilled(checkpoint: &Checkpoint) -> bool {
+    let stated = checkpoint.index["is_distilled"].as_bool();
+    stated.unwrap_or(checkpoint.index.is_null() && !checkpoint.is_named("base"))
+}
+
 pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Model> {
     let weights = &checkpoint.parts[&Part::Denoiser];
-    let flux = Flux::load(weights)?;
-    let [inputs, outputs, context, _] = flux.widths();
-    if flux.takes_guidance() || inputs != outputs || inputs % 4 != 0 {
+    let mut flux = Flux2::load(&weights.params())?;
+    if let Some(axes_dim) = axes_dims_rope(weights) {
+        flux = flux
+            .with_axes_dim(&axes_dim)
+            .map_err(|error| weights.error(error))?;
+    }
+    let config = &flux.config;
+    let channels = config.in_channels;
+    if config.use_guidance_embed || channels != config.out_channels || !channels.is_multiple_of(4) {
         return Err(weights.error("this is FLUX.2 dev or its like, which rushlight does not run"));
     }
-    let text = text_encoder(checkpoint, || {
-        let language = &checkpoint.parts[&Part::Llm];
-        let qwen = Qwen3::load(language)?;
-        language.expect("output's width", qwen.width(), context)?;
-        Ok(Box::new(move |device, prompt| Ok(Condition { context: qwen.encode(device, prompt)?, pooled: None })))
+    let text_encoder = text_encoder(checkpoint, || {
+        let weights = &checkpoint.parts[&Part::Llm];
+        let qwen = Qwen3PromptEncoder::load(weights)?;
+        weights.check_size("output's width", qwen.output_dim(), config.context_in_dim)?;
+        Ok(Box::new(move |runtime, prompt| {
+            qwen.encode(runtime, prompt)
+                .map(Conditioning::without_pooled)
+        }))
     })?;
-    let codec = Codec::load(checkpoint, Space::Patched { channels: inputs / 4 })?;
-    let (scale, channels) = codec.geometry()?;
-    // The base model's file differs from the distilled one's only in its name.
-    let distilled = checkpoint.index["is_distilled"]
-        .as_bool()
-        .unwrap_or(checkpoint.index.is_null() && !checkpoint.is_named("base"));
-    let defaults = Defaults {
+    let autoencoders = Autoencoders::load(checkpoint, channels / 4, LatentFormat::Patchified)?;
+    let mut defaults = Defaults {
         task: Task::Editing,
         size: 1024,
-        steps: if distilled { 4 } else { 50 },
-        guidance: if distilled { 1.0 } else { 4.0 },
+        steps: 4,
+        guidance: 1.0,
         sampler: Sampler::Euler,
         scheduler: Scheduler::Flux2,
         clip_skip: None,
-        noise: NoiseModel::new(Prediction::FluxFlow),
-        ..Defaults::new(if distilled { family } else { "FLUX.2 Klein base" }, scale, channels)
+        noise_model: NoiseModel::new(Prediction::FluxFlow),
+        ..Defaults::new(family, autoencoders.best()?.scale_factor(), channels)
     };
-    Ok(Model { defaults, probe: None, text, denoiser: Box::new(flux), codec })
+    if !is_distilled(checkpoint) {
+        defaults.family = "FLUX.2 Klein base";
+        defaults.steps = 50;
+        defaults.guidance = 4.0;
+    }
+    Ok(Model {
+        defaults,
+        probe: None,
+        text_encoder,
+        denoiser: Denoiser::new(flux),
+        autoencoders,
+    })
 }

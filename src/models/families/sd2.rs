@@ -1,61 +1,85 @@
 //! Stable Diffusion 2, and SD-Turbo.
 
-use super::sd1::{self, LATENT_SCALE};
-use super::unet_based::{Base, CHANNELS};
+use super::sd1::{SCALING_FACTOR, load_clip};
+use super::unet_family::{LATENT_CHANNELS, UNetModel};
 use crate::error::Result;
-use crate::models::clip_encoder::Usage;
+use crate::models::clip_encoder::ClipOptions;
+use crate::models::conditioning::{Conditioning, DenoiserInputs};
 use crate::models::config::Config;
-use crate::models::model::text_encoder;
-use crate::models::{Condition, Defaults, Guides, Model, UNetConfig};
-use crate::ops::Array;
-use crate::plan::Device;
+use crate::models::defaults::Defaults;
+use crate::models::model::{Model, text_encoder};
+use crate::models::unet_config::UNetConfig;
+use crate::ops::{Array, Circular, Size};
+use crate::plan::Runtime;
 use crate::sampling::Prediction;
 use crate::weights::{Checkpoint, Component, Part};
 
-const CONTEXT_WIDTH: usize = 1024;
+const CONTEXT_DIM: usize = 1024;
 /// Single files have all of OpenCLIP's layers. Folders leave out the last, which is never used.
 const TEXT_LAYERS: usize = 24;
+const TURBO: &str = "SD-Turbo";
 
-pub(super) fn recognises(denoiser: &Component) -> bool {
-    UNetConfig::of(denoiser).is_ok_and(|config| config.cross_attention_dim == CONTEXT_WIDTH)
+pub(super) fn recognizes(denoiser: &Component) -> bool {
+    UNetConfig::of(denoiser).is_ok_and(|config| config.cross_attention_dim == CONTEXT_DIM)
+}
+
+fn is_turbo(checkpoint: &Checkpoint) -> bool {
+    let clip = checkpoint.parts.get(&Part::Clip);
+    let baked = checkpoint.baked.as_ref();
+    clip.is_some_and(|clip| clip.prefix.starts_with("conditioner."))
+        || checkpoint.is_named("sdturbo")
+        || baked.is_some_and(|baked| baked.header.model == TURBO)
 }
 
 pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Model> {
-    let mut base = Base::for_pictures(family, checkpoint, LATENT_SCALE)?;
-    base.defaults.clip_skip = Some(2);
-    let is_turbos = |clip: &Component| clip.prefix.starts_with("conditioner.");
-    let turbo = checkpoint.parts.get(&Part::Clip).is_some_and(is_turbos)
-        || checkpoint.is_named("sdturbo")
-        || checkpoint.baked.as_ref().is_some_and(|baked| baked.contents.model == "SD-Turbo");
-    if turbo {
-        base.turbo("SD-Turbo");
+    let mut model = UNetModel::load_generator(family, checkpoint, SCALING_FACTOR)?;
+    model.defaults.clip_skip = Some(2);
+    let is_turbo = is_turbo(checkpoint);
+    if is_turbo {
+        model.use_turbo_defaults(TURBO);
     }
-    let unstated = !turbo && checkpoint.scheduler.is_null() && base.defaults.noise.prediction == Prediction::Eps;
-    let text = text_encoder(checkpoint, || {
-        let clip = sd1::clip(checkpoint, &base, Usage { pads_with_zero: true, ..Usage::SD1 })?;
-        let absent = usize::from(clip.layers == TEXT_LAYERS - 1);
-        Ok(Box::new(move |device, prompt| {
-            Ok(Condition {
-                context: clip.encode(device, prompt, (prompt.clip_skip - absent).max(1))?.context(),
-                pooled: None,
-            })
+    let text_encoder = text_encoder(checkpoint, || {
+        let options = ClipOptions {
+            pad_with_zero: true,
+            ..ClipOptions::SD1
+        };
+        let clip = load_clip(checkpoint, &model, options)?;
+        let missing_layers = usize::from(clip.layers == TEXT_LAYERS - 1);
+        Ok(Box::new(move |runtime, prompt| {
+            let clip_skip = (prompt.clip_skip - missing_layers).max(1);
+            let output = clip.encode(runtime, prompt, clip_skip)?;
+            Ok(Conditioning::without_pooled(output.context()))
         }))
     })?;
-    Ok(Model { probe: unstated.then_some(probe), ..base.with_text(text) })
+    let mut model = model.with_text_encoder(text_encoder);
+    let is_unmarked = model.defaults.noise_model.prediction == Prediction::Eps;
+    if is_unmarked && checkpoint.scheduler.is_null() && !is_turbo {
+        model.probe = Some(detect_v_prediction);
+    }
+    Ok(model)
 }
 
-/// A single file does not say whether it is the 512 model, which predicts noise, or the 768 one, which
-/// predicts v. At full noise the first echoes its input and the second does not; this is stable-diffusion.cpp's test.
-fn probe(model: &Model, device: &dyn Device) -> Result<Defaults> {
-    let (mut defaults, latent) = (model.defaults.clone(), Array::filled(&[1, 8, 8, CHANNELS], 0.5));
-    let condition = Condition { context: Array::filled(&[1, 2, CONTEXT_WIDTH], 0.5), pooled: None };
-    let inpaint = defaults.inpaints.then(|| Array::filled(&[1, 8, 8, 1 + CHANNELS], 0.0));
-    let output =
-        model.denoiser.start(device, &[&condition], &Guides { size: [8, 8], inpaint, ..Guides::default() })?(
-            &latent, 999.0,
-        )?;
-    if output.data.iter().sum::<f32>() / output.data.len() as f32 - 0.5 < -1.0 {
-        (defaults.noise.prediction, defaults.size) = (Prediction::V, 768);
+/// A single file does not say whether it is the 512 model, which predicts noise, or the 768 one,
+/// which predicts v. At full noise the first echoes its input and the second does not. This is
+/// stable-diffusion.cpp's test.
+fn detect_v_prediction(model: &Model, runtime: &dyn Runtime) -> Result<Defaults> {
+    let mut defaults = model.defaults.clone();
+    let size = Size::image(8, 8);
+    let latent = Array::filled(&size.dims(1, LATENT_CHANNELS), 0.5);
+    let prompt = Conditioning::without_pooled(Array::filled(&[1, 2, CONTEXT_DIM], 0.5));
+    let mut inputs = DenoiserInputs::new(size);
+    if defaults.is_inpainting {
+        inputs.inpaint = Some(Array::filled(&size.dims(1, 1 + LATENT_CHANNELS), 0.0));
+    }
+    let prompts = [&prompt];
+    let mut denoiser = model
+        .denoiser
+        .bind(runtime, &prompts, &inputs, Circular::default())?;
+    let output = denoiser.predict(&latent, 999.0)?;
+    let mean = output.data.iter().sum::<f32>() / output.data.len() as f32;
+    if mean - 0.5 < -1.0 {
+        defaults.noise_model.prediction = Prediction::V;
+        defaults.size = 768;
     }
     Ok(defaults)
 }

@@ -1,20 +1,21 @@
-//! Vectors as plain arrays, which the compiler maps to whatever the target always has: NEON, or SSE2.
+//! Vectors as plain arrays, which the compiler maps to whatever the target always has: NEON, or
+//! SSE2.
 
 use std::array::from_fn;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::{Simd, Vector};
+use super::traits::{Simd, Vector};
 
 /// The sizes are parameters so that tests can run AVX-512's tile shapes on any machine.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::exec::cpu) struct Portable<const LANES: usize = 4, const ROWS: usize = 6>;
+pub(in crate::exec::cpu) struct Portable<const LANES: usize = 4, const MR: usize = 6>;
 
 #[derive(Clone, Copy)]
-pub(in crate::exec::cpu) struct Lanes<const N: usize>([f32; N]);
+pub(in crate::exec::cpu) struct ArrayVector<const N: usize>([f32; N]);
 
-macro_rules! operators {
-    ($($name:ident $method:ident),*) => {$(
-        impl<const N: usize> $name for Lanes<N> {
+macro_rules! impl_operator {
+    ($trait:ident, $method:ident) => {
+        impl<const N: usize> $trait for ArrayVector<N> {
             type Output = Self;
 
             #[inline(always)]
@@ -22,14 +23,18 @@ macro_rules! operators {
                 Self(from_fn(|i| self.0[i].$method(other.0[i])))
             }
         }
-    )*};
+    };
 }
-operators!(Add add, Sub sub, Mul mul, Div div);
 
-impl<const N: usize> Vector for Lanes<N> {
+impl_operator!(Add, add);
+impl_operator!(Sub, sub);
+impl_operator!(Mul, mul);
+impl_operator!(Div, div);
+
+impl<const N: usize> Vector for ArrayVector<N> {
     #[inline(always)]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
-        // Without the instruction, a fused product is a slow library call.
+        // Without the instruction, a fused multiply-add is a slow library call.
         if cfg!(target_arch = "aarch64") {
             Self(from_fn(|i| self.0[i].mul_add(factor.0[i], addend.0[i])))
         } else {
@@ -39,7 +44,13 @@ impl<const N: usize> Vector for Lanes<N> {
 
     #[inline(always)]
     fn max(self, other: Self) -> Self {
-        Self(from_fn(|i| if self.0[i] > other.0[i] { self.0[i] } else { other.0[i] }))
+        Self(from_fn(|i| {
+            if self.0[i] > other.0[i] {
+                self.0[i]
+            } else {
+                other.0[i]
+            }
+        }))
     }
 
     #[inline(always)]
@@ -48,30 +59,30 @@ impl<const N: usize> Vector for Lanes<N> {
     }
 
     #[inline(always)]
-    unsafe fn write(self, to: *mut f32) {
+    unsafe fn store_ptr(self, to: *mut f32) {
         // SAFETY: the caller promises room for the vector.
         unsafe { to.cast::<[f32; N]>().write_unaligned(self.0) }
     }
 }
 
-impl<const LANES: usize, const ROWS: usize> Simd for Portable<LANES, ROWS> {
-    type V = Lanes<LANES>;
+impl<const LANES: usize, const MR: usize> Simd for Portable<LANES, MR> {
+    type Vector = ArrayVector<LANES>;
     const LANES: usize = LANES;
-    const ROWS: usize = ROWS;
+    const MR: usize = MR;
 
     #[inline(never)]
-    fn enter<R>(self, f: impl FnOnce() -> R) -> R {
+    fn with_target_features<R>(self, f: impl FnOnce() -> R) -> R {
         f()
     }
 
     #[inline(always)]
-    fn splat(self, value: f32) -> Self::V {
-        Lanes([value; LANES])
+    fn splat(self, value: f32) -> Self::Vector {
+        ArrayVector([value; LANES])
     }
 
     #[inline(always)]
-    unsafe fn read(self, from: *const f32) -> Self::V {
+    unsafe fn load_ptr(self, from: *const f32) -> Self::Vector {
         // SAFETY: the caller promises a whole vector.
-        Lanes(unsafe { from.cast::<[f32; LANES]>().read_unaligned() })
+        ArrayVector(unsafe { from.cast::<[f32; LANES]>().read_unaligned() })
     }
 }

@@ -3,11 +3,11 @@
 use std::arch::x86_64::*;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::{Simd, Vector};
+use super::traits::{Simd, Vector};
 
-macro_rules! operator {
-    ($vector:ident, $name:ident, $method:ident, $instruction:ident) => {
-        impl $name for $vector {
+macro_rules! impl_operator {
+    ($vector:ident, $trait:ident, $method:ident, $instruction:ident) => {
+        impl $trait for $vector {
             type Output = Self;
 
             #[inline(always)]
@@ -21,9 +21,23 @@ macro_rules! operator {
 
 macro_rules! instruction_set {
     (
-        $set:ident, $vector:ident($register:ty), lanes $lanes:literal, rows $rows:literal, needs [$($feature:tt),*],
-        $add:ident $sub:ident $mul:ident $div:ident $fma:ident $max:ident $splat:ident $load:ident $store:ident
-        $as_int:ident $shift:ident $as_float:ident
+        name: $set:ident,
+        features: [$($feature:tt),*],
+        vector: $vector:ident($register:ty),
+        lanes: $lanes:literal,
+        mr: $mr:literal,
+        add: $add:ident,
+        sub: $sub:ident,
+        mul: $mul:ident,
+        div: $div:ident,
+        fma: $fma:ident,
+        max: $max:ident,
+        splat: $splat:ident,
+        load: $load:ident,
+        store: $store:ident,
+        as_int: $as_int:ident,
+        shift_left: $shift:ident,
+        as_float: $as_float:ident,
     ) => {
         #[derive(Clone, Copy, Debug)]
         pub(in crate::exec::cpu) struct $set(());
@@ -37,10 +51,10 @@ macro_rules! instruction_set {
         #[derive(Clone, Copy)]
         pub(in crate::exec::cpu) struct $vector($register);
 
-        operator!($vector, Add, add, $add);
-        operator!($vector, Sub, sub, $sub);
-        operator!($vector, Mul, mul, $mul);
-        operator!($vector, Div, div, $div);
+        impl_operator!($vector, Add, add, $add);
+        impl_operator!($vector, Sub, sub, $sub);
+        impl_operator!($vector, Mul, mul, $mul);
+        impl_operator!($vector, Div, div, $div);
 
         impl Vector for $vector {
             #[inline(always)]
@@ -62,19 +76,19 @@ macro_rules! instruction_set {
             }
 
             #[inline(always)]
-            unsafe fn write(self, to: *mut f32) {
+            unsafe fn store_ptr(self, to: *mut f32) {
                 // SAFETY: the instructions were detected, and the caller promises room.
                 unsafe { $store(to, self.0) }
             }
         }
 
         impl Simd for $set {
-            type V = $vector;
+            type Vector = $vector;
             const LANES: usize = $lanes;
-            const ROWS: usize = $rows;
+            const MR: usize = $mr;
 
             #[inline(always)]
-            fn enter<R>(self, f: impl FnOnce() -> R) -> R {
+            fn with_target_features<R>(self, f: impl FnOnce() -> R) -> R {
                 $(#[target_feature(enable = $feature)])*
                 fn compiled<R>(f: impl FnOnce() -> R) -> R {
                     f()
@@ -90,21 +104,31 @@ macro_rules! instruction_set {
             }
 
             #[inline(always)]
-            unsafe fn read(self, from: *const f32) -> $vector {
+            unsafe fn load_ptr(self, from: *const f32) -> $vector {
                 // SAFETY: the instructions were detected, and the caller promises a whole vector.
                 $vector(unsafe { $load(from) })
             }
 
             #[inline(always)]
-            unsafe fn transpose(self, from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+            unsafe fn transpose_8x8(
+                self,
+                from: *const f32,
+                from_stride: usize,
+                to: *mut f32,
+                to_stride: usize,
+            ) {
                 // SAFETY: both sets include AVX, and the caller promises the blocks.
-                unsafe { transpose(from, from_stride, to, to_stride) }
+                unsafe { transpose_8x8(from, from_stride, to, to_stride) }
             }
 
             #[inline(always)]
-            fn widen_f16(self, from: &[u8; 16]) -> [f32; 8] {
-                // SAFETY: both sets include F16C, the load takes any alignment, and the sizes match.
-                unsafe { std::mem::transmute::<__m256, [f32; 8]>(_mm256_cvtph_ps(_mm_loadu_si128(from.as_ptr().cast()))) }
+            fn f16_to_f32(self, from: &[u8; 16]) -> [f32; 8] {
+                // SAFETY: both sets include F16C, the load takes any alignment, and the sizes
+                // match.
+                unsafe {
+                    let halves = _mm_loadu_si128(from.as_ptr().cast());
+                    std::mem::transmute::<__m256, [f32; 8]>(_mm256_cvtph_ps(halves))
+                }
             }
 
             #[inline(always)]
@@ -116,39 +140,77 @@ macro_rules! instruction_set {
     };
 }
 
-// 16 registers: 12 sums, two of the panel and one broadcast.
-instruction_set!(
-    Avx2, F32x8(__m256), lanes 8, rows 6, needs ["avx2", "fma", "f16c"],
-    _mm256_add_ps _mm256_sub_ps _mm256_mul_ps _mm256_div_ps _mm256_fmadd_ps _mm256_max_ps _mm256_set1_ps
-    _mm256_loadu_ps _mm256_storeu_ps _mm256_castps_si256 _mm256_slli_epi32 _mm256_castsi256_ps
-);
+// 16 registers: 12 accumulators, two for the panel and one for the broadcast.
+instruction_set! {
+    name: Avx2,
+    features: ["avx2", "fma", "f16c"],
+    vector: F32x8(__m256),
+    lanes: 8,
+    mr: 6,
+    add: _mm256_add_ps,
+    sub: _mm256_sub_ps,
+    mul: _mm256_mul_ps,
+    div: _mm256_div_ps,
+    fma: _mm256_fmadd_ps,
+    max: _mm256_max_ps,
+    splat: _mm256_set1_ps,
+    load: _mm256_loadu_ps,
+    store: _mm256_storeu_ps,
+    as_int: _mm256_castps_si256,
+    shift_left: _mm256_slli_epi32,
+    as_float: _mm256_castsi256_ps,
+}
 
-// 32 registers: 24 sums.
-instruction_set!(
-    Avx512, F32x16(__m512), lanes 16, rows 12, needs ["avx512f", "avx2", "fma", "f16c"],
-    _mm512_add_ps _mm512_sub_ps _mm512_mul_ps _mm512_div_ps _mm512_fmadd_ps _mm512_max_ps _mm512_set1_ps
-    _mm512_loadu_ps _mm512_storeu_ps _mm512_castps_si512 _mm512_slli_epi32 _mm512_castsi512_ps
-);
+// 32 registers: 24 accumulators.
+instruction_set! {
+    name: Avx512,
+    features: ["avx512f", "avx2", "fma", "f16c"],
+    vector: F32x16(__m512),
+    lanes: 16,
+    mr: 12,
+    add: _mm512_add_ps,
+    sub: _mm512_sub_ps,
+    mul: _mm512_mul_ps,
+    div: _mm512_div_ps,
+    fma: _mm512_fmadd_ps,
+    max: _mm512_max_ps,
+    splat: _mm512_set1_ps,
+    load: _mm512_loadu_ps,
+    store: _mm512_storeu_ps,
+    as_int: _mm512_castps_si512,
+    shift_left: _mm512_slli_epi32,
+    as_float: _mm512_castsi512_ps,
+}
 
 /// Rows `i` and `i + 4` are loaded into the halves of one register, which leaves 4×4 transposes
 /// within the halves and no shuffle across them.
+///
+/// # Safety
+/// The CPU must have AVX, and the pointers must be as [`Simd::transpose_8x8`] requires.
 #[inline(always)]
-unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+unsafe fn transpose_8x8(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
     for column in [0, 4] {
         // SAFETY: the caller has AVX, and promises eight rows of eight on both sides.
         unsafe {
             let mut rows = [_mm256_setzero_ps(); 4];
             for (i, row) in rows.iter_mut().enumerate() {
-                *row = _mm256_loadu2_m128(from.add((i + 4) * from_stride + column), from.add(i * from_stride + column));
+                *row = _mm256_loadu2_m128(
+                    from.add((i + 4) * from_stride + column),
+                    from.add(i * from_stride + column),
+                );
             }
-            let [a, b, c, d] = rows;
-            let pairs = [
-                (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d)),
-                (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d)),
+            let low_01 = _mm256_unpacklo_ps(rows[0], rows[1]);
+            let low_23 = _mm256_unpacklo_ps(rows[2], rows[3]);
+            let high_01 = _mm256_unpackhi_ps(rows[0], rows[1]);
+            let high_23 = _mm256_unpackhi_ps(rows[2], rows[3]);
+            let transposed = [
+                _mm256_shuffle_ps::<0x44>(low_01, low_23),
+                _mm256_shuffle_ps::<0xEE>(low_01, low_23),
+                _mm256_shuffle_ps::<0x44>(high_01, high_23),
+                _mm256_shuffle_ps::<0xEE>(high_01, high_23),
             ];
-            for (i, (ab, cd)) in pairs.into_iter().enumerate() {
-                _mm256_storeu_ps(to.add((column + 2 * i) * to_stride), _mm256_shuffle_ps::<0x44>(ab, cd));
-                _mm256_storeu_ps(to.add((column + 2 * i + 1) * to_stride), _mm256_shuffle_ps::<0xEE>(ab, cd));
+            for (i, row) in transposed.into_iter().enumerate() {
+                _mm256_storeu_ps(to.add((column + i) * to_stride), row);
             }
         }
     }

@@ -1,0 +1,43 @@
+//! Turning an error into a message and an exit status.
+
+use std::process::ExitCode;
+
+/// What shells report for a process that Ctrl-C ended.
+pub const EXIT_INTERRUPTED: u8 = 130;
+
+pub fn describe(error: &anyhow::Error) -> String {
+    match error.downcast_ref() {
+        Some(rushlight::Error::Setting { name, problem, .. }) => {
+            format!("error: {}: {problem}", flag_name(name))
+        }
+        _ => format!("error: {error:#}"),
+    }
+}
+
+pub fn is_cancelled(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(rushlight::Error::Cancelled))
+}
+
+pub fn exit_code(error: &anyhow::Error) -> ExitCode {
+    if is_cancelled(error) {
+        ExitCode::from(EXIT_INTERRUPTED)
+    } else {
+        ExitCode::FAILURE
+    }
+}
+
+/// The flag for a setting that the library names in an error.
+fn flag_name(setting: &str) -> String {
+    match setting {
+        "width" => "-W/--width".into(),
+        "height" => "-H/--height".into(),
+        "batch" => "-b/--batch-count".into(),
+        "threads" => "-t/--threads".into(),
+        "guidance" => "--cfg-scale".into(),
+        "distilled_guidance" => "--guidance".into(),
+        "references" => "-r/--ref-image".into(),
+        "model" => "-m/--model".into(),
+        "lora" => "a LoRA's strength".into(),
+        _ => format!("--{}", setting.replace('_', "-")),
+    }
+}

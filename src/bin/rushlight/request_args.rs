@@ -1,0 +1,386 @@
+//! The flags that describe an image to generate, and their translation to a [`Request`].
+
+use std::fs::File;
+use std::io::Read;
+use std::num::ParseFloatError;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use rushlight::image::{DynamicImage, GenericImageView};
+use rushlight::{Hires, Request, Rng, Sampler, Scheduler, picture};
+
+use crate::circular_args::CircularArgs;
+use crate::material_args::MaterialArgs;
+use crate::parsers::enum_parser;
+
+#[derive(Args, Clone, Copy, Default, PartialEq)]
+struct HiresArgs {
+    /// Upscale the picture, and denoise it in a second pass. The other --hires flags imply it
+    #[arg(long, help_heading = "Second pass")]
+    hires: bool,
+    /// What each side is multiplied by [default: 2]
+    #[arg(long, value_name = "FACTOR", help_heading = "Second pass")]
+    hires_scale: Option<f32>,
+    /// The final width, in place of the scale
+    #[arg(long, value_name = "WIDTH", help_heading = "Second pass")]
+    hires_width: Option<u32>,
+    /// The final height, likewise
+    #[arg(long, value_name = "HEIGHT", help_heading = "Second pass")]
+    hires_height: Option<u32>,
+    /// Its steps [default: the first pass's]
+    #[arg(long, value_name = "STEPS", help_heading = "Second pass")]
+    hires_steps: Option<u32>,
+    /// Its denoising strength, from 0 to 1 [default: 0.4]
+    #[arg(long, value_name = "STRENGTH", help_heading = "Second pass")]
+    hires_denoising_strength: Option<f32>,
+}
+
+impl HiresArgs {
+    /// `None` if none of the flags was given.
+    fn hires(self) -> Option<Hires> {
+        if self == Self::default() {
+            return None;
+        }
+        let mut hires = Hires::default();
+        if let Some(scale) = self.hires_scale {
+            hires = hires.scale(scale);
+        }
+        if let Some(width) = self.hires_width {
+            hires = hires.width(width);
+        }
+        if let Some(height) = self.hires_height {
+            hires = hires.height(height);
+        }
+        if let Some(steps) = self.hires_steps {
+            hires = hires.steps(steps);
+        }
+        if let Some(strength) = self.hires_denoising_strength {
+            hires = hires.strength(strength);
+        }
+        Some(hires)
+    }
+}
+
+#[derive(Args, Clone, Default, PartialEq)]
+pub struct RequestArgs {
+    /// The prompt. (word) and (word:1.3) add weight, [word] lowers it
+    #[arg(
+        short,
+        long,
+        allow_hyphen_values = true,
+        conflicts_with = "prompt_file"
+    )]
+    prompt: Option<String>,
+    /// Read the prompt from a UTF-8 file
+    #[arg(long, value_name = "FILE")]
+    prompt_file: Option<PathBuf>,
+    /// What to steer away from
+    #[arg(
+        short,
+        long,
+        allow_hyphen_values = true,
+        value_name = "PROMPT",
+        conflicts_with = "negative_prompt_file"
+    )]
+    negative_prompt: Option<String>,
+    /// Read the negative prompt from a UTF-8 file
+    #[arg(long, value_name = "FILE")]
+    negative_prompt_file: Option<PathBuf>,
+    /// Take the prompts as plain text, with no weights or other syntax
+    #[arg(long)]
+    literal: bool,
+    /// Width in pixels, rounded up to the model's multiple [default: the model's, or the picture's]
+    #[arg(short = 'W', long)]
+    width: Option<u32>,
+    /// Height in pixels, likewise
+    #[arg(short = 'H', long)]
+    height: Option<u32>,
+    /// Denoising steps [default: the model's]
+    #[arg(long)]
+    steps: Option<u32>,
+    /// The classifier-free guidance scale; 1 turns guidance off [default: the model's]
+    #[arg(long, value_name = "SCALE")]
+    cfg_scale: Option<f32>,
+    /// The seed; a negative one is replaced by a random one
+    #[arg(short, long, default_value_t = 42)]
+    seed: i64,
+    /// How many pictures to make, each with the next seed
+    #[arg(short, long, value_name = "COUNT", default_value_t = 1)]
+    pub batch_count: u32,
+    /// The picture to start from
+    #[arg(short, long, value_name = "FILE")]
+    pub init_img: Option<PathBuf>,
+    /// The denoising strength: how much of that picture to change, from 0 to 1 [default: 0.75]
+    #[arg(long)]
+    strength: Option<f32>,
+    /// Inpaint only where this picture is white
+    #[arg(long, value_name = "FILE")]
+    mask: Option<PathBuf>,
+    /// A picture for an editing model to work from; it may be given several times
+    #[arg(short, long, value_name = "FILE")]
+    ref_image: Vec<PathBuf>,
+    /// The edges, depth or pose for the ControlNet to follow
+    #[arg(long, value_name = "FILE")]
+    control_image: Option<PathBuf>,
+    /// How closely to follow it [default: 0.9]
+    #[arg(long, value_name = "STRENGTH")]
+    control_strength: Option<f32>,
+    #[command(flatten)]
+    pub circular: CircularArgs,
+    #[command(flatten)]
+    hires: HiresArgs,
+    /// The guidance that FLUX.1 dev takes as an input [default: 3.5]
+    #[arg(long, value_name = "SCALE", help_heading = "Sampling")]
+    guidance: Option<f32>,
+    /// A flow model's timestep shift, towards higher sigmas [default: the model's]
+    #[arg(long, value_name = "SHIFT", help_heading = "Sampling")]
+    flow_shift: Option<f32>,
+    /// The sampler [default: the model's]
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_parser = enum_parser::<Sampler>(),
+        help_heading = "Sampling"
+    )]
+    sampling_method: Option<Sampler>,
+    /// The sigma schedule [default: the sampler's or the model's]
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_parser = enum_parser::<Scheduler>(),
+        help_heading = "Sampling"
+    )]
+    scheduler: Option<Scheduler>,
+    /// The sigmas themselves, such as 14.6,4,1,0
+    #[arg(long, value_name = "LIST", value_parser = parse_sigmas, help_heading = "Sampling")]
+    // The full path makes clap treat the list as one value.
+    sigmas: Option<std::vec::Vec<f64>>,
+    /// How much fresh noise the sampler adds [default: the sampler's]
+    #[arg(long, help_heading = "Sampling")]
+    eta: Option<f32>,
+    /// Settings of particular samplers and schedulers, as key=value,key=value
+    #[arg(long, value_name = "PAIRS", help_heading = "Sampling")]
+    extra_sample_args: Option<String>,
+    /// The noise generator: cuda gives AUTOMATIC1111's noise, cpu ComfyUI's [default: cuda]
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_parser = enum_parser::<Rng>(),
+        help_heading = "Sampling"
+    )]
+    rng: Option<Rng>,
+    /// Another generator for the sampler's noise
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_parser = enum_parser::<Rng>(),
+        help_heading = "Sampling"
+    )]
+    sampler_rng: Option<Rng>,
+    /// Which CLIP layer to use, counted from the end; 0 or -1 for the model's
+    #[arg(
+        long,
+        value_name = "LAYER",
+        value_parser = clap::value_parser!(i32).range(-1..),
+        help_heading = "Sampling"
+    )]
+    clip_skip: Option<i32>,
+}
+
+fn parse_sigmas(text: &str) -> Result<Vec<f64>, ParseFloatError> {
+    let list = text.trim_matches(['[', ']']);
+    list.split(',').map(|sigma| sigma.trim().parse()).collect()
+}
+
+/// The prompt in `file` if one is named, or else `text`.
+fn read_prompt(text: Option<&str>, file: Option<&Path>) -> Result<Option<String>> {
+    // A byte-order mark and a final CRLF do not count towards the limit.
+    const MAX_FILE_BYTES: usize = Request::MAX_PROMPT_BYTES + 5;
+
+    let Some(path) = file else {
+        return Ok(text.map(String::from));
+    };
+    let name = path.display();
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read the prompt file {name}"))?;
+    ensure!(
+        bytes.len() <= MAX_FILE_BYTES,
+        "the prompt in {name} is longer than the limit of 64 KiB"
+    );
+    let text =
+        String::from_utf8(bytes).with_context(|| format!("the prompt file {name} is not UTF-8"))?;
+    let text = text.trim_start_matches('\u{FEFF}');
+    Ok(Some(text.trim_end_matches(['\r', '\n']).to_owned()))
+}
+
+impl RequestArgs {
+    /// The request, validated as far as it can be without a model.
+    pub fn request(&self, default_prompt: Option<&str>) -> Result<Request> {
+        let mut request = self.request_with_prompts(default_prompt)?;
+        request = self.with_output_options(request);
+        request = self.with_sampling_options(request);
+        // Before any image is resized to a size that may be absurd.
+        request.validate()?;
+        request = self.with_images(request)?;
+        request.validate()?;
+        Ok(request)
+    }
+
+    fn request_with_prompts(&self, default_prompt: Option<&str>) -> Result<Request> {
+        let prompt = read_prompt(self.prompt.as_deref(), self.prompt_file.as_deref())?
+            .or(default_prompt.map(String::from))
+            .context("a prompt is needed: give one with -p or --prompt-file")?;
+        let negative = read_prompt(
+            self.negative_prompt.as_deref(),
+            self.negative_prompt_file.as_deref(),
+        )?;
+        let mut request = Request::new(prompt).literal(self.literal);
+        if let Some(negative) = negative {
+            request = request.negative_prompt(negative);
+        }
+        if let Some(layer) = self.clip_skip
+            && layer > 0
+        {
+            request = request.clip_skip(layer.unsigned_abs());
+        }
+        Ok(request)
+    }
+
+    fn with_output_options(&self, request: Request) -> Request {
+        let mut request = request
+            .batch(self.batch_count)
+            .circular(self.circular.x(), self.circular.y());
+        if let Some(width) = self.width {
+            request = request.width(width);
+        }
+        if let Some(height) = self.height {
+            request = request.height(height);
+        }
+        if let Some(hires) = self.hires.hires() {
+            request = request.hires(hires);
+        }
+        request
+    }
+
+    fn with_sampling_options(&self, mut request: Request) -> Request {
+        if let Ok(seed) = u64::try_from(self.seed) {
+            request = request.seed(seed);
+        }
+        if let Some(steps) = self.steps {
+            request = request.steps(steps);
+        }
+        if let Some(scale) = self.cfg_scale {
+            request = request.guidance(scale);
+        }
+        if let Some(guidance) = self.guidance {
+            request = request.distilled_guidance(guidance);
+        }
+        if let Some(strength) = self.strength {
+            request = request.strength(strength);
+        }
+        if let Some(strength) = self.control_strength {
+            request = request.control_strength(strength);
+        }
+        if let Some(sampler) = self.sampling_method {
+            request = request.sampler(sampler);
+        }
+        if let Some(scheduler) = self.scheduler {
+            request = request.scheduler(scheduler);
+        }
+        if let Some(sigmas) = self.sigmas.clone() {
+            request = request.sigmas(sigmas);
+        }
+        if let Some(shift) = self.flow_shift {
+            request = request.flow_shift(shift);
+        }
+        if let Some(eta) = self.eta {
+            request = request.eta(eta);
+        }
+        if let Some(pairs) = self.extra_sample_args.as_deref() {
+            request = request.extra_sample_args(pairs);
+        }
+        if let Some(rng) = self.rng {
+            request = request.rng(rng);
+        }
+        if let Some(rng) = self.sampler_rng {
+            request = request.sampler_rng(rng);
+        }
+        request
+    }
+
+    fn with_images(&self, mut request: Request) -> Result<Request> {
+        if let Some(path) = &self.init_img {
+            request = request.image(self.open_resized(path)?);
+        }
+        if let Some(path) = &self.mask {
+            request = request.mask(self.open_resized(path)?);
+        }
+        if let Some(path) = &self.control_image {
+            request = request.control_image(self.open_resized(path)?);
+        }
+        for path in &self.ref_image {
+            request = request.reference(picture::open(path)?);
+        }
+        Ok(request)
+    }
+
+    /// Opens an image, and fits it to `-W` and `-H` if both were given.
+    fn open_resized(&self, path: &Path) -> Result<DynamicImage> {
+        let image = picture::open(path)?;
+        if let Some(width) = self.width
+            && let Some(height) = self.height
+            && image.dimensions() != (width, height)
+        {
+            return Ok(picture::crop_and_resize(&image, width, height));
+        }
+        Ok(image)
+    }
+
+    /// The same flags with `offset` added to the seed. A random seed stays random.
+    pub fn with_seed_offset(&self, offset: u32) -> Self {
+        let mut args = self.clone();
+        if args.seed >= 0 {
+            args.seed = args.seed.saturating_add(offset.into());
+        }
+        args
+    }
+
+    pub fn has_control_image(&self) -> bool {
+        self.control_image.is_some()
+    }
+
+    /// The flags as those of `materials`. Fails if one was given that `materials` lacks.
+    pub fn material_args(&self) -> Result<MaterialArgs> {
+        let init_img = self
+            .init_img
+            .clone()
+            .context("a materials model needs a picture: name one with -i")?;
+        let supported = Self {
+            init_img: Some(init_img.clone()),
+            width: self.width,
+            height: self.height,
+            steps: self.steps,
+            seed: self.seed,
+            rng: self.rng,
+            circular: self.circular,
+            batch_count: 1,
+            ..Self::default()
+        };
+        ensure!(
+            *self == supported,
+            "a materials model takes only -i, -W, -H, --steps, -s, --rng and --circular"
+        );
+        Ok(MaterialArgs {
+            init_img,
+            width: self.width,
+            height: self.height,
+            steps: self.steps,
+            seed: self.seed,
+            rng: self.rng,
+            circular: self.circular,
+        })
+    }
+}

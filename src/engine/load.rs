@@ -1,0 +1,200 @@
+//! What a builder can do with its settings: load an engine, or only describe, plan for or convert
+//! its model.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::builder::EngineBuilder;
+use super::core::Core;
+use super::handle::Engine;
+use super::info::ModelInfo;
+use super::job::Job;
+use super::loaded::{LoadedModel, Models, base_bytes};
+use super::runner::Runner;
+use super::weight_type::WeightType;
+use crate::error::Result;
+use crate::models;
+use crate::pipeline::{Request, in_range};
+use crate::placement::{
+    BaseMemory, DeviceInfo, DeviceKind, Fit, Machine, ParamsBackend, PlacementSpec,
+};
+use crate::plan::Module;
+use crate::progress::{Monitor, Stage};
+use crate::weights::{Checkpoint, Conversion, LoadOptions, Part};
+
+/// Whether a plan counts a request's LoRAs, for which it has to open them.
+#[derive(Clone, Copy, PartialEq)]
+enum Loras {
+    Counted,
+    Ignored,
+}
+
+impl EngineBuilder {
+    /// Loads the model, downloading it first if need be, and waits for it.
+    pub fn build(self) -> Result<Engine> {
+        self.spawn().wait()
+    }
+
+    /// Loads the model in the background, with progress and cancelling.
+    pub fn spawn(self) -> Job<Engine> {
+        Job::on_new_thread(move |monitor| self.load(monitor))
+    }
+
+    /// Finds out in the background what the model is. Its files are downloaded, but only their
+    /// headers are read, except that a Stable Diffusion 2 file has to be run once to tell which it
+    /// is.
+    pub fn inspect(self) -> Job<ModelInfo> {
+        Job::on_new_thread(move |monitor| {
+            let mut loaded = LoadedModel::new(self.open_checkpoint(monitor)?, self.prediction)?;
+            if loaded.model.needs_probe() {
+                loaded.probe(&self.machine()?, monitor)?;
+            }
+            ModelInfo::new(self.model.name(), &loaded.checkpoint, &loaded.defaults)
+        })
+    }
+
+    /// [`Engine::fit`] without an engine. Nothing is loaded, and no GPU is started.
+    pub fn fit(self, request: Request) -> Job<Fit> {
+        Job::on_new_thread(move |monitor| {
+            let machine = self.machine()?;
+            let models = self.open_models(monitor)?;
+            self.plan(&machine, &models, &request, Loras::Counted, monitor)
+        })
+    }
+
+    /// The same for another machine, whose devices and their free GiB are given as in
+    /// `cuda0=8,cuda1=8,cpu=32`.
+    pub fn fit_on(mut self, devices: impl Into<String>, request: Request) -> Job<Fit> {
+        self.placement.devices = Some(devices.into());
+        self.fit(request)
+    }
+
+    /// Writes the model's networks, in the background, to one `.gguf` or `.safetensors` file of the
+    /// given type. They need not make a whole model. Tensors that are never used are left out.
+    pub fn convert(self, weight_type: WeightType, path: impl Into<PathBuf>) -> Job<()> {
+        let path = path.into();
+        Job::on_new_thread(move |monitor| {
+            let conversion = Conversion::new(&path, weight_type.encoding())?;
+            let cpu = self.clone().backend("cpu").machine()?.cpu;
+            let checkpoint = self.open_checkpoint(monitor)?;
+            models::load_each_network(&checkpoint)?;
+            warn_of_unused(&checkpoint);
+            cpu.install(|| conversion.write(&checkpoint, monitor))
+        })
+    }
+
+    fn machine(&self) -> Result<Machine> {
+        let cores = DeviceInfo::cpu().cores;
+        let threads = in_range(
+            "threads",
+            self.threads.unwrap_or(cores - cores / 4),
+            1..=1024,
+        )?;
+        if let Some(tiling) = &self.pipeline.tiling {
+            tiling.validate()?;
+        }
+        let mut options = self.placement.clone();
+        options.executor.exact = self.weight_type == Some(WeightType::F32);
+        let machine = Machine::new(&options, threads)?;
+        let DeviceInfo {
+            name,
+            description,
+            kind,
+            ..
+        } = machine.main_device();
+        tracing::info!("running on {name} ({description}) with {threads} threads");
+        let candle_threads = candle_core::utils::get_num_threads();
+        if *kind == DeviceKind::Candle && self.threads.is_some_and(|n| n != candle_threads) {
+            tracing::warn!(
+                "candle's own ops run on {candle_threads} threads, not {threads}: set \
+                 RAYON_NUM_THREADS"
+            );
+        }
+        Ok(machine)
+    }
+
+    fn load_policy(&self) -> Result<impl Fn(Module) -> LoadOptions> {
+        let params = PlacementSpec::parse("", &self.placement.params_backend)?.params;
+        Ok(move |module| LoadOptions {
+            target: self.weight_type.map(WeightType::encoding),
+            mapped: self.mmap || params.get(&module) == Some(&ParamsBackend::Disk),
+            dry_run: false,
+        })
+    }
+
+    /// The fit of a request to models whose weights are not loaded yet.
+    fn plan(
+        &self,
+        machine: &Machine,
+        models: &Models,
+        request: &Request,
+        loras: Loras,
+        monitor: &Arc<Monitor>,
+    ) -> Result<Fit> {
+        let policy = self.load_policy()?;
+        let resize = |loaded: &LoadedModel| loaded.with_loaded_sizes(&policy, machine, monitor);
+        let resized: Vec<_> = models.iter().map(resize).collect::<Result<_>>()?;
+        let pairs = models.iter().zip(&resized);
+        let sized: Vec<&LoadedModel> = pairs
+            .map(|(loaded, resized)| resized.as_ref().unwrap_or(loaded))
+            .collect();
+        let mut runner = Runner::new(sized[0], &self.pipeline);
+        if loras == Loras::Counted {
+            runner = runner.with_loras_of(request, monitor)?;
+        }
+        let base = BaseMemory {
+            bytes: base_bytes(sized),
+            is_held: false,
+        };
+        machine.fit(&runner.request_workloads(request), base)
+    }
+
+    fn load(self, monitor: &Arc<Monitor>) -> Result<Engine> {
+        let machine = self.machine()?;
+        machine.start()?;
+        let mut models = self.open_models(monitor)?;
+        let smallest = Request::new("").size(64, 64).guidance(1.0);
+        let request = self.planned_request.as_ref().unwrap_or(&smallest);
+        self.plan(&machine, &models, request, Loras::Ignored, monitor)?
+            .check()?;
+        machine.forget_dropped_graphs();
+
+        monitor.begin(
+            Stage::Loading,
+            models.iter().map(LoadedModel::weight_bytes).sum(),
+        );
+        for loaded in models.iter_mut() {
+            warn_of_unused(&loaded.checkpoint);
+            loaded.read(&self.load_policy()?, &machine, monitor)?;
+        }
+        let main = &models.main;
+        if self.pipeline.inversions.is_some() && !main.checkpoint.parts.contains_key(&Part::Clip) {
+            tracing::warn!("textual inversions have no effect on a model without CLIP");
+        }
+        let info = ModelInfo::new(self.model.name(), &main.checkpoint, &main.defaults)?;
+        tracing::info!("{} is {}", info.name, info.family);
+        let core = Core {
+            models,
+            info,
+            options: self.pipeline,
+            machine,
+        };
+        if self.eager_load {
+            core.preload(&self.planned_request.unwrap_or_default(), monitor)?;
+        }
+        Engine::start(core)
+    }
+}
+
+fn warn_of_unused(checkpoint: &Checkpoint) {
+    for component in checkpoint.parts.values() {
+        let unused = component.unused();
+        if let Some(first) = unused.first() {
+            let label = &component.label;
+            tracing::warn!(
+                "{label}: {} tensors are not used, such as {first}",
+                unused.len()
+            );
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Opening the files that a builder names. Only their headers are read.
+
+use std::sync::Arc;
+
+use super::builder::EngineBuilder;
+use super::loaded::{LoadedModel, Models};
+use crate::error::{Error, Result};
+use crate::models::{self, Task};
+use crate::progress::Monitor;
+use crate::weights::{Checkpoint, ModelSource, Part};
+
+impl EngineBuilder {
+    pub(super) fn open_models(&self, monitor: &Arc<Monitor>) -> Result<Models> {
+        for folder in self.pipeline.loras.iter().chain(&self.pipeline.inversions) {
+            folder.entries()?;
+        }
+        let materials = |source| open_marigold("materials_model", source, Task::Materials, monitor);
+        let normals = |source| open_marigold("normals_model", source, Task::Normals, monitor);
+        Ok(Models {
+            main: LoadedModel::new(self.open_checkpoint(monitor)?, self.prediction)?,
+            materials: self.materials.as_ref().map(materials).transpose()?,
+            normals: self.normals.as_ref().map(normals).transpose()?,
+        })
+    }
+
+    pub(super) fn open_checkpoint(&self, monitor: &Arc<Monitor>) -> Result<Checkpoint> {
+        let baked = self
+            .baked
+            .as_ref()
+            .map(|source| source.open_baked(monitor))
+            .transpose()?;
+        let mut checkpoint = self.open_main_source(monitor)?;
+        self.add_named_parts(&mut checkpoint, monitor)?;
+        if let Some(baked) = baked {
+            baked.check(models::family_name(&checkpoint)?, &checkpoint)?;
+            checkpoint.parts.retain(|part, _| !part.encodes_text());
+            checkpoint.baked = Some(baked.into());
+        }
+        Ok(checkpoint)
+    }
+
+    fn open_main_source(&self, monitor: &Arc<Monitor>) -> Result<Checkpoint> {
+        let is_needed = |part: Part| self.parts.iter().all(|(named, _)| *named != part);
+        if self.baked.is_none() {
+            return self.model.open(&is_needed, monitor);
+        }
+        // With baked prompts, text encoders that are at hand are opened to be compared with them.
+        // They are never downloaded.
+        if self.model.is_local()
+            && let Ok(checkpoint) = self.model.open(&is_needed, monitor)
+        {
+            return Ok(checkpoint);
+        }
+        self.model
+            .open(&|part| is_needed(part) && !part.encodes_text(), monitor)
+    }
+
+    /// A file counts as what it is, whatever it was named as. But it displaces nothing that it was
+    /// not named for.
+    fn add_named_parts(&self, checkpoint: &mut Checkpoint, monitor: &Arc<Monitor>) -> Result<()> {
+        let mut components = Vec::new();
+        for (named, source) in &self.parts {
+            let opened = source.open(&|part| part == *named, monitor)?;
+            components.push((*named, opened.into_part(*named)?));
+        }
+        components.sort_by_key(|(named, component)| component.part != *named);
+        for (named, component) in components {
+            if component.part != named {
+                let mistake =
+                    component.error(format!("this is a {}, not a {named}", component.part));
+                if checkpoint.parts.contains_key(&component.part) {
+                    return Err(mistake);
+                }
+                tracing::warn!("{mistake}, and is used as one");
+            }
+            checkpoint.parts.insert(component.part, component);
+        }
+        Ok(())
+    }
+}
+
+fn open_marigold(
+    setting: &'static str,
+    source: &ModelSource,
+    task: Task,
+    monitor: &Arc<Monitor>,
+) -> Result<LoadedModel> {
+    let mut checkpoint = source.open(&|_| true, monitor)?;
+    if task == Task::Normals && checkpoint.index.is_null() {
+        checkpoint.index = serde_json::json!({"prediction_type": "normals"});
+    }
+    let loaded = LoadedModel::new(checkpoint, None)?;
+    if loaded.defaults.task != task {
+        let problem = format!("{} is not a Marigold model of that kind", source.name());
+        return Err(Error::setting(setting, problem));
+    }
+    Ok(loaded)
+}

@@ -1,0 +1,339 @@
+//! Running a plan's instructions in order.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::copy;
+use super::kernels::{InstructionSet, KernelContext, Kernels};
+use super::memory::{Buffer, Matrix, MatrixMut};
+use super::threads::ThreadPool;
+use super::winograd;
+use super::workers::{WorkerState, Workers};
+use crate::error::{Error, Result};
+use crate::exec::executor::{Executor, JobContext, Program, Residency, WeightResidency};
+use crate::exec::footprint::{ArenaSize, Footprint, Sizing};
+use crate::exec::tracker::Tracker;
+use crate::ops::{Array, Op};
+use crate::plan::{
+    Bindings, DType, Graph, Instruction, Io, LowerOptions, MemoryLayout, Packing, Plan, Region,
+    View, lower,
+};
+use crate::progress::lock;
+
+/// The most scratch memory that a kernel takes on each thread.
+const SCRATCH_BYTES: usize = 4 << 20;
+/// How many GEMMs ahead a streamed weight's pages are asked for.
+const PREFETCH_DISTANCE: usize = 2;
+
+const LOWER_OPTIONS: LowerOptions = LowerOptions {
+    compute_dtype: DType::F32,
+    max_strided_bytes: usize::MAX,
+};
+
+/// A thread pool, and the best kernels for its CPU.
+pub(crate) struct Cpu {
+    kernels: Box<dyn Kernels>,
+    pool: ThreadPool,
+    tracker: Tracker,
+}
+
+impl Cpu {
+    pub fn new(threads: usize) -> Result<Self> {
+        Self::with_kernels(threads, InstructionSet::available().swap_remove(0))
+    }
+
+    /// One for each instruction set of this CPU, and one with AVX-512's tile shapes on any CPU.
+    #[cfg(test)]
+    pub fn of_every_kind(threads: usize) -> Result<Vec<(&'static str, Self)>> {
+        let mut sets = InstructionSet::available();
+        let wide_tiles = super::simd::Portable::<16, 12>;
+        sets.push(InstructionSet::new("AVX-512's tile shapes", wide_tiles));
+        let start = |set: InstructionSet| Ok((set.name, Self::with_kernels(threads, set)?));
+        sets.into_iter().map(start).collect()
+    }
+
+    fn with_kernels(threads: usize, set: InstructionSet) -> Result<Self> {
+        Ok(Self {
+            kernels: set.kernels,
+            pool: ThreadPool::new(threads)?,
+            tracker: Tracker::default(),
+        })
+    }
+
+    /// Runs `work` with this pool as rayon's current one.
+    pub fn install<R: Send>(&self, work: impl FnOnce() -> R + Send) -> R {
+        self.pool.rayon.install(work)
+    }
+
+    fn threads(&self) -> usize {
+        self.pool.rayon.current_num_threads()
+    }
+}
+
+impl Sizing for Cpu {
+    fn footprint(&self, graph: &Graph) -> Result<Footprint> {
+        let plan = lower(graph, LOWER_OPTIONS);
+        let layout = MemoryLayout::new(&plan, Packing::Offsets);
+        let mut workspace = 0;
+        for instruction in plan.instructions() {
+            if let Some(Op::Conv { x, layer, .. }) = instruction.op()
+                && winograd::supports(&x.dims, layer)
+            {
+                let out = &instruction.out().dims;
+                workspace = workspace.max(winograd::workspace_len(&x.dims, out, self.threads()));
+            }
+        }
+        let activations = layout.arena.iter().sum();
+        let scratch = self.threads() * SCRATCH_BYTES;
+        Ok(Footprint {
+            arena: ArenaSize(vec![activations, 4 * workspace, scratch]),
+            persistent_bytes: layout.persistent.iter().sum::<usize>() as u64,
+            ..Footprint::default()
+        })
+    }
+}
+
+impl Executor for Cpu {
+    fn dtypes(&self, _: &Graph) -> &[DType] {
+        &[DType::F32]
+    }
+
+    fn compile(
+        self: Arc<Self>,
+        graph: &Arc<Graph>,
+        _: DType,
+        residency: WeightResidency,
+        _: &JobContext,
+    ) -> Result<Box<dyn Program>> {
+        let plan = lower(graph, LOWER_OPTIONS);
+        let memory = Memory {
+            layout: MemoryLayout::new(&plan, Packing::Offsets),
+            arena: Buffer::new(&self.tracker),
+            persistent: Buffer::new(&self.tracker),
+        };
+        let interpreter = Interpreter {
+            memory,
+            workspace: Buffer::new(&self.tracker),
+            workers: WorkerState::new(self.threads(), &self.tracker),
+            adapter_strengths: Vec::new(),
+            pages: residency.host,
+            cpu: self,
+        };
+        Ok(Box::new(CpuProgram {
+            graph: graph.clone(),
+            plan,
+            interpreter,
+        }))
+    }
+
+    fn tracker(&self) -> &Tracker {
+        &self.tracker
+    }
+}
+
+struct CpuProgram {
+    graph: Arc<Graph>,
+    plan: Plan,
+    interpreter: Interpreter,
+}
+
+impl Program for CpuProgram {
+    fn bind(&mut self, bindings: &Bindings, job: &JobContext) -> Result<()> {
+        let interpreter = &mut self.interpreter;
+        interpreter.adapter_strengths = bindings.adapter_strengths.clone();
+        let arrays = self.graph.constant_arrays(bindings)?;
+        for (view, array) in self.plan.constants.iter().zip(arrays) {
+            interpreter.memory.write(view, &array)?;
+        }
+        interpreter.execute(&self.plan.setup, job)
+    }
+
+    fn run(&mut self, entry_point: usize, io: Io, job: &JobContext) -> Result<Vec<Array>> {
+        if io.source.is_some() || io.target.is_some() {
+            return Err(Error::no_surface());
+        }
+        let entry = &self.plan.entry_points[entry_point];
+        for (view, array) in entry.inputs.iter().zip(io.inputs) {
+            self.interpreter.memory.write(view, array)?;
+        }
+        self.interpreter.execute(&entry.instructions, job)?;
+        self.interpreter.memory.read(&entry.outputs)
+    }
+
+    fn commit(&mut self, entry_point: usize, job: &JobContext) -> Result<()> {
+        let entry = &self.plan.entry_points[entry_point];
+        self.interpreter.execute(&entry.commit, job)
+    }
+
+    fn read_state(&mut self) -> Result<Vec<Array>> {
+        self.interpreter.memory.read(&self.plan.states)
+    }
+
+    fn write_state(&mut self, state: &[Array]) -> Result<()> {
+        for (view, array) in self.plan.states.iter().zip(state) {
+            self.interpreter.memory.write(view, array)?;
+        }
+        Ok(())
+    }
+
+    /// An idle program keeps its address space, and none of the host's RAM.
+    fn unbind(&mut self) {
+        let interpreter = &mut self.interpreter;
+        interpreter.memory.arena.release();
+        interpreter.memory.persistent.release();
+        interpreter.workspace.release();
+        interpreter.workers.release();
+        if interpreter.pages == Residency::PerPhase {
+            for weight in self.graph.weights() {
+                weight.release();
+            }
+        }
+    }
+}
+
+/// A plan's buffers.
+struct Memory {
+    layout: MemoryLayout,
+    arena: Buffer,
+    persistent: Buffer,
+}
+
+/// All of the memory but the span of one instruction's result.
+struct Readable<'a> {
+    layout: &'a MemoryLayout,
+    /// The result's region, and the elements of it that are missing.
+    region: Region,
+    gap: Range<usize>,
+    below: &'a [f32],
+    above: &'a [f32],
+    other_region: &'a [f32],
+}
+
+/// A view's region, and its span within that.
+fn locate(layout: &MemoryLayout, view: &View) -> (Region, Range<usize>) {
+    let location = layout.locations[view.buffer];
+    debug_assert_eq!(location.allocation, 0, "a CPU region is one allocation");
+    let base = location.offset / 4;
+    let span = view.span();
+    (location.region, base + span.start..base + span.end)
+}
+
+impl<'a> Readable<'a> {
+    fn span(&self, view: &View) -> &'a [f32] {
+        let (region, span) = locate(self.layout, view);
+        if region != self.region {
+            &self.other_region[span]
+        } else if span.end <= self.gap.start {
+            &self.below[span]
+        } else {
+            &self.above[span.start - self.gap.end..span.end - self.gap.end]
+        }
+    }
+}
+
+impl Memory {
+    /// The span of `out` to write, and the rest to read.
+    fn split(&mut self, out: &View) -> Result<(&mut [f32], Readable<'_>)> {
+        let len = |bytes: &[usize]| bytes.iter().sum::<usize>() / 4;
+        let arena = self.arena.get(len(&self.layout.arena))?;
+        let persistent = self.persistent.get(len(&self.layout.persistent))?;
+        let (region, gap) = locate(&self.layout, out);
+        let (own_region, other_region) = match region {
+            Region::Arena => (arena, persistent),
+            Region::Persistent => (persistent, arena),
+        };
+        let (below, rest) = own_region.split_at_mut(gap.start);
+        let (span, above) = rest.split_at_mut(gap.len());
+        let readable = Readable {
+            layout: &self.layout,
+            region,
+            gap,
+            below,
+            above,
+            other_region,
+        };
+        Ok((span, readable))
+    }
+
+    fn write(&mut self, view: &View, array: &Array) -> Result<()> {
+        self.split(view)?.0.copy_from_slice(&array.data);
+        Ok(())
+    }
+
+    fn read(&mut self, views: &[View]) -> Result<Vec<Array>> {
+        let mut arrays = Vec::new();
+        for view in views {
+            let mut array = Array::zeros(&view.dims)?;
+            array.data.copy_from_slice(self.split(view)?.0);
+            arrays.push(array);
+        }
+        Ok(arrays)
+    }
+}
+
+/// Everything that running an instruction changes.
+struct Interpreter {
+    cpu: Arc<Cpu>,
+    memory: Memory,
+    workspace: Buffer,
+    workers: WorkerState,
+    adapter_strengths: Vec<f32>,
+    /// How long the weights' pages stay in RAM.
+    pages: Residency,
+}
+
+impl Interpreter {
+    fn execute(&mut self, instructions: &[Instruction], job: &JobContext) -> Result<()> {
+        let streams = self.pages == Residency::Streamed;
+        self.cpu.clone().install(|| {
+            for (index, instruction) in instructions.iter().enumerate() {
+                if streams && instruction.op().and_then(Op::matrix).is_some() {
+                    prefetch(&instructions[index + 1..]);
+                }
+                let started = Instant::now();
+                self.execute_one(instruction, job)?;
+                if streams {
+                    instruction.weights().for_each(|weight| weight.release());
+                }
+                lock(&job.profile).record_instruction(instruction, started.elapsed());
+            }
+            Ok(())
+        })
+    }
+
+    fn execute_one(&mut self, instruction: &Instruction, job: &JobContext) -> Result<()> {
+        let (span, readable) = self.memory.split(instruction.out())?;
+        let mut workers = Workers::new(&mut self.workers, job.monitor);
+        match instruction {
+            Instruction::Compute { op, out } => {
+                let op = op.map(|view| Matrix {
+                    data: readable.span(view),
+                    dims: &view.dims,
+                    stride: view.row_stride(),
+                });
+                let out = MatrixMut::strided(span, out.rows(), out.width(), out.row_stride());
+                let mut context = KernelContext {
+                    workers,
+                    workspace: &mut self.workspace,
+                    adapter_strengths: &self.adapter_strengths,
+                };
+                self.cpu.kernels.run(&mut context, op, out)
+            }
+            Instruction::Copy { from, out } => {
+                copy::copy(&mut workers, from, readable.span(from), out, span)
+            }
+            Instruction::Zero { out } => {
+                copy::zero(out, span);
+                Ok(())
+            }
+        }
+    }
+}
+
+fn prefetch(upcoming: &[Instruction]) {
+    let matrices = upcoming.iter().filter_map(|later| later.op()?.matrix());
+    for weight in matrices.take(PREFETCH_DISTANCE) {
+        weight.prefetch();
+    }
+}

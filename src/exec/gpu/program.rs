@@ -1,0 +1,231 @@
+//! A graph that is compiled for a GPU. Within a step nothing is allocated, and no tensor returns to
+//! the host.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::compiler::{Batch, Compiler, ProgramWeights};
+use super::context::GpuContext;
+use super::device::Gpu;
+use super::memory::Memory;
+use super::sizing::Lowered;
+use super::slicer::HostWork;
+use super::weights::LoraMerge;
+use crate::error::Result;
+use crate::exec::executor::{JobContext, Program, Residency, WeightResidency};
+use crate::ops::Array;
+use crate::plan::{Bindings, DType, Graph, Instruction, Io, Plan};
+use crate::progress::{Monitor, lock};
+
+struct CompiledEntry<G: Gpu> {
+    /// All of `step`, if its weights stay put.
+    captured: Option<G::Graph>,
+    step: Vec<Batch<G>>,
+    commit: Vec<Batch<G>>,
+    canvas: G::Canvas,
+}
+
+/// Fields drop in order, so launches go before what they point into.
+pub(super) struct GpuProgram<G: Gpu> {
+    entry_points: Vec<CompiledEntry<G>>,
+    setup: Vec<Batch<G>>,
+    merges: Vec<LoraMerge<G>>,
+    weights: ProgramWeights<G::Buffer>,
+    memory: Memory<G::Buffer>,
+    graph: Arc<Graph>,
+    plan: Plan,
+    runner: Runner<G>,
+}
+
+impl<G: Gpu> GpuProgram<G> {
+    pub fn compile(
+        context: Arc<GpuContext<G>>,
+        graph: &Arc<Graph>,
+        dtype: DType,
+        residency: WeightResidency,
+        monitor: &Monitor,
+    ) -> Result<Self> {
+        let lowered = Lowered::new(context.gpu.target(), graph, dtype)?;
+        let memory = Memory {
+            dtype,
+            arena: context.arena(&lowered.arena)?,
+            persistent: context.allocate_all(&lowered.layout.persistent)?,
+            layout: lowered.layout.clone(),
+        };
+        let uploader = context.uploader(monitor, residency);
+        let mut compiler = Compiler::new(&context, uploader, &memory, &lowered, residency.device)?;
+        let setup = compiler.compile(&lowered.plan.setup)?;
+        let mut entry_points = Vec::new();
+        for entry in &lowered.plan.entry_points {
+            let step = compiler.compile(&entry.instructions)?;
+            let mut captured = None;
+            if residency.device != Residency::Streamed && !context.profiled {
+                captured = context.gpu.capture(&step[0].launches.launches)?;
+            }
+            entry_points.push(CompiledEntry {
+                captured,
+                step,
+                commit: compiler.compile(&entry.commit)?,
+                canvas: G::Canvas::default(),
+            });
+        }
+        let Compiler {
+            merges, weights, ..
+        } = compiler;
+        Ok(Self {
+            entry_points,
+            setup,
+            merges,
+            weights,
+            memory,
+            graph: graph.clone(),
+            plan: lowered.plan,
+            runner: Runner { context, residency },
+        })
+    }
+}
+
+impl<G: Gpu> Program for GpuProgram<G> {
+    fn bind(&mut self, bindings: &Bindings, job: &JobContext) -> Result<()> {
+        let context = &self.runner.context;
+        let uploader = context.uploader(job.monitor, self.runner.residency);
+        for merge in &mut self.merges {
+            uploader.merge_loras(merge, &bindings.adapter_strengths)?;
+        }
+        for (repack, weight) in &self.weights.repacks {
+            uploader.write_lora_up(repack, weight, &bindings.adapter_strengths)?;
+        }
+        let arrays = self.graph.constant_arrays(bindings)?;
+        for (view, array) in self.plan.constants.iter().zip(arrays) {
+            context.write(&self.memory, view, &array)?;
+        }
+        self.runner.run(&mut self.setup, &self.plan.setup, job)
+    }
+
+    fn run(&mut self, entry_point: usize, io: Io, job: &JobContext) -> Result<Vec<Array>> {
+        let context = &self.runner.context;
+        let gpu = &context.gpu;
+        let memory = &self.memory;
+        let entry = &self.plan.entry_points[entry_point];
+        let compiled = &mut self.entry_points[entry_point];
+
+        let is_paced = job.monitor.admit(Duration::ZERO)?.is_some();
+        for (view, array) in entry.inputs.iter().zip(io.inputs) {
+            context.write(memory, view, array)?;
+        }
+        if let Some(tile) = io.source {
+            gpu.read_surface(&mut compiled.canvas, memory, &entry.inputs[0], tile)?;
+        }
+        let is_sliced = is_paced || lock(&context.slicer.max_submission).is_some();
+        match &compiled.captured {
+            Some(captured) if !is_sliced => gpu.replay(captured)?,
+            _ => self
+                .runner
+                .run(&mut compiled.step, &entry.instructions, job)?,
+        }
+        if let Some(tile) = io.target {
+            gpu.write_surface(&mut compiled.canvas, memory, &entry.outputs[0], tile)?;
+            return Ok(Vec::new());
+        }
+        let outputs = entry.outputs.iter();
+        outputs.map(|view| context.read(memory, view)).collect()
+    }
+
+    fn commit(&mut self, entry_point: usize, job: &JobContext) -> Result<()> {
+        let instructions = &self.plan.entry_points[entry_point].commit;
+        if instructions.is_empty() {
+            return Ok(());
+        }
+        let batches = &mut self.entry_points[entry_point].commit;
+        self.runner.run(batches, instructions, job)
+    }
+
+    fn read_state(&mut self) -> Result<Vec<Array>> {
+        let states = self.plan.states.iter();
+        let context = &self.runner.context;
+        states
+            .map(|view| context.read(&self.memory, view))
+            .collect()
+    }
+
+    fn write_state(&mut self, state: &[Array]) -> Result<()> {
+        for (view, array) in self.plan.states.iter().zip(state) {
+            self.runner.context.write(&self.memory, view, array)?;
+        }
+        Ok(())
+    }
+
+    /// It keeps its memory, which the fit planner counts for as long as it is cached.
+    fn unbind(&mut self) {}
+}
+
+struct Runner<G: Gpu> {
+    context: Arc<GpuContext<G>>,
+    residency: WeightResidency,
+}
+
+impl<G: Gpu> Runner<G> {
+    /// Each batch's weights are uploaded while the batch before it computes.
+    fn run(
+        &self,
+        batches: &mut [Batch<G>],
+        instructions: &[Instruction],
+        job: &JobContext,
+    ) -> Result<()> {
+        let gpu = &self.context.gpu;
+        let uploader = self.context.uploader(job.monitor, self.residency);
+        let upload = |batch: &Batch<G>| -> Result<()> {
+            for (slice, weight) in &batch.uploads {
+                uploader.copy_stored(slice, weight, true)?;
+            }
+            Ok(())
+        };
+        upload(&batches[0])?;
+        gpu.wait()?;
+        let mut remaining = batches;
+        while let [batch, later @ ..] = remaining {
+            let upload_next = || upload(&later[0]);
+            let mut host_work: HostWork = (!later.is_empty()).then_some(&upload_next);
+            self.run_batch(batch, instructions, job, &mut host_work)?;
+            if let Some(work) = host_work {
+                work()?;
+                gpu.wait()?;
+            }
+            remaining = later;
+        }
+        Ok(())
+    }
+
+    fn run_batch(
+        &self,
+        batch: &mut Batch<G>,
+        instructions: &[Instruction],
+        job: &JobContext,
+        host_work: &mut HostWork,
+    ) -> Result<()> {
+        let GpuContext { gpu, slicer, .. } = &*self.context;
+        let list = &mut batch.launches;
+        let count = list.launches.len();
+        if !self.context.profiled {
+            return list.run(gpu, slicer, job.monitor, 0..count, host_work);
+        }
+        let mut start = 0;
+        while start < count {
+            let index = list.instructions[start];
+            let end = list.instructions.partition_point(|&other| other <= index);
+            let started = Instant::now();
+            list.run(gpu, slicer, job.monitor, start..end, host_work)?;
+            lock(&job.profile).record_instruction(&instructions[index], started.elapsed());
+            start = end;
+        }
+        Ok(())
+    }
+}
+
+impl<G: Gpu> Drop for Runner<G> {
+    /// The program's buffers have just been dropped, and wgpu frees them only when it is waited
+    /// for.
+    fn drop(&mut self) {
+        let _ = self.context.gpu.wait();
+    }
+}

@@ -1,0 +1,66 @@
+//! A device that has been found and not started.
+
+use std::sync::Arc;
+
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+use super::executor::Executor;
+use super::footprint::Sizing;
+use crate::error::Result;
+
+/// A device's memory, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct MemoryInfo {
+    pub free: u64,
+    pub total: u64,
+}
+
+impl MemoryInfo {
+    /// The RAM that this process can still have, within its container's limit if there is one.
+    pub fn ram() -> Self {
+        let ram = MemoryRefreshKind::nothing().with_ram();
+        let system = System::new_with_specifics(RefreshKind::nothing().with_memory(ram));
+        let mut free = match system.available_memory() {
+            0 => u64::MAX,
+            bytes => bytes,
+        };
+        if let Some(limits) = system.cgroup_limits() {
+            free = free.min(limits.total_memory.saturating_sub(limits.rss));
+        }
+        Self {
+            free,
+            total: system.total_memory(),
+        }
+    }
+}
+
+/// What is known of a device without running anything on it. See [`crate::DeviceInfo`].
+#[derive(Default)]
+pub(crate) struct DeviceProperties {
+    pub name: String,
+    pub vendor: u32,
+    pub driver: String,
+    pub software: bool,
+    pub shares_memory: bool,
+    pub processors: usize,
+    pub memory: MemoryInfo,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ExecutorOptions {
+    /// Compute in f32 throughout.
+    pub exact: bool,
+    /// Wait for each op, to time it.
+    pub profiled: bool,
+    /// Use cooperative matrices, where wgpu has them.
+    pub cooperative_matrices: bool,
+}
+
+pub(crate) trait Hardware: Send + Sync {
+    /// It asks the driver anew for the free memory.
+    fn properties(&self) -> Result<DeviceProperties>;
+
+    fn sizing(&self, options: ExecutorOptions) -> Arc<dyn Sizing>;
+
+    fn start(&self, options: ExecutorOptions) -> Result<Arc<dyn Executor>>;
+}

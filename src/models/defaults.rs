@@ -1,0 +1,77 @@
+//! What a model is for, and the settings that it expects.
+
+use crate::sampling::{AYS_SD1, Ddim, NoiseModel, Prediction, Sampler, Scheduler};
+
+/// What a model is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Task {
+    /// Pictures from a prompt, and from a starting picture.
+    Pictures,
+    /// The same, but a starting picture is a reference that the prompt says how to change.
+    Editing,
+    /// Material maps from a picture.
+    Materials,
+    /// A normal map from a picture, as part of a [texture](crate::Engine::texture).
+    Normals,
+}
+
+/// What a model expects, and what a request gets where it says nothing.
+#[derive(Clone, Debug)]
+pub(crate) struct Defaults {
+    pub family: &'static str,
+    pub task: Task,
+    /// The side of the images that it was trained on.
+    pub size: u32,
+    pub steps: u32,
+    /// The CFG scale.
+    pub guidance: f32,
+    /// The guidance that it takes as an input, if it was distilled to.
+    pub distilled_guidance: Option<f32>,
+    pub sampler: Sampler,
+    pub scheduler: Scheduler,
+    /// `None` if no layer of CLIP's makes its context.
+    pub clip_skip: Option<u32>,
+    pub noise_model: NoiseModel,
+    pub ays_sigmas: &'static [f32],
+    /// A Marigold model's fixed way of sampling.
+    pub ddim: Option<Ddim>,
+    /// Whether a materials model's albedo is linear light, and not sRGB.
+    pub linear_albedo: bool,
+    /// Width and height are rounded up to this.
+    pub size_multiple: u32,
+    /// Pixels to a latent pixel, along each side.
+    pub vae_scale_factor: usize,
+    pub latent_channels: usize,
+    /// Whether the denoiser takes a mask and the masked image as inputs.
+    pub is_inpainting: bool,
+    pub has_control_net: bool,
+    pub has_taesd: bool,
+}
+
+impl Defaults {
+    /// Stable Diffusion 1's, which the families depart from.
+    pub fn new(family: &'static str, vae_scale_factor: usize, latent_channels: usize) -> Self {
+        Self {
+            family,
+            task: Task::Pictures,
+            size: 512,
+            steps: 20,
+            guidance: 7.0,
+            distilled_guidance: None,
+            sampler: Sampler::EulerA,
+            scheduler: Scheduler::Discrete,
+            clip_skip: Some(1),
+            noise_model: NoiseModel::new(Prediction::Eps),
+            ays_sigmas: AYS_SD1,
+            ddim: None,
+            linear_albedo: false,
+            size_multiple: vae_scale_factor as u32,
+            vae_scale_factor,
+            latent_channels,
+            is_inpainting: false,
+            has_control_net: false,
+            has_taesd: false,
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! A model card: the JSON that names a model's files and capabilities.
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::abi;
+use super::error::{Result, invalid_parameter};
+use crate::{Engine, EngineBuilder};
+
+const MARIGOLD_MODE: &str = "marigold_intrinsics";
+
+type PartSetter = fn(EngineBuilder, PathBuf) -> EngineBuilder;
+
+/// The keys under `model` that name a separate part.
+const PARTS: &[(&str, PartSetter)] = &[
+    ("denoiser", EngineBuilder::diffusion_model),
+    ("vae", EngineBuilder::vae),
+    ("llm", EngineBuilder::llm),
+    ("clip_l", EngineBuilder::clip_l),
+    ("clip_g", EngineBuilder::clip_g),
+    ("t5xxl", EngineBuilder::t5xxl),
+    ("taesd", EngineBuilder::taesd),
+    ("control_net", EngineBuilder::control_net),
+    ("baked", EngineBuilder::baked),
+    ("materials_model", EngineBuilder::materials_model),
+    ("normals_model", EngineBuilder::normals_model),
+];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct CardJson {
+    name: Option<String>,
+    vram: usize,
+    mode: Option<String>,
+    capabilities: Capabilities,
+    model: Model,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Capabilities {
+    reference_image_editing: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Model {
+    local_files: Vec<String>,
+    taesd_preview_only: bool,
+    #[serde(flatten)]
+    files: Map<String, Value>,
+}
+
+pub struct ModelCard {
+    json: CardJson,
+    /// The folders that are searched for its files, in order. They are absolute, so that no path is
+    /// taken for a hub name.
+    folders: Vec<PathBuf>,
+}
+
+impl ModelCard {
+    pub fn parse(text: &str, folders: Vec<PathBuf>) -> std::result::Result<Self, String> {
+        // Through a map, since serde would accept an array for a struct.
+        let fields: Map<String, Value> =
+            serde_json::from_str(text).map_err(|error| error.to_string())?;
+        let json = CardJson::deserialize(fields).map_err(|error| error.to_string())?;
+        let card = Self { json, folders };
+
+        let part_keys = PARTS.iter().map(|(key, _)| *key);
+        for key in std::iter::once(card.main_key()).chain(part_keys) {
+            match card.json.model.files.get(key) {
+                None | Some(Value::Null | Value::String(_)) => {}
+                Some(_) => return Err(format!("model.{key} is not a string")),
+            }
+        }
+        Ok(card)
+    }
+
+    pub fn read(file: &Path, folders: Vec<PathBuf>) -> Result<Self> {
+        let broken = |reason: String| {
+            invalid_parameter(format!("the card {} is broken: {reason}", file.display()))
+        };
+        let bytes = std::fs::read(file).map_err(|error| broken(error.to_string()))?;
+        // This also removes a byte-order mark.
+        let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
+        Self::parse(&text, folders).map_err(broken)
+    }
+
+    pub fn name(&self) -> &str {
+        self.json.name.as_deref().unwrap_or("unknown")
+    }
+
+    pub fn vram_mb(&self) -> usize {
+        self.json.vram
+    }
+
+    pub fn is_marigold(&self) -> bool {
+        self.json.mode.as_deref() == Some(MARIGOLD_MODE)
+    }
+
+    pub fn supports_editing(&self) -> bool {
+        self.json.capabilities.reference_image_editing
+    }
+
+    pub fn supports_textures(&self) -> bool {
+        self.file_name("materials_model").is_some()
+    }
+
+    /// The key under `model` that names the main file.
+    fn main_key(&self) -> &'static str {
+        if self.is_marigold() {
+            MARIGOLD_MODE
+        } else {
+            "diffusion"
+        }
+    }
+
+    fn file_name(&self, key: &str) -> Option<&str> {
+        let name = self.json.model.files.get(key)?.as_str()?;
+        (!name.is_empty()).then_some(name)
+    }
+
+    /// Finds a file that the card, or a request, names.
+    pub fn locate(&self, name: &str) -> Result<PathBuf> {
+        for folder in &self.folders {
+            let path = folder.join(name);
+            if path.exists() {
+                return Ok(path);
+            }
+        }
+        let expected = self.folders[0].join(name);
+        Err(invalid_parameter(format!(
+            "{} is not there: download it",
+            expected.display()
+        )))
+    }
+
+    /// A builder with all of the card's files. Fails if one is missing.
+    pub fn builder(&self) -> Result<EngineBuilder> {
+        for name in &self.json.model.local_files {
+            self.locate(name)?;
+        }
+        let main_key = self.main_key();
+        let Some(main_file) = self.file_name(main_key) else {
+            return Err(invalid_parameter(format!(
+                "the card has no model.{main_key}"
+            )));
+        };
+        let mut builder = Engine::builder(self.locate(main_file)?)
+            .taesd_preview_only(self.json.model.taesd_preview_only);
+        for (key, set_part) in PARTS {
+            if let Some(name) = self.file_name(key) {
+                builder = set_part(builder, self.locate(name)?);
+            }
+        }
+        Ok(builder)
+    }
+
+    /// Its `ModelFlags`.
+    pub fn flags(&self) -> u32 {
+        let mut flags = 0;
+        if self.is_marigold() {
+            flags |= abi::FLAG_MATERIAL_MAPS;
+        } else {
+            flags |= abi::FLAG_TEXT_TO_IMAGE | abi::FLAG_IMAGE_TO_IMAGE;
+            if self.supports_editing() {
+                flags |= abi::FLAG_REFERENCE_EDITING;
+            }
+        }
+        if self.builder().is_err() {
+            flags |= abi::FLAG_REQUIRES_DOWNLOAD;
+        }
+        flags
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_corrupted_card_is_rejected_or_read_and_never_panics() {
+        let valid = concat!(
+            r#"{"name":"é","vram":6000,"mode":"x","#,
+            r#""capabilities":{"reference_image_editing":true},"#,
+            r#""model":{"diffusion":"a","vae":"b","local_files":["c"],"file":{"command":"d"}}}"#,
+        );
+        let card = ModelCard::parse(valid, vec!["/".into()]).unwrap();
+        assert!(card.supports_editing());
+
+        let replacements: Vec<char> = "{}[]\",:-9e\0\\".chars().collect();
+        let mut rng = fastrand::Rng::with_seed(5);
+        let mut rejected = 0;
+        for _ in 0..2000 {
+            let mut text: Vec<char> = valid.chars().collect();
+            let index = rng.usize(..text.len());
+            text[index] = *rng.choice(&replacements).unwrap();
+            match ModelCard::parse(&String::from_iter(text), vec!["/no/such/folder".into()]) {
+                Ok(card) => assert_eq!(card.flags() & abi::FLAG_REQUIRES_DOWNLOAD, 1),
+                Err(_) => rejected += 1,
+            }
+        }
+        assert!((200..1900).contains(&rejected), "{rejected}");
+    }
+}

@@ -1,0 +1,323 @@
+//! Translating an execution context to a request of the Rust API.
+
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use image::DynamicImage;
+
+use super::abi::{
+    self, Context, InferenceDataImage, InferenceDataSlot, RushlightFrameParameters,
+    RushlightRuntimeParameters, RushlightTextureParameters, SDRuntimeParameters,
+};
+use super::chain::{self, non_negative};
+use super::error::{Result, invalid_parameter};
+use super::model::LoadedModel;
+use super::slots;
+use crate::{
+    FrameBudget, MapFormat, MaterialRequest, Preset, Request, Sampler, Scheduler, Task,
+    TextureRequest,
+};
+
+/// Indexed by `SDSampleMethod`.
+const SAMPLERS: [Sampler; 18] = [
+    Sampler::Euler,
+    Sampler::EulerA,
+    Sampler::Heun,
+    Sampler::Dpm2,
+    Sampler::Dpmpp2sA,
+    Sampler::Dpmpp2m,
+    Sampler::Dpmpp2mV2,
+    Sampler::Ipndm,
+    Sampler::IpndmV,
+    Sampler::Lcm,
+    Sampler::DdimTrailing,
+    Sampler::Tcd,
+    Sampler::ResMultistep,
+    Sampler::Res2s,
+    Sampler::ErSde,
+    Sampler::EulerCfgPp,
+    Sampler::EulerACfgPp,
+    Sampler::EulerGe,
+];
+/// Indexed by `SDScheduler`.
+const SCHEDULERS: [Scheduler; 16] = [
+    Scheduler::Discrete,
+    Scheduler::Karras,
+    Scheduler::Exponential,
+    Scheduler::Ays,
+    Scheduler::Gits,
+    Scheduler::SgmUniform,
+    Scheduler::Simple,
+    Scheduler::Smoothstep,
+    Scheduler::KlOptimal,
+    Scheduler::Lcm,
+    Scheduler::BongTangent,
+    Scheduler::Ltx2,
+    Scheduler::LogitNormal,
+    Scheduler::Flux2,
+    Scheduler::Flux,
+    Scheduler::Beta,
+];
+/// Indexed by `RushlightPreset`.
+const PRESETS: [Preset; 4] = [Preset::Gltf, Preset::Unreal, Preset::Unity, Preset::Godot];
+/// Indexed by `RushlightFormat`.
+const FORMATS: [MapFormat; 3] = [MapFormat::Png, MapFormat::Ktx2, MapFormat::Dds];
+
+/// A validated evaluation. It holds copies of the host's inputs.
+pub struct BatchRequest {
+    pub item: ItemRequest,
+    pub count: u32,
+    pub first_seed: u64,
+    /// Kept for its progress callback.
+    pub extras: RushlightRuntimeParameters,
+    pub frame_budget: FrameBudget,
+    /// Whether the job runs only when the host ticks it.
+    pub is_ticked: bool,
+}
+
+/// The request for each item of a batch, without its seed.
+pub enum ItemRequest {
+    Image(Box<Request>),
+    Materials(MaterialRequest),
+    Texture(Box<Request>, TextureOptions),
+}
+
+pub struct TextureOptions {
+    /// 0 for the request's own size.
+    size: u32,
+    circular_x: bool,
+    circular_y: bool,
+    /// Where the material's files are written, if anywhere.
+    pub folder: Option<PathBuf>,
+    pub preset: Preset,
+    pub format: MapFormat,
+}
+
+impl TextureOptions {
+    unsafe fn read(texture: &RushlightTextureParameters) -> Result<Self> {
+        let preset = enum_value("RushlightPreset", &PRESETS, texture.preset as i32)?;
+        let format = enum_value("RushlightFormat", &FORMATS, texture.format as i32)?;
+        // SAFETY: the string is the host's.
+        let folder = unsafe { chain::string("utf8OutputFolder", texture.utf8_output_folder) }?;
+        Ok(Self {
+            size: texture.size,
+            circular_x: texture.circular_x != 0,
+            circular_y: texture.circular_y != 0,
+            folder: folder.map(PathBuf::from),
+            preset: preset.unwrap_or_default(),
+            format: format.unwrap_or_default(),
+        })
+    }
+
+    pub fn request(&self, image: Request) -> TextureRequest {
+        let mut request = TextureRequest::new(image).circular(self.circular_x, self.circular_y);
+        if self.size > 0 {
+            request = request.size(self.size);
+        }
+        request
+    }
+}
+
+impl BatchRequest {
+    pub unsafe fn read(model: &LoadedModel, context: *const Context) -> Result<Self> {
+        // SAFETY: the context is the host's, with all that it points to.
+        unsafe {
+            let parser = RequestParser::new(model, context)?;
+            let Some(prompt) = slots::read_text(parser.inputs, abi::SLOT_PROMPT)? else {
+                return Err(invalid_parameter("the inputs have no prompt text"));
+            };
+            let input = slots::find::<InferenceDataImage>(parser.inputs, abi::SLOT_IMAGE);
+            let input = slots::read_image("the input image", input)?;
+            let count = non_negative("batchCount", parser.sd.batch_count)?;
+            let item = parser.item_request(prompt, input, count)?;
+
+            let first_seed = match parser.sd.seed {
+                -1 => unix_time(),
+                seed => seed as u64,
+            };
+            tracing::debug!("a batch of {count} starts from the seed {first_seed}");
+            Ok(Self {
+                item,
+                count,
+                first_seed,
+                extras: parser.extras,
+                frame_budget: frame_budget(&parser.frame),
+                is_ticked: parser.frame.ticked != 0,
+            })
+        }
+    }
+}
+
+/// One context's slots and parameter structs. Its `unsafe` methods follow their pointers, so the
+/// context must still be valid.
+struct RequestParser<'a> {
+    model: &'a LoadedModel,
+    inputs: &'a [InferenceDataSlot],
+    sd: SDRuntimeParameters,
+    extras: RushlightRuntimeParameters,
+    frame: RushlightFrameParameters,
+    texture: Option<RushlightTextureParameters>,
+}
+
+impl<'a> RequestParser<'a> {
+    unsafe fn new(model: &'a LoadedModel, context: *const Context) -> Result<Self> {
+        // SAFETY: the context is the host's, with all that it points to.
+        unsafe {
+            if (*context).inputs.is_null() {
+                return Err(invalid_parameter("the context has no inputs"));
+            }
+            let parameters = (*context).runtime_parameters;
+            Ok(Self {
+                model,
+                inputs: slots::as_slice("inputs", (*context).inputs)?,
+                sd: chain::find(parameters).unwrap_or_default(),
+                extras: chain::find(parameters).unwrap_or_default(),
+                frame: chain::find(parameters).unwrap_or_default(),
+                texture: chain::find(parameters),
+            })
+        }
+    }
+
+    unsafe fn item_request(
+        &self,
+        prompt: String,
+        input: Option<DynamicImage>,
+        count: u32,
+    ) -> Result<ItemRequest> {
+        if self.texture.is_some() && !self.model.card.supports_textures() {
+            return Err(invalid_parameter(
+                "a texture needs a card with a materials_model",
+            ));
+        }
+        let steps = non_negative("steps", self.sd.steps)?;
+        Request::new("").batch(count).validate()?;
+        let sampler = enum_value("SDSampleMethod", &SAMPLERS, self.sd.sample_method)?;
+        let scheduler = enum_value("SDScheduler", &SCHEDULERS, self.sd.scheduler)?;
+        if self.model.task() == Task::Materials {
+            return Ok(ItemRequest::Materials(self.material_request(input, steps)?));
+        }
+
+        let mut request = Request::new(prompt)
+            .steps(steps)
+            .guidance(self.sd.cfg_scale);
+        if let Some(sampler) = sampler {
+            request = request.sampler(sampler);
+        }
+        if let Some(scheduler) = scheduler {
+            request = request.scheduler(scheduler);
+        }
+        if self.sd.clip_skip > 1 {
+            request = request.clip_skip(self.sd.clip_skip as u32);
+        }
+        request = self.with_input_or_size(request, input);
+        // SAFETY: the slots and the extras are the host's.
+        unsafe {
+            if let Some(negative) = slots::read_text(self.inputs, abi::SLOT_NEGATIVE_PROMPT)? {
+                request = request.negative_prompt(negative);
+            }
+            request = self.with_extras(request)?;
+        }
+        self.model.engine.check(&request)?;
+
+        let Some(texture) = &self.texture else {
+            return Ok(ItemRequest::Image(Box::new(request)));
+        };
+        if count > 1 {
+            return Err(invalid_parameter(
+                "a texture is one picture, so batchCount must be 1",
+            ));
+        }
+        // SAFETY: the struct is a copy of the host's.
+        let options = unsafe { TextureOptions::read(texture) }?;
+        options.request(request.clone()).validate()?;
+        Ok(ItemRequest::Texture(Box::new(request), options))
+    }
+
+    fn material_request(&self, input: Option<DynamicImage>, steps: u32) -> Result<MaterialRequest> {
+        let extras = &self.extras;
+        if extras.previews != 0
+            || extras.num_loras > 0
+            || !extras.mask.is_null()
+            || !extras.control_image.is_null()
+        {
+            return Err(invalid_parameter(
+                "a Marigold model takes no previews, LoRAs, mask or control picture",
+            ));
+        }
+        let Some(input) = input else {
+            return Err(invalid_parameter("a Marigold model needs an input image"));
+        };
+        let request = MaterialRequest::new(input)
+            .processing_size(self.model.width, self.model.height)
+            .steps(steps)
+            .circular(extras.circular_x != 0, extras.circular_y != 0);
+        request.validate()?;
+        Ok(request)
+    }
+
+    /// An input image or a texture's size takes the place of the instance's size.
+    fn with_input_or_size(&self, request: Request, input: Option<DynamicImage>) -> Request {
+        match input {
+            Some(input) if self.model.task() == Task::Editing => request.image(input),
+            Some(input) => request.image(input).strength(self.sd.strength),
+            None if self.texture.is_some_and(|texture| texture.size > 0) => request,
+            None => request.size(self.model.width, self.model.height),
+        }
+    }
+
+    /// Applies `RushlightRuntimeParameters`.
+    unsafe fn with_extras(&self, mut request: Request) -> Result<Request> {
+        let extras = &self.extras;
+        // SAFETY: the pointers are the host's.
+        unsafe {
+            for lora in chain::array("loras", extras.loras, extras.num_loras)? {
+                let Some(path) = chain::string("a LoRA's path", lora.path)? else {
+                    return Err(invalid_parameter("a LoRA has no path"));
+                };
+                request = request.lora(self.model.card.locate(path)?, lora.strength);
+            }
+            if let Some(control) = slots::read_image("the control image", extras.control_image)? {
+                request = request
+                    .control_image(control)
+                    .control_strength(extras.control_strength);
+            }
+            if let Some(mask) = slots::read_image("the mask", extras.mask)? {
+                request = request.mask(mask);
+            }
+        }
+        Ok(request
+            .literal(extras.literal_prompts != 0)
+            .previews(extras.previews != 0)
+            .circular(extras.circular_x != 0, extras.circular_y != 0))
+    }
+}
+
+/// Looks up a value of the C enum `name`. `None` for `eDefault`, which is -1.
+fn enum_value<T: Copy>(name: &str, table: &[T], value: i32) -> Result<Option<T>> {
+    if value == -1 {
+        return Ok(None);
+    }
+    match usize::try_from(value) {
+        Ok(index) if index < table.len() => Ok(Some(table[index])),
+        _ => Err(invalid_parameter(format!("{name} has no value {value}"))),
+    }
+}
+
+fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_secs()
+}
+
+fn frame_budget(parameters: &RushlightFrameParameters) -> FrameBudget {
+    if parameters.ticked != 0 {
+        return FrameBudget::ticked();
+    }
+    if parameters.slice_microseconds == 0 {
+        return FrameBudget::unlimited();
+    }
+    let slice = Duration::from_micros(parameters.slice_microseconds.into());
+    let frame = Duration::from_micros(parameters.frame_microseconds.into());
+    FrameBudget::share(slice, frame)
+}

@@ -1,0 +1,186 @@
+//! A graph's parts on their devices, with their sizes and their idle executables. They are kept for
+//! as long as their network keeps the graph.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+
+use super::candidate::{DeviceIndex, Location, Route};
+use crate::exec::{Executable, Footprint, Sizing, WeightResidency};
+use crate::ops::Dims;
+use crate::plan::{Call, Graph, Module, Node, Partition};
+use crate::progress::lock;
+use crate::weights::WeightId;
+
+/// A weight as the host has it.
+pub(super) struct HostWeight {
+    pub module: Module,
+    pub bytes: u64,
+    /// Those of its bytes that are a file's pages.
+    pub mapped_bytes: u64,
+}
+
+/// What an executable's memory depends on, beside its part.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct ExecutableKey {
+    pub residency: WeightResidency,
+    pub surface_bytes: u64,
+}
+
+pub(super) struct Part {
+    pub location: Location,
+    /// A copy, so that it does not keep the network's own graph alive.
+    pub graph: Arc<Graph>,
+    pub footprint: Footprint,
+    pub weights: HashMap<WeightId, HostWeight>,
+    /// The host's copies of its constants, inputs and outputs, and its LoRAs.
+    pub host_bytes: u64,
+    idle: Mutex<Vec<(ExecutableKey, Executable)>>,
+}
+
+impl Part {
+    fn new(location: Location, graph: Graph, sizing: &dyn Sizing) -> Option<Self> {
+        let values = graph.host_values().into_iter();
+        let mut host_bytes: usize = values.map(|value| 4 * graph.dims(value).count()).sum();
+        let mut weights = HashMap::new();
+        for node in graph.nodes() {
+            for weight in node.weights() {
+                let host_weight = HostWeight {
+                    module: node.module,
+                    bytes: weight.byte_len() as u64,
+                    mapped_bytes: weight.mapped_len() as u64,
+                };
+                if weights.insert(weight.id(), host_weight).is_none() {
+                    host_bytes += weight.lora_bytes();
+                }
+            }
+        }
+        Some(Self {
+            location,
+            footprint: sizing.footprint(&graph).ok()?,
+            graph: Arc::new(graph),
+            weights,
+            host_bytes: host_bytes as u64,
+            idle: Mutex::default(),
+        })
+    }
+
+    pub fn take_executable(&self, key: ExecutableKey) -> Option<Executable> {
+        let mut idle = lock(&self.idle);
+        let index = idle.iter().position(|(other, _)| *other == key)?;
+        let (_, executable) = idle.swap_remove(index);
+        Some(executable)
+    }
+
+    pub fn keep_executable(&self, key: ExecutableKey, executable: Executable) {
+        let mut idle = lock(&self.idle);
+        idle.retain(|(other, _)| *other != key);
+        idle.push((key, executable));
+    }
+}
+
+/// A graph under one route.
+pub(super) struct RoutedGraph {
+    pub parts: Vec<Arc<Part>>,
+    /// The calls that make up each entry point, or `None` if its one part is the whole graph.
+    pub calls: Option<Vec<Vec<Call>>>,
+}
+
+impl RoutedGraph {
+    /// `None` if a part is past its device's limits.
+    fn new<'a>(
+        graph: &Graph,
+        route: &Route,
+        sizing: impl Fn(DeviceIndex) -> &'a dyn Sizing,
+    ) -> Option<Self> {
+        let part = |location: Location, graph| {
+            Part::new(location, graph, sizing(location.device)).map(Arc::new)
+        };
+        let own = |share: usize| Location {
+            module: graph.module,
+            device: route.devices[share],
+        };
+        if route.devices.len() == 1 && route.apart.is_empty() {
+            return Some(Self {
+                parts: vec![part(own(0), graph.clone())?],
+                calls: None,
+            });
+        }
+        let locate = |node: &Node, share| {
+            let apart = route
+                .apart
+                .iter()
+                .find(|location| location.module == node.module);
+            apart.copied().unwrap_or(own(share))
+        };
+        let partition = Partition::new(graph, route.devices.len(), locate);
+        let parts = partition
+            .parts
+            .into_iter()
+            .map(|(location, graph)| part(location, graph));
+        Some(Self {
+            parts: parts.collect::<Option<_>>()?,
+            calls: Some(partition.calls),
+        })
+    }
+}
+
+struct Entry {
+    graph: Weak<Graph>,
+    route: Route,
+    routed: Option<Arc<RoutedGraph>>,
+}
+
+#[derive(Default)]
+pub(super) struct PartCache {
+    entries: Vec<Entry>,
+    /// The graphs that it has met for the first time, since this was last reset.
+    pub new_graphs: u64,
+}
+
+impl PartCache {
+    /// `None` if a part is past its device's limits.
+    pub fn get<'a>(
+        &mut self,
+        graph: &Arc<Graph>,
+        route: Route,
+        sizing: impl Fn(DeviceIndex) -> &'a dyn Sizing,
+    ) -> Option<Arc<RoutedGraph>> {
+        let is_same_graph = |entry: &&Entry| entry.graph.as_ptr() == Arc::as_ptr(graph);
+        let mut known = self.entries.iter().filter(is_same_graph).peekable();
+        if known.peek().is_none() {
+            self.new_graphs += 1;
+        }
+        if let Some(entry) = known.find(|entry| entry.route == route) {
+            return entry.routed.clone();
+        }
+        let routed = RoutedGraph::new(graph, &route, sizing).map(Arc::new);
+        self.entries.push(Entry {
+            graph: Arc::downgrade(graph),
+            route,
+            routed: routed.clone(),
+        });
+        routed
+    }
+
+    /// Drops the parts of the graphs that no network has any more.
+    pub fn purge(&mut self) {
+        self.entries.retain(|entry| entry.graph.strong_count() > 0);
+    }
+
+    /// Drops those of a device's idle executables that `keep` does not ask for.
+    pub fn retain_executables(
+        &self,
+        device: DeviceIndex,
+        keep: impl Fn(&Arc<Part>, ExecutableKey) -> bool,
+    ) {
+        let graphs = self
+            .entries
+            .iter()
+            .filter_map(|entry| entry.routed.as_ref());
+        for part in graphs.flat_map(|routed| &routed.parts) {
+            if part.location.device == device {
+                lock(&part.idle).retain(|(key, _)| keep(part, *key));
+            }
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Identifying networks from their tensor names.
+
+use super::names::Naming;
+use super::part::Part;
+use super::tensor_map::{Signature, TensorMap, contains_any, find_signature, has_prefix};
+use crate::error::{Error, Result};
+
+/// The hidden size of OpenCLIP ViT-bigG's text encoder.
+const CLIP_G_HIDDEN_SIZE: usize = 1280;
+
+/// Files that only modify another model.
+const ADAPTERS: &[Signature] = &[
+    Signature {
+        patterns: &[
+            "lora_down",
+            "lora_A",
+            "lora.down",
+            "_lora1.down",
+            "_lora.down",
+            "hada_w1",
+            "lokr_w",
+        ],
+        description: "a LoRA, which only adjusts a model: put it in --lora-model-dir, \
+                      and <lora:name:1> in the prompt",
+    },
+    Signature {
+        patterns: &["emb_params", "string_to_param"],
+        description: "a textual inversion: put it in --embd-dir, and its name in the prompt",
+    },
+];
+
+const UNSUPPORTED_MODELS: &[Signature] = &[
+    Signature {
+        patterns: &[
+            "cross_attn.norm_k",
+            "condition_embedder.time_proj.",
+            "decoder.upsamples.0.residual",
+        ],
+        description: "part of Wan, a video model that rushlight does not run",
+    },
+    Signature {
+        patterns: &[
+            "encoder.block.1.layer.0.SelfAttention.relative",
+            "enc.blk.1.attn_rel_b",
+            "blocks.1.pos_embedding",
+        ],
+        description: "UMT5, the text encoder of Wan, which rushlight does not run",
+    },
+    Signature {
+        patterns: &["distilled_guidance_layer."],
+        description: "Chroma, which rushlight does not run",
+    },
+    Signature {
+        patterns: &[
+            "individual_token_refiner.",
+            "context_embedder.token_refiner.",
+        ],
+        description: "Hunyuan Video or Image, which rushlight does not run",
+    },
+    Signature {
+        patterns: &["patchify_proj.", "transformer_blocks.0.attn1.norm_q."],
+        description: "LTX-Video, a video model that rushlight does not run",
+    },
+    Signature {
+        patterns: &["time_stack.", "temporal_transformer_blocks."],
+        description: "Stable Video Diffusion, a video model that rushlight does not run",
+    },
+    Signature {
+        patterns: &["transformer_blocks.0.img_mod."],
+        description: "Qwen-Image, which rushlight does not run",
+    },
+    Signature {
+        patterns: &["cap_embedder."],
+        description: "Z-Image or Lumina, which rushlight does not run",
+    },
+    Signature {
+        patterns: &[
+            "controlnet_blocks.",
+            "control_add_embedding.",
+            "task_embedding",
+        ],
+        description: "a kind of ControlNet that rushlight does not run",
+    },
+];
+
+const LANGUAGE_MODEL_PATTERNS: &[&str] = &[
+    "embed_tokens.",
+    "lm_head.",
+    "wte.weight",
+    "token_embd.",
+    "word_embeddings.",
+];
+
+/// Fails if the file `label` is an adapter, or a model that is known to be unsupported.
+pub(super) fn reject_unsupported(label: &str, tensors: &TensorMap) -> Result<()> {
+    if let Some(description) = find_signature(tensors, ADAPTERS) {
+        return Err(Error::Incomplete {
+            file: label.into(),
+            description: format!("this is {description}"),
+        });
+    }
+    if let Some(description) = find_signature(tensors, UNSUPPORTED_MODELS) {
+        return Err(Error::model(label, format!("this is {description}")));
+    }
+    Ok(())
+}
+
+pub(super) fn is_language_model(tensors: &TensorMap) -> bool {
+    tensors
+        .keys()
+        .any(|name| contains_any(name, LANGUAGE_MODEL_PATTERNS))
+}
+
+/// The role and naming convention of the network whose tensors were found under `prefix`.
+pub(super) fn identify(prefix: &str, tensors: &TensorMap) -> Option<(Part, Naming)> {
+    let has = |module: &str| has_prefix(tensors, module);
+    if has("input_blocks.") {
+        // The first level ends with the first downsampler.
+        let blocks_per_level = (1..16)
+            .find(|block| has(&format!("input_blocks.{block}.0.op.")))
+            .unwrap_or(3);
+        let naming = Naming::OriginalUnet { blocks_per_level };
+        Some((denoiser_or_control_net(tensors), naming))
+    } else if has("down_blocks.") || has("transformer_blocks.") {
+        Some((denoiser_or_control_net(tensors), Naming::Diffusers))
+    } else if has("double_blocks.") {
+        Some((Part::Denoiser, Naming::Flux))
+    } else if has("joint_blocks.") {
+        Some((Part::Denoiser, Naming::Mmdit))
+    } else if has("decoder.up.") {
+        let levels = (0..)
+            .take_while(|level| has(&format!("decoder.up.{level}.")))
+            .count();
+        Some((Part::Vae, Naming::OriginalVae { levels }))
+    } else if has("decoder.up_blocks.") {
+        Some((Part::Vae, Naming::Diffusers))
+    } else if has("decoder.layers.2.conv.") {
+        Some((Part::Taesd, Naming::Diffusers))
+    } else if has("text_model.encoder.") || has("encoder.layers.0.self_attn.") {
+        Some((clip_variant(prefix, tensors), Naming::Diffusers))
+    } else if has("transformer.resblocks.") {
+        Some((clip_variant(prefix, tensors), Naming::OpenClip))
+    } else if has("encoder.block.") {
+        Some((Part::T5, Naming::Diffusers))
+    } else if has("enc.blk.") {
+        Some((Part::T5, Naming::LlamaCpp))
+    } else if has("model.layers.0.self_attn.q_norm.") || has("layers.0.self_attn.q_norm.") {
+        Some((Part::Llm, Naming::Diffusers))
+    } else if has("blk.0.attn_q_norm.") {
+        Some((Part::Llm, Naming::LlamaCpp))
+    } else {
+        None
+    }
+}
+
+fn denoiser_or_control_net(tensors: &TensorMap) -> Part {
+    if has_prefix(tensors, "input_hint_block.") || has_prefix(tensors, "controlnet_cond_embedding.")
+    {
+        Part::ControlNet
+    } else {
+        Part::Denoiser
+    }
+}
+
+fn clip_variant(prefix: &str, tensors: &TensorMap) -> Part {
+    let has_clip_g_size = tensors.iter().any(|(name, weight)| {
+        name.ends_with("token_embedding.weight") && weight.columns() == CLIP_G_HIDDEN_SIZE
+    });
+    if has_clip_g_size || prefix.contains(".1.") || prefix.contains("clip_g") {
+        Part::ClipG
+    } else {
+        Part::Clip
+    }
+}
