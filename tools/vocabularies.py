@@ -1,4 +1,4 @@
-"""Write assets/vocabularies from their makers' packages.
+"""Write assets/vocabularies from their upstream packages.
 
 pip download --no-deps open_clip_torch dashscope
 python tools/vocabularies.py open_clip_torch-*.whl dashscope-*.whl
