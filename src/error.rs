@@ -98,7 +98,8 @@ pub enum Error {
     /// No placement keeps a request within the memory budget, or the one that was given does not.
     #[error("{0}")]
     DoesNotFit(String),
-    /// The VAE has to restart its image. It never reaches a caller.
+    /// The strategy has changed, so the VAE restarts its image or the denoiser its step.
+    /// It never reaches a caller.
     #[doc(hidden)]
     #[error("the stage has to start again")]
     Restart,

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
+use crate::error::Result;
 use crate::progress::lock;
 use crate::weights::{Encoding, Weight, WeightId};
 
@@ -51,12 +52,22 @@ impl<T> Default for WeightCache<T> {
 }
 
 impl<T: DeviceWeight> WeightCache<T> {
-    pub fn get(&self, key: &WeightKey) -> Option<Arc<T>> {
-        lock(&self.0).get(key).cloned()
-    }
-
-    pub fn insert(&self, key: WeightKey, weight: Arc<T>) {
-        lock(&self.0).insert(key, weight);
+    /// The resident copy, or a new one, which is kept if it is to be resident.
+    pub fn get_or_load(
+        &self,
+        key: WeightKey,
+        is_resident: bool,
+        load: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
+        if !is_resident {
+            return load().map(Arc::new);
+        }
+        if let Some(known) = lock(&self.0).get(&key) {
+            return Ok(known.clone());
+        }
+        let loaded = Arc::new(load()?);
+        lock(&self.0).insert(key, loaded.clone());
+        Ok(loaded)
     }
 
     /// Frees all but `spare` bytes of the weights that are not `wanted`.

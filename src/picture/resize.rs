@@ -15,14 +15,17 @@ pub fn crop_and_resize(image: &DynamicImage, width: u32, height: u32) -> Dynamic
     let rows = center_crop(image.height(), image.width() as f32 / aspect);
     let x_taps = area_taps(columns, width);
     let y_taps = area_taps(rows, height);
-    let linear: Vec<f32> = (0..=255).map(to_linear).collect();
     let resized = RgbaImage::from_fn(width, height, |x, y| {
         let mut sums = [0.0; 4];
         for y_tap in &y_taps[y as usize] {
             for x_tap in &x_taps[x as usize] {
-                let Rgba(pixel) = image.get_pixel(x_tap.index, y_tap.index);
-                let [red, green, blue, alpha] = pixel.map(usize::from);
-                let values = [linear[red], linear[green], linear[blue], alpha as f32];
+                let Rgba([red, green, blue, alpha]) = image.get_pixel(x_tap.index, y_tap.index);
+                let values = [
+                    to_linear(red),
+                    to_linear(green),
+                    to_linear(blue),
+                    alpha.into(),
+                ];
                 for (sum, value) in sums.iter_mut().zip(values) {
                     *sum += value * x_tap.weight * y_tap.weight;
                 }

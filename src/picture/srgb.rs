@@ -1,7 +1,15 @@
 //! The sRGB transfer function.
 
+use std::sync::LazyLock;
+
 /// From an sRGB byte to linear light, from 0 to 1.
 pub(crate) fn to_linear(byte: u8) -> f32 {
+    static TABLE: LazyLock<[f32; 256]> =
+        LazyLock::new(|| std::array::from_fn(|byte| decode(byte as u8)));
+    TABLE[usize::from(byte)]
+}
+
+fn decode(byte: u8) -> f32 {
     let srgb = f32::from(byte) / 255.0;
     if srgb <= 0.04045 {
         srgb / 12.92

@@ -292,9 +292,13 @@ impl TileGrid {
         }
     }
 
+    fn row_and_column(&self, index: usize) -> (usize, usize) {
+        let columns = self.x.starts.len();
+        (index / columns, index % columns)
+    }
+
     pub fn tile(&self, index: usize, scale: usize) -> Tile {
-        let row = index / self.x.starts.len();
-        let column = index % self.x.starts.len();
+        let (row, column) = self.row_and_column(index);
         Tile {
             top: self.y.starts[row] * scale,
             left: self.x.starts[column] * scale,
@@ -306,8 +310,10 @@ impl TileGrid {
     /// A tile of an image or a latent.
     pub fn crop(&self, whole: &Array, index: usize) -> Array {
         let scale = whole.size().height / self.y.len;
-        let tile = self.tile(index, scale);
-        whole.crop(tile.top, tile.left, self.tile_size(scale))
+        let (row, column) = self.row_and_column(index);
+        let top = self.y.starts[row] * scale;
+        let left = self.x.starts[column] * scale;
+        whole.crop(top, left, self.tile_size(scale))
     }
 
     /// Blends what `process` gives for each tile.

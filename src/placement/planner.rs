@@ -106,7 +106,12 @@ impl Planner<'_> {
         };
         let first_workload = self.workloads.get(first_strategy)?;
         let mut best: Option<Measured> = None;
+        let mut tried = Vec::new();
         for candidate in candidates(self.machine, spec, &first_workload, self.budgets) {
+            if tried.contains(&candidate.placement) {
+                continue;
+            }
+            tried.push(candidate.placement.clone());
             let workload = self.workloads.get(candidate.placement.strategy)?;
             let Some(usage) = measure(self.machine, &workload, &candidate.placement, self.base_ram)
             else {

@@ -18,8 +18,8 @@ const BACKOFF: f64 = 0.8;
 
 /// What a job has of each device.
 struct Limits {
-    /// The RAM that was free when it began.
-    free_ram: u64,
+    /// The RAM that was free when it was first planned.
+    free_ram: Option<u64>,
     /// What failed allocations have left of each device.
     ceilings: Vec<u64>,
     /// That of the budgets that it was last planned for.
@@ -58,7 +58,7 @@ fn plan(
     let settings = lock(&machine.settings).clone();
     limits.budget_version = settings.budget_version;
     let mut free = machine.free_bytes(base.held_bytes())?;
-    free[CPU] = limits.free_ram;
+    free[CPU] = *limits.free_ram.get_or_insert(free[CPU]);
     let mut budgets = machine.budgets(&free);
     for (budget, &ceiling) in budgets.iter_mut().zip(&limits.ceilings) {
         *budget = ceiling.min(*budget);
@@ -108,7 +108,7 @@ impl<'a> Router<'a> {
     ) -> Result<Self> {
         lock(&machine.parts).new_graphs = 0;
         let mut limits = Limits {
-            free_ram: machine.free_bytes(base.held_bytes())?[CPU],
+            free_ram: None,
             ceilings: vec![u64::MAX; machine.devices.len()],
             budget_version: 0,
         };

@@ -124,6 +124,8 @@ fn partly_on_cpu(gpu: DeviceIndex) -> [Assignment; 6] {
     ]
 }
 
+/// A placement may come up more than once.
+///
 /// `workload` is the job's under the default strategy. `budgets` rank the GPUs.
 pub(super) fn candidates(
     machine: &Machine,
@@ -203,13 +205,7 @@ impl CandidateList<'_> {
                             sequential_cfg,
                         };
                         let placement = self.placement(assignment, offload, strategy);
-                        if !self
-                            .candidates
-                            .iter()
-                            .any(|known| known.placement == placement)
-                        {
-                            self.candidates.push(Candidate { tier, placement });
-                        }
+                        self.candidates.push(Candidate { tier, placement });
                     }
                 }
             }

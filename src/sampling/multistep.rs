@@ -70,6 +70,8 @@ pub(super) fn dpmpp_2m_sde(
     tree: Option<&BrownianTree>,
 ) -> Result<Latent> {
     let eta = sampling.eta;
+    // Each step starts on the Brownian path where the one before it ended.
+    let mut w_previous = None;
     run_with_previous(sampling, x, |sampling, step, previous| {
         if step.is_last() {
             return step.denoised.clone();
@@ -89,11 +91,9 @@ pub(super) fn dpmpp_2m_sde(
             return sampling.add_noise(&x, sigma_up);
         };
         let scale = sigma_up / (step.sigma - step.sigma_next).sqrt();
-        linear_combination(&[
-            (1.0, &x),
-            (scale, &tree.at(step.sigma)),
-            (-scale, &tree.at(step.sigma_next)),
-        ])
+        let w = w_previous.take().unwrap_or_else(|| tree.at(step.sigma));
+        let w_next = w_previous.insert(tree.at(step.sigma_next));
+        linear_combination(&[(1.0, &x), (scale, &w), (-scale, w_next)])
     })
 }
 

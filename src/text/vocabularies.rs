@@ -3,6 +3,7 @@
 use std::io::{Read, read_to_string};
 
 use flate2::read::GzDecoder;
+use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::SplitDelimiterBehavior;
 use tokenizers::models::bpe::{BPE, BpeBuilder, Merges, Vocab};
@@ -180,7 +181,7 @@ fn parse_bpe(vocabulary: &Vocabulary) -> tokenizers::Result<(Vocab, Merges)> {
 
 fn parse_tokenizer_json(text: &str) -> tokenizers::Result<(Vocab, Merges)> {
     let json: Value = text.parse()?;
-    let mut vocab: Vocab = serde_json::from_value(json["model"]["vocab"].clone())?;
+    let mut vocab = Vocab::deserialize(&json["model"]["vocab"])?;
     for token in elements(&json["added_tokens"]) {
         if let Some(content) = token["content"].as_str()
             && let Some(id) = token["id"].as_u64()
@@ -190,7 +191,7 @@ fn parse_tokenizer_json(text: &str) -> tokenizers::Result<(Vocab, Merges)> {
     }
     // Newer files have each merge as a pair, and older ones as a line.
     let merges = &json["model"]["merges"];
-    let merges = match serde_json::from_value(merges.clone()) {
+    let merges = match Merges::deserialize(merges) {
         Ok(pairs) => pairs,
         Err(_) => parse_merges(elements(merges).filter_map(Value::as_str)),
     };

@@ -8,6 +8,7 @@ use candle_core::quantized::{GgmlDType, GgmlType, k_quants};
 use half::f16;
 
 /// Each supported quantized dtype, and its type id in a GGUF file.
+/// The GPU kernels number the dtypes in this order.
 pub(super) const QUANTIZED_DTYPES: [(GgmlDType, u32); 10] = {
     use GgmlDType::*;
     [

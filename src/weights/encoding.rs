@@ -23,7 +23,6 @@ impl Encoding {
     /// The number that identifies this dtype in the GPU kernels.
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub fn kernel_id(self) -> usize {
-        use GgmlDType::*;
         let floats = [
             Self::F64,
             Self::F32,
@@ -32,7 +31,7 @@ impl Encoding {
             Self::F8E4M3,
             Self::F8E5M2,
         ];
-        let quantized = [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K].map(Self::Blocks);
+        let quantized = blocks::QUANTIZED_DTYPES.map(|(dtype, _)| Self::Blocks(dtype));
         let all = floats.iter().chain(&quantized);
         all.take_while(|&&encoding| encoding != self).count()
     }

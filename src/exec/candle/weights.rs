@@ -100,19 +100,14 @@ impl WeightStore {
         let dtype = weight_dtype(weight, compute_dtype);
         let key = weight_key(weight, dtype);
         let is_resident = residency == Residency::Resident;
-        if let Some(known) = self.resident.get(&key).filter(|_| is_resident) {
-            return Ok(known);
-        }
-        let weight = Arc::new(CandleWeight {
-            source: weight.clone(),
-            dtype,
-            uploaded: Mutex::default(),
-            _reservation: self.tracker.reserve(weight.count() * dtype.bytes())?,
-        });
-        if is_resident {
-            self.resident.insert(key, weight.clone());
-        }
-        Ok(weight)
+        self.resident.get_or_load(key, is_resident, || {
+            Ok(CandleWeight {
+                source: weight.clone(),
+                dtype,
+                uploaded: Mutex::default(),
+                _reservation: self.tracker.reserve(weight.count() * dtype.bytes())?,
+            })
+        })
     }
 
     pub fn evict(&self, wanted: &HashSet<WeightKey>, spare: u64) {

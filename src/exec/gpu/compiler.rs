@@ -153,14 +153,12 @@ impl<'a, G: Gpu> Compiler<'a, G> {
         if let Some(loaded) = self.weights.loaded.get(&key) {
             return Ok(loaded.clone());
         }
+        let upload = || self.uploader.load(weight, layout);
         let is_resident = self.residency == Residency::Resident;
-        let loaded = match self.context.resident.get(&key).filter(|_| is_resident) {
-            Some(resident) => resident,
-            None => Arc::new(self.uploader.load(weight, layout)?),
-        };
-        if is_resident {
-            self.context.resident.insert(key, loaded.clone());
-        }
+        let loaded = self
+            .context
+            .resident
+            .get_or_load(key, is_resident, upload)?;
         if !weight.deltas().is_empty() {
             let merge = self.uploader.prepare_merge(loaded.clone(), self.memory)?;
             self.merges.push(merge);

@@ -108,7 +108,7 @@ impl<G: Gpu> Uploader<'_, G> {
             return Ok(None);
         }
         let slice = self.allocate(padded(4 * values.len()))?;
-        self.copy(&slice.buffer, 0, bytemuck::cast_slice(values), false)?;
+        self.write_floats(&slice, values)?;
         Ok(Some(slice))
     }
 
@@ -133,10 +133,9 @@ impl<G: Gpu> Uploader<'_, G> {
         to: &DeviceMatrix<G::Buffer>,
     ) -> Result<Repack<G::Buffer>> {
         let weight = &piece.weight;
-        let rows = weight.dims()[0];
         let lora_up = match piece.lora_rank() {
             0 => None,
-            rank => Some(self.allocate(padded(4 * rows * rank))?),
+            _ => Some(self.allocate(piece.input_bytes(MergeInput::LoraUp))?),
         };
         Ok(Repack {
             params: repack_params(piece, &from, to)?,
@@ -157,7 +156,11 @@ impl<G: Gpu> Uploader<'_, G> {
             return Ok(());
         };
         let up = weight.lora_up(|adapter| adapter_strengths[adapter]);
-        self.copy(&slice.buffer, 0, bytemuck::cast_slice(&up), false)
+        self.write_floats(slice, &up)
+    }
+
+    fn write_floats(&self, to: &BufferSlice<G::Buffer>, values: &[f32]) -> Result<()> {
+        self.copy(&to.buffer, 0, bytemuck::cast_slice(values), false)
     }
 
     /// Allocates a weight and fills it. One with a LoRA is filled by [`Uploader::merge_loras`].
@@ -265,16 +268,10 @@ impl<G: Gpu> Uploader<'_, G> {
             let PieceMerge { repack, source, .. } = &*piece;
             self.copy_stored(&repack.from.data, source, false)?;
             if let Some(slice) = &repack.from.scales {
-                self.copy(
-                    &slice.buffer,
-                    0,
-                    bytemuck::cast_slice(source.scales()),
-                    false,
-                )?;
+                self.write_floats(slice, source.scales())?;
             }
             if let Some(slice) = &repack.lora_down {
-                let down = source.lora_down();
-                self.copy(&slice.buffer, 0, bytemuck::cast_slice(&down), false)?;
+                self.write_floats(slice, &source.lora_down())?;
             }
             self.write_lora_up(repack, source, adapter_strengths)?;
             self.run(&mut piece.launches)?;

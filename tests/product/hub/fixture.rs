@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use rushlight::image::DynamicImage;
@@ -71,14 +72,14 @@ pub struct Fixture {
 
 impl Fixture {
     pub fn new() -> Self {
+        static FIRST_IMAGE: LazyLock<DynamicImage> = LazyLock::new(|| local_image(&first_files()));
         let hub = HubServer::start();
         hub.push("main", FIRST_COMMIT, first_files());
         let sandbox = Sandbox::new();
-        let first_image = local_image(&first_files());
         Self {
             hub,
             sandbox,
-            first_image,
+            first_image: FIRST_IMAGE.clone(),
         }
     }
 
