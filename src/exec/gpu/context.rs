@@ -42,6 +42,7 @@ impl<G: Gpu> GpuContext<G> {
             slicer: &self.slicer,
             monitor,
             host_residency: residency.host,
+            staging: Default::default(),
         }
     }
 

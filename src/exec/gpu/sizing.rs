@@ -153,7 +153,8 @@ impl Sizing for Target {
         let dtype = usable_dtypes(self.dtypes, graph)[0];
         let lowered = Lowered::new(self, graph, dtype)?;
         let mut footprint = Footprint::default();
-        let mut upload = 0;
+        let mut staging = 0;
+        let mut staging_extra = 0;
         let mut streaming = 2 * lowered.stream_slot_bytes + lowered.repack_slot_bytes;
         for instruction in lowered.plan.instructions() {
             for vector in instruction.weights().filter(|w| w.dims().len() == 1) {
@@ -168,15 +169,15 @@ impl Sizing for Target {
             };
             let mut bytes = 0;
             for piece in Piece::split(self, gemm.weight, gemm.weight_layout)? {
-                let as_stored = piece.stored_bytes() + piece.extra_bytes();
                 if piece.repacked.is_some() {
                     bytes += piece.repacked_bytes();
                     // One with a LoRA is uploaded through the arena.
                     if piece.lora_rank() == 0 {
-                        upload = upload.max(as_stored);
+                        staging = staging.max(piece.stored_bytes());
+                        staging_extra = staging_extra.max(piece.extra_bytes());
                     }
                 } else {
-                    bytes += as_stored;
+                    bytes += piece.stored_bytes() + piece.extra_bytes();
                 }
                 streaming += piece.extra_bytes();
             }
@@ -185,7 +186,7 @@ impl Sizing for Target {
         }
         footprint.persistent_bytes = lowered.layout.persistent.iter().sum::<usize>() as u64;
         footprint.arena = lowered.arena;
-        footprint.upload_bytes = upload as u64;
+        footprint.upload_bytes = (staging + staging_extra) as u64;
         footprint.streaming_bytes = streaming as u64;
         Ok(footprint)
     }

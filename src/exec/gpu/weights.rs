@@ -1,5 +1,6 @@
 //! Putting weights on a GPU.
 
+use std::cell::Cell;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -58,6 +59,8 @@ pub(super) struct Uploader<'a, G: Gpu> {
     pub monitor: &'a Monitor,
     /// How long the files' pages stay in RAM.
     pub host_residency: Residency,
+    /// Holds each piece as it is stored, until it is repacked.
+    pub staging: Cell<Option<BufferSlice<G::Buffer>>>,
 }
 
 impl<G: Gpu> Uploader<'_, G> {
@@ -190,7 +193,7 @@ impl<G: Gpu> Uploader<'_, G> {
 
     fn load_piece(&self, piece: &Piece) -> Result<DeviceMatrix<G::Buffer>> {
         let Some(encoding) = piece.repacked else {
-            return self.upload_stored(piece);
+            return self.upload_stored(piece, self.allocate(piece.stored_bytes())?);
         };
         let matrix = plain_matrix(piece, self.allocate(piece.repacked_bytes())?, encoding);
         if piece.lora_rank() == 0 {
@@ -199,14 +202,31 @@ impl<G: Gpu> Uploader<'_, G> {
         Ok(matrix)
     }
 
-    fn upload_stored(&self, piece: &Piece) -> Result<DeviceMatrix<G::Buffer>> {
-        let matrix = self.stored_matrix(piece, self.allocate(piece.stored_bytes())?)?;
+    /// The first `bytes` of the staging buffer. One that is too small is freed and replaced.
+    fn staging(&self, bytes: usize) -> Result<BufferSlice<G::Buffer>> {
+        let reusable = self
+            .staging
+            .take()
+            .filter(|whole| whole.bytes.len() >= bytes);
+        let whole = reusable.map_or_else(|| self.allocate(bytes), Ok)?;
+        let slice = whole.with_range(0..bytes);
+        self.staging.set(Some(whole));
+        Ok(slice)
+    }
+
+    fn upload_stored(
+        &self,
+        piece: &Piece,
+        to: BufferSlice<G::Buffer>,
+    ) -> Result<DeviceMatrix<G::Buffer>> {
+        let matrix = self.stored_matrix(piece, to)?;
         self.copy_stored(&matrix.data, &piece.weight, false)?;
         Ok(matrix)
     }
 
     fn fill_repacked(&self, piece: &Piece, to: &DeviceMatrix<G::Buffer>) -> Result<()> {
-        let repack = self.repack(piece, self.upload_stored(piece)?, to)?;
+        let stored = self.upload_stored(piece, self.staging(piece.stored_bytes())?)?;
+        let repack = self.repack(piece, stored, to)?;
         self.run(&mut self.launches(&repack)?)
     }
 
