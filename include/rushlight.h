@@ -398,7 +398,7 @@ typedef struct NvigiSDCreationParameters {
     int32_t width;
     int32_t height;
     int32_t nThreads;
-    bool flashAttention; /* Changes nothing: flash attention is always on. */
+    bool flashAttention; /* False makes all arithmetic f32, as unfused attention has it. */
     const char* maxVRAM; /* These six are as the command line's placement flags. */
     const char* backend;
     const char* paramsBackend;

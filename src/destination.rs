@@ -58,10 +58,18 @@ impl Destination {
         }
     }
 
+    /// Flushes the file to disk.
+    pub fn sync(&self) -> io::Result<()> {
+        match self {
+            Self::Replace { temporary, .. } => temporary.as_file().sync_all(),
+            Self::Stream(_) => Ok(()),
+        }
+    }
+
     /// Flushes the file to disk and moves it into place.
     pub fn finish(self) -> io::Result<()> {
+        self.sync()?;
         if let Self::Replace { temporary, target } = self {
-            temporary.as_file().sync_all()?;
             temporary.persist(target)?;
         }
         Ok(())
@@ -74,9 +82,38 @@ pub(crate) struct NamedFile {
     pub bytes: Vec<u8>,
 }
 
-/// Writes several files into a folder. A new folder appears atomically. In an existing one, nothing
-/// changes until all the files are written.
-pub(crate) fn write_folder(folder: &Path, files: &[NamedFile]) -> io::Result<()> {
+/// Fails if [`write_folder`] could not write files of these `names`. Changes nothing.
+pub(crate) fn check_folder(folder: &Path, names: &[String], replaced: &[String]) -> io::Result<()> {
+    // Some file systems do not tell `Normal.png` from `normal.png`.
+    let is_replaced = |name: &String| {
+        let is_same = |old: &String| {
+            old.eq_ignore_ascii_case(name)
+                && same_file::is_same_file(folder.join(old), folder.join(name)).unwrap_or(false)
+        };
+        replaced.iter().any(is_same)
+    };
+    for name in names {
+        if folder.join(name).symlink_metadata().is_ok() && !is_replaced(name) {
+            return Err(io::Error::other(format!(
+                "it already has a {name}, which no earlier result accounts for: move that, or name \
+                 another folder"
+            )));
+        }
+    }
+    let folder = std::path::absolute(folder)?;
+    let existing = folder.ancestors().find(|path| path.exists());
+    tempfile::tempfile_in(existing.unwrap_or(&folder)).map(drop)
+}
+
+/// Writes several files into a folder, in place of those named `replaced` and of no others. A new
+/// folder appears atomically. In an existing one, a failure leaves what was there.
+pub(crate) fn write_folder(
+    folder: &Path,
+    files: &[NamedFile],
+    replaced: &[String],
+) -> io::Result<()> {
+    let names: Vec<String> = files.iter().map(|file| file.name.clone()).collect();
+    check_folder(folder, &names, replaced)?;
     let folder = std::path::absolute(folder)?;
     let parent = if folder.exists() {
         &folder
@@ -98,8 +135,24 @@ pub(crate) fn write_folder(folder: &Path, files: &[NamedFile]) -> io::Result<()>
     if !folder.exists() {
         return std::fs::rename(staging, folder);
     }
-    for NamedFile { name, .. } in files {
-        std::fs::rename(staging.join(name), folder.join(name))?;
+    let old = replaced
+        .iter()
+        .map(|name| (folder.join(name), temporary.path().join(name)));
+    let new = names
+        .iter()
+        .map(|name| (staging.join(name), folder.join(name)));
+    rename_all(&Vec::from_iter(old.chain(new)))
+}
+
+/// Renames each first path to its second. If one fails, those before it are undone.
+fn rename_all(moves: &[(PathBuf, PathBuf)]) -> io::Result<()> {
+    for (done, (from, to)) in moves.iter().enumerate() {
+        if let Err(error) = std::fs::rename(from, to) {
+            for (from, to) in moves[..done].iter().rev() {
+                std::fs::rename(to, from)?;
+            }
+            return Err(error);
+        }
     }
     Ok(())
 }

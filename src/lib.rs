@@ -46,6 +46,7 @@ mod plan;
 mod progress;
 pub mod sampling;
 mod text;
+mod text_file;
 mod weights;
 
 pub use engine::{
@@ -58,12 +59,15 @@ pub use exec::cuda::CudaHost;
 pub use exec::wgpu::WgpuHost;
 pub use exec::{Created, OpTime};
 pub use material::{MapFormat, Material, Preset};
-pub use models::Task;
+pub use models::{ControlType, Task};
 pub use pace::{FrameBudget, Scheduling};
-pub use pipeline::{Hires, MaterialRequest, Mode, Request, Settings, TextureRequest, Tiling};
+pub use pipeline::{
+    DEFAULTS_LOG_TARGET, Hires, MaterialRequest, Mode, Request, Settings, TextureRequest, Tiling,
+};
 pub use placement::{DeviceFit, DeviceInfo, DeviceKind, Fit, ModuleFit, devices};
 pub use progress::{Progress, Stage};
 pub use sampling::{Prediction, Rng, Sampler, Scheduler};
+pub use text_file::read_text;
 pub use weights::ModelSource;
 #[cfg(feature = "wgpu")]
 pub use wgpu;

@@ -3,26 +3,46 @@
 
 use std::sync::{Arc, Mutex};
 
+use super::loaded::LoadedModel;
 use crate::error::{Error, Result};
-use crate::models::{self, Model};
+use crate::models::{self, Defaults, Model};
 use crate::pipeline::{PromptCache, Request, in_range};
 use crate::progress::{Monitor, Stage, lock};
-use crate::weights::{AdapterFolder, Checkpoint, Lora, ModelSource};
+use crate::weights::{
+    AdapterFiles, AdapterFolder, Checkpoint, LoraSet, LoraStrength, ModelSource, Part, SourceFiles,
+    TextualInversion,
+};
 
-/// A model with some LoRAs, at any strengths.
+/// A model with some LoRAs.
 pub(super) struct AdaptedModel {
     pub model: Model,
+    pub defaults: Defaults,
     /// Its own, if a LoRA changes a text encoder.
     pub prompt_cache: Option<PromptCache>,
-    fingerprints: Vec<String>,
+    /// The textual inversions that the LoRAs bundle.
+    pub inversions: Vec<(String, Arc<TextualInversion>)>,
+    /// The RAM of the weights that LoRAs were merged into.
+    pub merged_bytes: u64,
+    /// Whether it is good for its first strengths only.
+    has_fixed_strengths: bool,
     /// Kept so that their fingerprints stay theirs.
-    _sources: Vec<ModelSource>,
+    sources: Vec<ModelSource>,
 }
 
 #[derive(Clone)]
 pub(super) struct Adapted {
     pub model: Arc<AdaptedModel>,
+    /// As graphs take them.
     pub strengths: Vec<f32>,
+    fingerprints: Vec<String>,
+    /// What is still to be merged. Until then the model is only good for planning.
+    unmerged: Option<(Arc<Checkpoint>, Arc<LoraSet>)>,
+}
+
+impl Adapted {
+    pub fn is_unmerged(&self) -> bool {
+        self.unmerged.is_some()
+    }
 }
 
 #[derive(Default)]
@@ -33,43 +53,81 @@ pub(super) struct Adapters {
 
 impl Adapters {
     /// `None` if the request has no LoRAs.
-    pub fn apply(
+    pub fn open(
         &self,
-        checkpoint: &Checkpoint,
+        loaded: &LoadedModel,
         folder: Option<&AdapterFolder>,
         request: &Request,
         monitor: &Arc<Monitor>,
     ) -> Result<Option<Adapted>> {
-        let mut loras = request.added_loras().to_vec();
-        for tag in request.lora_tags()? {
-            loras.push((find_lora(folder, &tag.name)?, tag.strength));
-        }
-        let (sources, strengths): (Vec<ModelSource>, Vec<f32>) = loras.into_iter().unzip();
-        for &strength in &strengths {
-            in_range("lora", strength, -100.0..=100.0)?;
-        }
+        let (sources, strengths) = loras_of(request, folder)?;
         let fingerprints: Vec<String> = sources.iter().map(ModelSource::fingerprint).collect();
-        let last = lock(&self.last)
-            .take()
-            .filter(|last| last.model.fingerprints == fingerprints);
-        let model = match last {
-            _ if sources.is_empty() => return Ok(None),
+        let by_adapter = LoraStrength::by_adapter(&strengths);
+        let last = lock(&self.last).take().filter(|last| {
+            last.fingerprints == fingerprints
+                && (last.strengths == by_adapter || !last.model.has_fixed_strengths)
+        });
+        if sources.is_empty() {
+            return Ok(None);
+        }
+        let adapted = match last {
             Some(last) => {
-                if last.strengths != strengths {
+                if last.strengths != by_adapter {
                     last.model.forget_prompts();
                 }
-                last.model
+                Adapted {
+                    strengths: by_adapter,
+                    ..last
+                }
             }
-            None => Arc::new(AdaptedModel::load(
-                checkpoint,
-                sources,
-                fingerprints,
-                monitor,
-            )?),
+            None => {
+                monitor.begin(Stage::Loading, 0);
+                let opened = sources.iter().map(|source| source.open_lora(monitor));
+                let opened = opened.collect::<Result<_>>()?;
+                let (checkpoint, loras) =
+                    loaded.checkpoint.with_loras(opened, &strengths, monitor)?;
+                check_baked(&checkpoint, &loras, &strengths)?;
+                let model = AdaptedModel::load(loaded, &checkpoint, &loras, sources)?;
+                Adapted {
+                    unmerged: (model.merged_bytes > 0).then(|| (checkpoint.into(), loras)),
+                    model: model.into(),
+                    strengths: by_adapter,
+                    fingerprints,
+                }
+            }
         };
-        let adapted = Adapted { model, strengths };
-        *lock(&self.last) = Some(adapted.clone());
-        Ok(Some(adapted))
+        Ok(Some(self.keep(adapted)))
+    }
+
+    /// Computes the weights that `adapted` only has room for. Runs on the current rayon pool.
+    pub fn merge(
+        &self,
+        loaded: &LoadedModel,
+        adapted: Adapted,
+        monitor: &Monitor,
+    ) -> Result<Adapted> {
+        let Some((checkpoint, loras)) = &adapted.unmerged else {
+            return Ok(adapted);
+        };
+        monitor.begin(Stage::Loading, adapted.model.merged_bytes as usize);
+        loras.start_merging();
+        let mut files = SourceFiles::default();
+        for lora in &loras.loras {
+            files.extend(&lora.files);
+        }
+        let sources = adapted.model.sources.clone();
+        let model =
+            files.while_unchanged(|| AdaptedModel::load(loaded, checkpoint, loras, sources))?;
+        Ok(self.keep(Adapted {
+            model: model.into(),
+            unmerged: None,
+            ..adapted
+        }))
+    }
+
+    fn keep(&self, adapted: Adapted) -> Adapted {
+        *lock(&self.last) = Some(adapted.clone()).filter(|adapted| !adapted.is_unmerged());
+        adapted
     }
 
     pub fn forget_prompts(&self) {
@@ -80,27 +138,28 @@ impl Adapters {
 }
 
 impl AdaptedModel {
+    /// `checkpoint` has `loras`.
     fn load(
+        loaded: &LoadedModel,
         checkpoint: &Checkpoint,
+        loras: &LoraSet,
         sources: Vec<ModelSource>,
-        fingerprints: Vec<String>,
-        monitor: &Arc<Monitor>,
     ) -> Result<Self> {
-        monitor.begin(Stage::Loading, 0);
-        let opened = sources.iter().map(|source| source.open_lora(monitor));
-        let loras: Arc<[Lora]> = opened.collect::<Result<_>>()?;
-        let model = models::load(&checkpoint.with_loras(&loras))?;
-        for lora in loras.iter() {
-            lora.check_applied()?;
-        }
+        let model = models::load(checkpoint)?;
+        loras.check_applied(|part| checkpoint.parts.contains_key(&part))?;
+        let changes_text = loras
+            .loras
+            .iter()
+            .any(|lora| lora.parts().any(Part::encodes_text));
+        let inversions = loras.loras.iter().flat_map(|lora| &lora.inversions);
         Ok(Self {
+            defaults: model.adapt_defaults(&loaded.defaults),
             model,
-            prompt_cache: loras
-                .iter()
-                .any(Lora::changes_text)
-                .then(PromptCache::default),
-            fingerprints,
-            _sources: sources,
+            prompt_cache: changes_text.then(PromptCache::default),
+            inversions: inversions.cloned().collect(),
+            merged_bytes: loras.merged_bytes(),
+            has_fixed_strengths: loras.has_merges() || (changes_text && checkpoint.baked.is_some()),
+            sources,
         })
     }
 
@@ -111,15 +170,48 @@ impl AdaptedModel {
     }
 }
 
-fn find_lora(folder: Option<&AdapterFolder>, name: &str) -> Result<ModelSource> {
-    let error = |problem| Err(Error::setting("lora_model_dir", problem));
-    let Some(folder) = folder else {
-        return error(format!(
-            "the prompt names the LoRA {name:?}, so its folder is needed"
-        ));
+/// Fails if a LoRA would have changed an encoder that the prompts were baked with.
+fn check_baked(checkpoint: &Checkpoint, loras: &LoraSet, strengths: &[LoraStrength]) -> Result<()> {
+    let Some(baked) = &checkpoint.baked else {
+        return Ok(());
     };
-    match folder.find(name)? {
-        Some(path) => Ok(path.into()),
-        None => error(format!("{} has no LoRA named {name:?}", folder.0.display())),
+    for (lora, strength) in loras.loras.iter().zip(strengths) {
+        if strength.text != 0.0 && lora.parts().any(|part| baked.were_encoded_by(part)) {
+            let problem = "this LoRA changes the text encoder, which baked prompts do without: \
+                           write <lora:name:0:1> to apply the rest of it";
+            return Err(Error::model(&lora.label, problem));
+        }
     }
+    Ok(())
+}
+
+fn loras_of(
+    request: &Request,
+    folder: Option<&AdapterFolder>,
+) -> Result<(Vec<ModelSource>, Vec<LoraStrength>)> {
+    let added = request.added_loras().iter();
+    let mut loras: Vec<_> = added
+        .map(|(source, strength)| (source.clone(), LoraStrength::both(*strength)))
+        .collect();
+    let tags = request.lora_tags()?;
+    let files = match folder {
+        Some(folder) if !tags.is_empty() => folder.list()?,
+        _ => AdapterFiles::default(),
+    };
+    for tag in tags {
+        let name = tag.name;
+        let Some(path) = files.find(&name)? else {
+            let problem = match folder {
+                Some(folder) => format!("{} has no LoRA named {name:?}", folder.0.display()),
+                None => format!("the prompt names the LoRA {name:?}, so its folder is needed"),
+            };
+            return Err(Error::setting("lora_model_dir", problem));
+        };
+        loras.push((path.into(), tag.strength));
+    }
+    for (_, strength) in &loras {
+        in_range("lora", strength.text, -100.0..=100.0)?;
+        in_range("lora", strength.denoiser, -100.0..=100.0)?;
+    }
+    Ok(loras.into_iter().unzip())
 }

@@ -99,6 +99,17 @@ impl EngineBuilder {
         self.part(Part::ControlNet, source.into())
     }
 
+    /// An IP-Adapter, for requests with a [picture as a prompt](crate::Request::ip_adapter_image).
+    /// It needs its [image encoder](Self::clip_vision).
+    pub fn ip_adapter(self, source: impl Into<ModelSource>) -> Self {
+        self.part(Part::IpAdapter, source.into())
+    }
+
+    /// The CLIP image encoder that the IP-Adapter was trained with.
+    pub fn clip_vision(self, source: impl Into<ModelSource>) -> Self {
+        self.part(Part::ClipVision, source.into())
+    }
+
     /// A tiny autoencoder, which stands in for the VAE and makes
     /// [previews](crate::Request::previews). It is several times faster, and loses fine detail.
     pub fn taesd(self, source: impl Into<ModelSource>) -> Self {

@@ -13,7 +13,10 @@ use super::runner::{PipelineOptions, Runner};
 use crate::error::{Error, Result};
 use crate::material::{Material, PredictedMaps};
 use crate::models::{self, Task};
-use crate::pipeline::{MaterialRequest, Pipeline, Request, Settings, TextureRequest};
+use crate::pipeline::{
+    Inversions, MAX_STEPS, MaterialRequest, Pipeline, PromptSchedule, Request, Settings,
+    TextureRequest,
+};
 use crate::placement::{BaseMemory, Fit, Machine, Router, Workloads};
 use crate::plan::DryRun;
 use crate::progress::{Monitor, Stage};
@@ -29,10 +32,7 @@ pub(super) struct Core {
 
 impl Core {
     fn base_memory(&self) -> BaseMemory {
-        BaseMemory {
-            bytes: base_bytes(self.models.iter()),
-            is_held: true,
-        }
+        BaseMemory::held(base_bytes(self.models.iter()))
     }
 
     fn runner<'a>(&'a self, loaded: &'a LoadedModel) -> Runner<'a> {
@@ -53,8 +53,9 @@ impl Core {
         }
         let workloads = runner.workloads(&work);
         let release_pages = || runner.loaded.release_pages();
-        let mut router = Router::new(&self.machine, &workloads, self.base_memory(), monitor)?;
-        router.adapter_strengths = runner.adapter_strengths().to_vec();
+        let base = runner.add_loras_to(self.base_memory());
+        let mut router = Router::new(&self.machine, &workloads, base, monitor)?;
+        router.adapter_strengths = runner.adapter_strengths();
         router.release_pages = &release_pages;
         runner.run(&router, monitor, |pipeline| {
             let result = work(pipeline)?;
@@ -74,7 +75,8 @@ impl Core {
     pub fn generate(&self, request: &Request, monitor: &Arc<Monitor>) -> Result<Output> {
         let runner = self
             .runner(&self.models.main)
-            .with_loras_of(request, monitor)?;
+            .with_loras_of(request, monitor)?
+            .merge_loras(request, &self.machine, self.base_memory(), monitor)?;
         let (generated, report) =
             self.run(&runner, monitor, |pipeline| pipeline.generate(request))?;
         let (images, settings) = generated;
@@ -143,8 +145,8 @@ impl Core {
         let runner = self
             .runner(&self.models.main)
             .with_loras_of(request, monitor)?;
-        self.machine
-            .fit(&runner.request_workloads(request), self.base_memory())
+        let base = runner.add_loras_to(self.base_memory());
+        self.machine.fit(&runner.request_workloads(request), base)
     }
 
     /// Brings in what would stay for this request.
@@ -172,6 +174,8 @@ impl Core {
             let problem = "an engine with baked prompts has no text encoder to bake others with";
             return Err(Error::setting("baked", problem));
         }
+        let files = self.models.files();
+        files.check_not_replaced_by(path)?;
         let prompts = self.prompts_to_bake(requests)?;
         let mut shapes = Vec::new();
         for prompt in &prompts {
@@ -202,6 +206,8 @@ impl Core {
         );
         header.write(path, &shapes, |index| {
             let conditioning = loaded.model.encode_prompt(&router, &prompts[index])?;
+            files.check_unchanged()?;
+            monitor.check()?;
             monitor.advance(1);
             Ok(conditioning
                 .arrays()
@@ -222,9 +228,18 @@ impl Core {
             }
             let with_cfg = request.clone().guidance(2.0);
             let settings = Settings::checked(&with_cfg, &self.models.main.defaults)?;
-            for prompt in settings.prompts(self.options.inversions.as_ref())? {
-                if !prompts.contains(&prompt) {
-                    prompts.push(prompt);
+            let inversions = Inversions {
+                folder: self.options.inversions.as_ref(),
+                bundled: &[],
+            };
+            // The longest run has every text that a prompt becomes at a fraction of its steps.
+            for steps in [settings.steps, MAX_STEPS] {
+                for prompt in
+                    PromptSchedule::new(&settings, inversions, steps as usize, None)?.prompts
+                {
+                    if !prompts.contains(&prompt) {
+                        prompts.push(prompt);
+                    }
                 }
             }
         }

@@ -55,7 +55,7 @@ impl Engine {
         let core = self.core.clone();
         let budget = self.budget.clone().unwrap_or_default();
         Job::queued(self.worker.clone(), budget, move |monitor| {
-            work(&core, monitor)
+            core.models.files().while_unchanged(|| work(&core, monitor))
         })
     }
 
@@ -67,7 +67,10 @@ impl Engine {
     /// Says at once whether this model can take the request's settings. It opens no file that the
     /// request names.
     pub fn check(&self, request: &Request) -> Result<()> {
-        Settings::checked(request, &self.core.models.main.defaults).map(drop)
+        let mut defaults = self.core.models.main.defaults.clone();
+        // A Control LoRA may be among them.
+        defaults.has_control_net |= request.has_loras()?;
+        Settings::checked(request, &defaults).map(drop)
     }
 
     /// Queues a request, and returns at once.

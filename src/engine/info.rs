@@ -15,6 +15,8 @@ pub struct ModelInfo {
     pub name: String,
     /// Its family, for people to read: "Stable Diffusion 1".
     pub family: String,
+    /// What its family and defaults were told from, for people to read.
+    pub reasons: Vec<String>,
     /// What it is for.
     pub task: Task,
     /// Its networks.
@@ -38,8 +40,6 @@ pub struct PartInfo {
     pub bytes: u64,
     /// The types that they are held in, such as "f16".
     pub types: Vec<String>,
-    /// Tensors of its file that are neither used nor known to be needless.
-    pub unused_tensors: Vec<String>,
 }
 
 impl ModelInfo {
@@ -48,6 +48,7 @@ impl ModelInfo {
         Ok(Self {
             name,
             family: defaults.family.into(),
+            reasons: defaults.reasons.clone(),
             task: defaults.task,
             parts: checkpoint
                 .parts
@@ -76,7 +77,6 @@ impl PartInfo {
             parameters: weights.iter().map(|weight| weight.count() as u64).sum(),
             bytes: weights.iter().map(|weight| weight.byte_len() as u64).sum(),
             types: types.into_iter().collect(),
-            unused_tensors: component.unused().into_iter().map(String::from).collect(),
         }
     }
 }

@@ -20,7 +20,7 @@ use crate::placement::{
 };
 use crate::plan::Module;
 use crate::progress::{Monitor, Stage};
-use crate::weights::{Checkpoint, Conversion, LoadOptions, Part};
+use crate::weights::{Conversion, LoadOptions, Part};
 
 /// Whether a plan counts a request's LoRAs, for which it has to open them.
 #[derive(Clone, Copy, PartialEq)]
@@ -70,7 +70,8 @@ impl EngineBuilder {
     }
 
     /// Writes the model's networks, in the background, to one `.gguf` or `.safetensors` file of the
-    /// given type. They need not make a whole model. Tensors that are never used are left out.
+    /// given type. They need not make a whole model. Tensors that cannot change the picture are left
+    /// out. The file may not be one of the model's own.
     pub fn convert(self, weight_type: WeightType, path: impl Into<PathBuf>) -> Job<()> {
         let path = path.into();
         Job::on_new_thread(move |monitor| {
@@ -78,7 +79,6 @@ impl EngineBuilder {
             let cpu = self.clone().backend("cpu").machine()?.cpu;
             let checkpoint = self.open_checkpoint(monitor)?;
             models::load_each_network(&checkpoint)?;
-            warn_of_unused(&checkpoint);
             cpu.install(|| conversion.write(&checkpoint, monitor))
         })
     }
@@ -144,8 +144,9 @@ impl EngineBuilder {
         }
         let base = BaseMemory {
             bytes: base_bytes(sized),
-            is_held: false,
+            held_bytes: 0,
         };
+        let base = runner.add_loras_to(base);
         machine.fit(&runner.request_workloads(request), base)
     }
 
@@ -163,10 +164,13 @@ impl EngineBuilder {
             Stage::Loading,
             models.iter().map(LoadedModel::weight_bytes).sum(),
         );
-        for loaded in models.iter_mut() {
-            warn_of_unused(&loaded.checkpoint);
-            loaded.read(&self.load_policy()?, &machine, monitor)?;
-        }
+        let policy = self.load_policy()?;
+        models.files().while_unchanged(|| {
+            models
+                .iter_mut()
+                .try_for_each(|loaded| loaded.read(&policy, &machine, monitor))
+        })?;
+        drop(policy);
         let main = &models.main;
         if self.pipeline.inversions.is_some() && !main.checkpoint.parts.contains_key(&Part::Clip) {
             tracing::warn!("textual inversions have no effect on a model without CLIP");
@@ -183,18 +187,5 @@ impl EngineBuilder {
             core.preload(&self.planned_request.unwrap_or_default(), monitor)?;
         }
         Engine::start(core)
-    }
-}
-
-fn warn_of_unused(checkpoint: &Checkpoint) {
-    for component in checkpoint.parts.values() {
-        let unused = component.unused();
-        if let Some(first) = unused.first() {
-            let label = &component.label;
-            tracing::warn!(
-                "{label}: {} tensors are not used, such as {first}",
-                unused.len()
-            );
-        }
     }
 }

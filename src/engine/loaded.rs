@@ -10,7 +10,7 @@ use crate::placement::{BaseMemory, Machine, Router, Workloads};
 use crate::plan::{DryRun, Module, Runtime};
 use crate::progress::Monitor;
 use crate::sampling::Prediction;
-use crate::weights::{self, Checkpoint, Component, LoadOptions, Part};
+use crate::weights::{self, Checkpoint, Component, LoadOptions, Part, SourceFiles};
 
 /// The RAM of the program, its threads, its tables, and the pages that are mapped along with a
 /// weight's.
@@ -33,10 +33,10 @@ pub(super) struct LoadedModel {
 
 fn module_of(part: Part) -> Module {
     match part {
-        Part::Denoiser => Module::DENOISER,
+        Part::Denoiser | Part::IpAdapter => Module::DENOISER,
         Part::ControlNet => Module::CONTROL_NET,
         Part::Vae | Part::Taesd => Module::VAE,
-        Part::Clip | Part::ClipG | Part::T5 | Part::Llm => Module::TEXT_ENCODER,
+        Part::Clip | Part::ClipG | Part::T5 | Part::Llm | Part::ClipVision => Module::TEXT_ENCODER,
     }
 }
 
@@ -65,6 +65,9 @@ fn defaults_of(
     let mut defaults = model.defaults(runtime)?;
     if let Some(prediction) = prediction {
         defaults.noise_model.prediction = prediction;
+        defaults
+            .reasons
+            .retain(|reason| !reason.starts_with("predicts"));
     }
     Ok(defaults)
 }
@@ -105,9 +108,6 @@ impl LoadedModel {
     /// Reads and checks every weight.
     pub fn read(&mut self, policy: LoadPolicy, machine: &Machine, monitor: &Monitor) -> Result<()> {
         self.fingerprints = weights::fingerprints(&self.checkpoint);
-        if !policy(Module::DENOISER).mapped {
-            self.checkpoint.unmap_extras()?;
-        }
         if prepare(&mut self.checkpoint, policy, machine, monitor)? {
             self.model = models::load(&self.checkpoint)?;
             machine.forget_dropped_graphs();
@@ -120,10 +120,7 @@ impl LoadedModel {
         if !self.model.needs_probe() {
             return Ok(());
         }
-        let base = BaseMemory {
-            bytes: base_bytes([&*self]),
-            is_held: true,
-        };
+        let base = BaseMemory::held(base_bytes([&*self]));
         let workloads = Workloads::new(|runtime| self.model.defaults(runtime).map(drop));
         let router = Router::new(machine, &workloads, base, monitor)?;
         self.defaults = defaults_of(&self.model, &router, self.prediction)?;
@@ -157,6 +154,14 @@ impl Models {
             .into_iter()
             .chain(&self.materials)
             .chain(&self.normals)
+    }
+
+    pub fn files(&self) -> SourceFiles {
+        let mut files = SourceFiles::default();
+        for loaded in self.iter() {
+            files.extend(&loaded.checkpoint.files);
+        }
+        files
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut LoadedModel> {

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use image::{DynamicImage, GrayImage};
 
 use super::output::Report;
+use crate::destination::{NamedFile, check_folder, write_folder};
 use crate::error::{Error, Result};
+use crate::material::{MAP_NAMES, MAPS_MARK, earlier_files};
 use crate::picture;
 use crate::pipeline::Maps;
 
@@ -44,21 +46,41 @@ impl MaterialMaps {
 
     /// Where [`MaterialMaps::save`] puts the albedo, the roughness and the metallic.
     pub fn paths(folder: impl AsRef<Path>) -> [PathBuf; 3] {
-        ["albedo.png", "roughness.png", "metallic.png"].map(|name| folder.as_ref().join(name))
+        MAP_NAMES.map(|name| folder.as_ref().join(name))
+    }
+
+    /// Fails if [`MaterialMaps::save`] could not write to `folder`. Otherwise it returns the files
+    /// that saving would replace or remove. Changes nothing.
+    pub fn check_writable(folder: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        let folder = folder.as_ref();
+        let earlier = earlier_files(folder).map_err(Error::write(folder))?;
+        check_folder(folder, &MAP_NAMES.map(String::from), &earlier)
+            .map_err(Error::write(folder))?;
+        Ok(earlier.iter().map(|name| folder.join(name)).collect())
     }
 
     /// Writes the three maps into `folder`, which is made if need be.
+    ///
+    /// Earlier maps or an earlier material there are replaced whole or not at all. No other file is
+    /// ever replaced: it is an error if one is in the way.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let folder = folder.as_ref();
-        std::fs::create_dir_all(folder).map_err(Error::write(folder))?;
         let maps = [
             self.albedo.clone(),
             self.roughness.clone().into(),
             self.metallic.clone().into(),
         ];
-        for (map, path) in maps.iter().zip(Self::paths(folder)) {
-            picture::save(map, path, None)?;
+        let settings = format!("Steps: {}, Seed: {}, {MAPS_MARK}", self.steps, self.seed);
+        let mut files = Vec::new();
+        for (map, name) in maps.iter().zip(MAP_NAMES) {
+            let mut bytes = Vec::new();
+            picture::encode_png(map, Some(&settings), &mut bytes).map_err(Error::write(folder))?;
+            files.push(NamedFile {
+                name: name.into(),
+                bytes,
+            });
         }
-        Ok(())
+        let earlier = earlier_files(folder).map_err(Error::write(folder))?;
+        write_folder(folder, &files, &earlier).map_err(Error::write(folder))
     }
 }

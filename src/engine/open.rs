@@ -12,7 +12,7 @@ use crate::weights::{Checkpoint, ModelSource, Part};
 impl EngineBuilder {
     pub(super) fn open_models(&self, monitor: &Arc<Monitor>) -> Result<Models> {
         for folder in self.pipeline.loras.iter().chain(&self.pipeline.inversions) {
-            folder.entries()?;
+            folder.list()?;
         }
         let materials = |source| open_marigold("materials_model", source, Task::Materials, monitor);
         let normals = |source| open_marigold("normals_model", source, Task::Normals, monitor);
@@ -34,6 +34,7 @@ impl EngineBuilder {
         if let Some(baked) = baked {
             baked.check(models::family_name(&checkpoint)?, &checkpoint)?;
             checkpoint.parts.retain(|part, _| !part.encodes_text());
+            checkpoint.files.extend(&baked.files);
             checkpoint.baked = Some(baked.into());
         }
         Ok(checkpoint)
@@ -60,8 +61,13 @@ impl EngineBuilder {
     fn add_named_parts(&self, checkpoint: &mut Checkpoint, monitor: &Arc<Monitor>) -> Result<()> {
         let mut components = Vec::new();
         for (named, source) in &self.parts {
-            let opened = source.open(&|part| part == *named, monitor)?;
-            components.push((*named, opened.into_part(*named)?));
+            let mut opened = source.open(&|part| part == *named, monitor)?;
+            let component = opened.take_part(*named)?;
+            checkpoint.files.extend(&opened.files);
+            if component.part == Part::Denoiser {
+                checkpoint.marks = opened.marks;
+            }
+            components.push((*named, component));
         }
         components.sort_by_key(|(named, component)| component.part != *named);
         for (named, component) in components {

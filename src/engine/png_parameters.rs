@@ -46,6 +46,9 @@ pub(super) fn png_parameters(settings: &Settings, model: &str, index: usize) -> 
     fields.add_some("Guidance", settings.distilled_guidance);
     fields.add_some("Flow shift", settings.flow_shift);
     fields.add_some("Control strength", settings.control_strength);
+    fields.add_some("Control type", settings.control_type);
+    fields.add_some("Image CFG scale", settings.image_guidance);
+    fields.add_some("IP-Adapter strength", settings.ip_adapter_strength);
     let loras = settings
         .loras
         .iter()

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use super::adapters::Adapted;
 use super::loaded::LoadedModel;
 use crate::error::{Error, Result};
-use crate::models::Task;
-use crate::pipeline::{MaterialRequest, Pipeline, Request, Tiling};
-use crate::placement::Workloads;
+use crate::models::{Defaults, Task};
+use crate::pipeline::{Inversions, MaterialRequest, Pipeline, Request, Tiling};
+use crate::placement::{BaseMemory, Machine, Workloads};
 use crate::plan::Runtime;
 use crate::progress::Monitor;
-use crate::weights::AdapterFolder;
+use crate::weights::{AdapterFolder, LoraStrength};
 
 /// The builder's settings that requests use.
 #[derive(Clone, Debug, Default)]
@@ -41,25 +41,65 @@ impl<'a> Runner<'a> {
     pub fn with_loras_of(mut self, request: &Request, monitor: &Arc<Monitor>) -> Result<Self> {
         request.validate()?;
         if !self.estimates_maps() {
-            let LoadedModel {
-                adapters,
-                checkpoint,
-                ..
-            } = self.loaded;
-            self.adapted =
-                adapters.apply(checkpoint, self.options.loras.as_ref(), request, monitor)?;
+            let folder = self.options.loras.as_ref();
+            self.adapted = self
+                .loaded
+                .adapters
+                .open(self.loaded, folder, request, monitor)?;
         }
         Ok(self)
+    }
+
+    /// Merges the LoRAs that need it, once a plan has shown that there is room. `base` is without
+    /// them.
+    pub fn merge_loras(
+        mut self,
+        request: &Request,
+        machine: &Machine,
+        base: BaseMemory,
+        monitor: &Monitor,
+    ) -> Result<Self> {
+        if self.adapted.as_ref().is_some_and(Adapted::is_unmerged) {
+            machine
+                .fit(&self.request_workloads(request), self.add_loras_to(base))?
+                .check()?;
+            let loaded = self.loaded;
+            let merge = |adapted| {
+                machine
+                    .cpu
+                    .install(|| loaded.adapters.merge(loaded, adapted, monitor))
+            };
+            self.adapted = self.adapted.map(merge).transpose()?;
+            machine.forget_dropped_graphs();
+        }
+        Ok(self)
+    }
+
+    /// `base`, with the weights that LoRAs are merged into.
+    pub fn add_loras_to(&self, mut base: BaseMemory) -> BaseMemory {
+        if let Some(adapted) = &self.adapted {
+            base.bytes += adapted.model.merged_bytes;
+            if !adapted.is_unmerged() {
+                base.held_bytes += adapted.model.merged_bytes;
+            }
+        }
+        base
+    }
+
+    fn defaults(&self) -> &Defaults {
+        let adapted = self.adapted.as_ref();
+        adapted.map_or(&self.loaded.defaults, |adapted| &adapted.model.defaults)
     }
 
     fn estimates_maps(&self) -> bool {
         matches!(self.loaded.defaults.task, Task::Materials | Task::Normals)
     }
 
-    pub fn adapter_strengths(&self) -> &[f32] {
-        self.adapted
-            .as_ref()
-            .map_or(&[], |adapted| &adapted.strengths)
+    pub fn adapter_strengths(&self) -> Vec<f32> {
+        match &self.adapted {
+            Some(adapted) => adapted.strengths.clone(),
+            None => LoraStrength::by_adapter(&[]),
+        }
     }
 
     pub fn run<T>(
@@ -79,11 +119,14 @@ impl<'a> Runner<'a> {
         };
         let mut pipeline = Pipeline {
             model,
-            defaults: &loaded.defaults,
+            defaults: self.defaults(),
             autoencoder,
             tiling: self.options.tiling.as_ref(),
             prompt_cache: own_cache.unwrap_or(&loaded.prompt_cache),
-            inversions: self.options.inversions.as_ref(),
+            inversions: Inversions {
+                folder: self.options.inversions.as_ref(),
+                bundled: adapted.map_or(&[], |adapted| &adapted.inversions),
+            },
             runtime,
             monitor,
             times: Vec::new(),

@@ -13,9 +13,21 @@ use crate::error::Result;
 pub(crate) struct MemoryInfo {
     pub free: u64,
     pub total: u64,
+    /// The driver does not say what is free, so half is taken to be, whatever the engine holds.
+    pub is_guess: bool,
 }
 
 impl MemoryInfo {
+    /// The bytes that an engine can have, counting those that it holds. A budget that the user has
+    /// stated replaces a guess.
+    pub fn available(self, held_bytes: u64, has_stated_budget: bool) -> u64 {
+        match (self.is_guess, has_stated_budget) {
+            (false, _) => self.free.saturating_add(held_bytes),
+            (true, false) => self.free,
+            (true, true) => self.total,
+        }
+    }
+
     /// The RAM that this process can still have, within its container's limit if there is one.
     pub fn ram() -> Self {
         let ram = MemoryRefreshKind::nothing().with_ram();
@@ -30,6 +42,7 @@ impl MemoryInfo {
         Self {
             free,
             total: system.total_memory(),
+            is_guess: false,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::error::Error;
 
-use ddsfile::{AlphaMode, D3D10ResourceDimension, Dds, DxgiFormat, NewDxgiParams};
+use dds::header::{AlphaMode, Dx10Header, DxgiFormat};
 use ktx2::{Header, Index, LevelIndex, dfd};
 
 /// KTX2 aligns levels to the block size, which is the same for BC5 and BC7.
@@ -26,25 +26,17 @@ pub(super) struct CompressedTexture {
 impl CompressedTexture {
     pub fn to_dds(&self) -> Result<Vec<u8>, Box<dyn Error>> {
         let format = match self.format {
-            BlockFormat::Bc7Srgb => DxgiFormat::BC7_UNorm_sRGB,
-            BlockFormat::Bc7 => DxgiFormat::BC7_UNorm,
-            BlockFormat::Bc5 => DxgiFormat::BC5_UNorm,
+            BlockFormat::Bc7Srgb => DxgiFormat::BC7_UNORM_SRGB,
+            BlockFormat::Bc7 => DxgiFormat::BC7_UNORM,
+            BlockFormat::Bc5 => DxgiFormat::BC5_UNORM,
         };
-        let mut dds = Dds::new_dxgi(NewDxgiParams {
-            height: self.height,
-            width: self.width,
-            depth: None,
-            format,
-            mipmap_levels: Some(self.levels.len() as u32),
-            array_layers: None,
-            caps2: None,
-            is_cubemap: false,
-            resource_dimension: D3D10ResourceDimension::Texture2D,
-            alpha_mode: AlphaMode::Unknown,
-        })?;
-        dds.data = self.levels.concat();
+        let header = Dx10Header::new_image(self.width, self.height, format);
+        let header = dds::header::Header::from(header.with_alpha_mode(AlphaMode::Unknown));
         let mut bytes = Vec::new();
-        dds.write(&mut bytes)?;
+        header
+            .with_mipmap_count(self.levels.len() as u32)
+            .write(&mut bytes)?;
+        bytes.extend(self.levels.iter().flatten());
         Ok(bytes)
     }
 

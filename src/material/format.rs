@@ -38,14 +38,21 @@ pub enum MapFormat {
 }
 
 impl MapFormat {
-    pub(super) fn encode(self, map: Map, circular: Circular) -> Result<NamedFile, Box<dyn Error>> {
-        let format = if map.kind == MapKind::Height {
+    fn of_map(self, kind: MapKind) -> Self {
+        if kind == MapKind::Height {
             Self::Png
         } else {
             self
-        };
-        let name = format!("{}.{format}", map.name);
-        let bytes = match format {
+        }
+    }
+
+    pub(super) fn file_name(self, name: &str, kind: MapKind) -> String {
+        format!("{name}.{}", self.of_map(kind))
+    }
+
+    pub(super) fn encode(self, map: Map, circular: Circular) -> Result<NamedFile, Box<dyn Error>> {
+        let name = self.file_name(map.name, map.kind);
+        let bytes = match self.of_map(map.kind) {
             Self::Png => encode_png(map.image)?,
             Self::Ktx2 => compress(&map, circular).to_ktx2()?,
             Self::Dds => compress(&map, circular).to_dds()?,

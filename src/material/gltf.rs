@@ -3,8 +3,12 @@
 use image::ImageResult;
 use serde_json::{Value, json};
 
+use super::folder::Manifest;
 use super::format::encode_png;
 use super::maps::Material;
+
+const HEADER_LEN: usize = 12;
+const CHUNK_HEADER_LEN: usize = 8;
 
 const FLOAT: u32 = 5126;
 const ARRAY_BUFFER: u32 = 34962;
@@ -53,8 +57,8 @@ impl Buffer {
     }
 }
 
-/// The quad is one metre wide, and faces +Z.
-pub(super) fn encode_glb(material: &Material) -> ImageResult<Vec<u8>> {
+/// The quad is one metre wide, and faces +Z. `manifest` lists the material's other files.
+pub(super) fn encode_glb(material: &Material, manifest: &Manifest) -> ImageResult<Vec<u8>> {
     let mut buffer = Buffer::default();
 
     let top = 0.5 * material.albedo.height() as f32 / material.albedo.width() as f32;
@@ -80,6 +84,7 @@ pub(super) fn encode_glb(material: &Material) -> ImageResult<Vec<u8>> {
 
     let document = json!({
         "asset": {"version": "2.0", "generator": concat!("rushlight ", env!("CARGO_PKG_VERSION"))},
+        "extras": {"rushlight": {"files": manifest}},
         "scene": 0,
         "scenes": [{"nodes": [0]}],
         "nodes": [{"mesh": 0}],
@@ -111,6 +116,16 @@ pub(super) fn encode_glb(material: &Material) -> ImageResult<Vec<u8>> {
     Ok(glb_container(&document, &buffer.data))
 }
 
+/// The manifest in a file that [`encode_glb`] wrote, or `None` for any other.
+pub(super) fn read_manifest(glb: &[u8]) -> Option<Manifest> {
+    let json = glb.get(HEADER_LEN + CHUNK_HEADER_LEN..)?;
+    let mut document: Value = serde_json::Deserializer::from_slice(json)
+        .into_iter()
+        .next()?
+        .ok()?;
+    serde_json::from_value(document.pointer_mut("/extras/rushlight/files")?.take()).ok()
+}
+
 fn wrap_mode(circular: bool) -> u32 {
     if circular { REPEAT } else { CLAMP_TO_EDGE }
 }
@@ -118,8 +133,6 @@ fn wrap_mode(circular: bool) -> u32 {
 /// The header, the JSON chunk and the binary chunk. `data` must be padded to four bytes.
 fn glb_container(document: &Value, data: &[u8]) -> Vec<u8> {
     const VERSION: u32 = 2;
-    const HEADER_LEN: usize = 12;
-    const CHUNK_HEADER_LEN: usize = 8;
     let mut json = document.to_string().into_bytes();
     json.resize(json.len().next_multiple_of(4), b' ');
     let file_len = HEADER_LEN + 2 * CHUNK_HEADER_LEN + json.len() + data.len();

@@ -2,6 +2,7 @@
 
 mod containers;
 mod export_map;
+mod folder;
 mod format;
 mod gltf;
 mod height;
@@ -16,4 +17,5 @@ pub use format::MapFormat;
 pub use maps::Material;
 pub use presets::Preset;
 
+pub(crate) use folder::{MAP_NAMES, MAPS_MARK, earlier_files};
 pub(crate) use maps::PredictedMaps;

@@ -3,6 +3,7 @@
 use image::{DynamicImage, Rgb, RgbImage, Rgba, RgbaImage};
 
 use super::export_map::{Map, MapKind};
+use super::format::MapFormat;
 use super::maps::Material;
 
 /// The conventions that a material's files follow.
@@ -33,14 +34,6 @@ pub enum Preset {
     Godot,
 }
 
-/// The file names of the maps that every preset has.
-struct MapNames {
-    albedo: &'static str,
-    normal: &'static str,
-    packed: &'static str,
-    height: &'static str,
-}
-
 impl Preset {
     pub(super) fn maps(self, material: &Material) -> Vec<Map> {
         let mut normal = material.normal.clone();
@@ -54,44 +47,52 @@ impl Preset {
         } else {
             material.orm().into()
         };
-        let names = self.names();
-        let mut maps = vec![
-            Map::new(names.albedo, material.albedo.clone(), MapKind::Color),
-            Map::new(names.normal, normal, MapKind::Normal),
-            Map::new(names.packed, packed, MapKind::Data),
-            Map::new(names.height, material.height.clone(), MapKind::Height),
+        let images = [
+            material.albedo.clone().into(),
+            normal.into(),
+            packed,
+            material.height.clone().into(),
+            material.roughness.clone().into(),
+            material.metallic.clone().into(),
+            material.occlusion.clone().into(),
         ];
-        if self == Self::Gltf {
-            maps.extend([
-                Map::new("roughness", material.roughness.clone(), MapKind::Data),
-                Map::new("metallic", material.metallic.clone(), MapKind::Data),
-                Map::new("ao", material.occlusion.clone(), MapKind::Data),
-            ]);
-        }
-        maps
+        let maps = self.names().zip(images);
+        maps.map(|((name, kind), image)| Map::new(name, image, kind))
+            .collect()
     }
 
-    fn names(self) -> MapNames {
-        match self {
-            Self::Gltf | Self::Godot => MapNames {
-                albedo: "albedo",
-                normal: "normal",
-                packed: "orm",
-                height: "height",
-            },
-            Self::Unreal => MapNames {
-                albedo: "T_BaseColor",
-                normal: "T_Normal",
-                packed: "T_ORM",
-                height: "T_Height",
-            },
-            Self::Unity => MapNames {
-                albedo: "BaseMap",
-                normal: "Normal",
-                packed: "MaskMap",
-                height: "Height",
-            },
-        }
+    pub(super) fn file_names(self, format: MapFormat) -> Vec<String> {
+        self.names()
+            .map(|(name, kind)| format.file_name(name, kind))
+            .collect()
+    }
+
+    /// Those of the albedo, the normals, the packed map and the height, and then of any others.
+    fn names(self) -> impl Iterator<Item = (&'static str, MapKind)> {
+        let names: &[&str] = match self {
+            Self::Gltf => &[
+                "albedo",
+                "normal",
+                "orm",
+                "height",
+                "roughness",
+                "metallic",
+                "ao",
+            ],
+            Self::Godot => &["albedo", "normal", "orm", "height"],
+            Self::Unreal => &["T_BaseColor", "T_Normal", "T_ORM", "T_Height"],
+            Self::Unity => &["BaseMap", "Normal", "MaskMap", "Height"],
+        };
+        let kinds = [
+            MapKind::Color,
+            MapKind::Normal,
+            MapKind::Data,
+            MapKind::Height,
+        ];
+        names
+            .iter()
+            .copied()
+            .zip(kinds.into_iter().chain(std::iter::repeat(MapKind::Data)))
     }
 }
 

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::config::Config;
-use super::taesd::{LATENT_MAGNITUDE, Taesd};
+use super::taesd::{self, LATENT_MAGNITUDE, Taesd};
 use super::vae::{Vae, VaeConfig};
 use crate::error::{Error, Result};
 use crate::ops::{Array, Circular, Ops, Size};
 use crate::plan::{DType, Graph, GraphCache, Module, Tracer};
-use crate::weights::{Checkpoint, Component, Part};
+use crate::weights::{Checkpoint, Component, Marks, Part};
 
 /// The log-variance at which a sample is the mean.
 const MIN_LOG_VARIANCE: f32 = -30.0;
@@ -16,6 +16,9 @@ const MAX_LOG_VARIANCE: f32 = 20.0;
 
 /// It also identifies SDXL's VAE, whose activations overflow f16.
 pub(super) const SDXL_SCALING_FACTOR: f32 = 0.13025;
+
+/// The standard deviation of the latents of a model that was trained with EDM.
+const EDM_SCALING_FACTOR: f32 = 0.5;
 
 /// How a family's latents relate to its VAE's.
 #[derive(Clone, Copy)]
@@ -47,7 +50,7 @@ impl Autoencoders {
         channels: usize,
         format: LatentFormat,
     ) -> Result<Self> {
-        let vae = |weights| Autoencoder::load_vae(weights, channels, format);
+        let vae = |weights| Autoencoder::load_vae(weights, &checkpoint.marks, channels, format);
         let taesd = |weights| Autoencoder::load_taesd(weights, channels, format);
         Ok(Self {
             vae: checkpoint.parts.get(&Part::Vae).map(vae).transpose()?,
@@ -64,6 +67,14 @@ impl Autoencoders {
     /// The TAESD, or else the VAE.
     pub fn fastest(&self) -> Result<&Autoencoder> {
         self.taesd.as_ref().map_or_else(|| self.best(), Ok)
+    }
+
+    /// `preferred`, unless that has only a decoder.
+    pub fn encoder<'a>(&'a self, preferred: &'a Autoencoder) -> Result<&'a Autoencoder> {
+        match &preferred.network {
+            Network::Taesd(taesd) if !taesd.has_encoder() => self.best(),
+            _ => Ok(preferred),
+        }
     }
 }
 
@@ -85,6 +96,42 @@ struct ChannelScaling {
     scale: f32,
 }
 
+/// The scalings of latents that are standardised in each channel, as Playground v2.5's are. A
+/// single file holds the statistics as marks.
+fn standardized_scalings(
+    weights: &Component,
+    config: &VaeConfig,
+    marks: &Marks,
+    scale: f32,
+) -> Result<Option<Vec<ChannelScaling>>> {
+    let (mean, std, scale) = match (marks.values("edm_mean"), marks.values("edm_std")) {
+        (None, None) => (
+            config.latents_mean.clone(),
+            config.latents_std.clone(),
+            scale,
+        ),
+        (mean, std) => (mean, std, EDM_SCALING_FACTOR),
+    };
+    if mean.is_none() && std.is_none() {
+        return Ok(None);
+    }
+    let pairs = mean
+        .unwrap_or_default()
+        .into_iter()
+        .zip(std.unwrap_or_default());
+    let standardize = |(mean, std): (f32, f32)| ChannelScaling {
+        shift: mean,
+        scale: scale / std,
+    };
+    let scalings: Vec<_> = pairs.map(standardize).collect();
+    if scalings.len() != config.latent_channels {
+        let problem = "the latents' mean and deviation (edm_mean and edm_std, or latents_mean and \
+                       latents_std) do not have one value for each channel";
+        return Err(weights.error(problem));
+    }
+    Ok(Some(scalings))
+}
+
 #[derive(PartialEq)]
 struct GraphKey {
     direction: Direction,
@@ -102,7 +149,12 @@ pub(crate) struct Autoencoder {
 }
 
 impl Autoencoder {
-    fn load_vae(weights: &Component, channels: usize, format: LatentFormat) -> Result<Self> {
+    fn load_vae(
+        weights: &Component,
+        marks: &Marks,
+        channels: usize,
+        format: LatentFormat,
+    ) -> Result<Self> {
         let config = VaeConfig::of(weights)?;
         weights.check_size(
             "number of latent channels",
@@ -118,7 +170,8 @@ impl Autoencoder {
                     scale: config.scaling_factor.unwrap_or(scale),
                 };
                 is_sdxl = [scale, scaling.scale].contains(&SDXL_SCALING_FACTOR);
-                vec![scaling; channels]
+                standardized_scalings(weights, &config, marks, scaling.scale)?
+                    .unwrap_or(vec![scaling; channels])
             }
             (LatentFormat::Patchified, Some(bn)) => {
                 let statistics = bn
@@ -146,6 +199,7 @@ impl Autoencoder {
     }
 
     fn load_taesd(weights: &Component, channels: usize, format: LatentFormat) -> Result<Self> {
+        taesd::SCHEMA.check_config(weights)?;
         let taesd = Taesd::load(&weights.params())?;
         weights.check_size(
             "number of latent channels",
@@ -176,6 +230,11 @@ impl Autoencoder {
     /// Those of the denoiser's latent.
     pub fn latent_channels(&self) -> usize {
         self.scalings.len()
+    }
+
+    /// What the first channel of its own latent is multiplied by.
+    pub(super) fn latent_scale(&self) -> f32 {
+        self.scalings[0].scale
     }
 
     /// Its graphs' value for black. White is 1.

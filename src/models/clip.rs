@@ -9,20 +9,20 @@ use super::config::Config;
 use super::eager::embed_tokens;
 use crate::error::Result;
 use crate::ops::{Activation, AttentionConfig, Linear, Norm, Ops};
-use crate::weights::{Component, Params, Weight};
+use crate::weights::{Component, Params, Schema, Weight};
 
 /// The sizes of a [`Clip`]. The default is Stable Diffusion 1.5's.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
 pub struct ClipConfig {
-    vocab_size: usize,
-    max_position_embeddings: usize,
+    pub(super) vocab_size: usize,
+    pub(super) max_position_embeddings: usize,
     pub(super) hidden_size: usize,
-    intermediate_size: usize,
+    pub(super) intermediate_size: usize,
     pub(super) num_hidden_layers: usize,
-    num_attention_heads: usize,
-    hidden_act: String,
-    layer_norm_eps: f32,
+    pub(super) num_attention_heads: usize,
+    pub(super) hidden_act: String,
+    pub(super) layer_norm_eps: f32,
 }
 
 impl Default for ClipConfig {
@@ -48,7 +48,10 @@ impl ClipConfig {
 }
 
 impl Config for ClipConfig {
-    const FIXED_OPTIONS: &[(&str, &str)] = &[];
+    const SCHEMA: Schema = Schema {
+        is_open: true,
+        ..Schema::EMPTY
+    };
 
     fn from_shapes(weights: &Component) -> Result<Self> {
         let tokens = "text_model.embeddings.token_embedding.weight";
@@ -104,7 +107,7 @@ impl Clip {
         let params = params.at("text_model");
         let dim = config.hidden_size;
         let table = |name, rows| params.at("embeddings").at(name).get("weight", &[rows, dim]);
-        let layer = |params: &Params, _| EncoderLayer::load(config, params);
+        let layer = |params: &Params, _| EncoderLayer::load(config, params, true);
         Ok(Self {
             token_embedding: table("token_embedding", config.vocab_size)?,
             position_embedding: table("position_embedding", config.max_position_embeddings)?,
@@ -128,7 +131,7 @@ impl Clip {
 }
 
 #[derive(Debug)]
-struct EncoderLayer {
+pub(super) struct EncoderLayer {
     layer_norm1: Norm,
     self_attn: Attention,
     layer_norm2: Norm,
@@ -136,7 +139,7 @@ struct EncoderLayer {
 }
 
 impl EncoderLayer {
-    fn load(config: &ClipConfig, params: &Params) -> Result<Self> {
+    pub fn load(config: &ClipConfig, params: &Params, causal: bool) -> Result<Self> {
         let dim = config.hidden_size;
         let inner_dim = config.intermediate_size;
         let activation = match &*config.hidden_act {
@@ -152,7 +155,10 @@ impl EncoderLayer {
                 to_k: projection("k_proj")?,
                 to_v: projection("v_proj")?,
                 to_out: projection("out_proj")?,
-                config: AttentionConfig::new(config.num_attention_heads).causal(),
+                config: AttentionConfig {
+                    causal,
+                    ..AttentionConfig::new(config.num_attention_heads)
+                },
             },
             layer_norm2: Norm::layer(&params.at("layer_norm2"), dim, config.layer_norm_eps)?,
             mlp: Mlp {
@@ -166,7 +172,7 @@ impl EncoderLayer {
         })
     }
 
-    fn forward<T: Ops>(&self, x: &T) -> Result<T> {
+    pub fn forward<T: Ops>(&self, x: &T) -> Result<T> {
         let h = x.norm(&self.layer_norm1)?;
         let x = self.self_attn.forward(&h, &h, None, x)?;
         self.mlp.forward(&x.norm(&self.layer_norm2)?, &x)

@@ -5,7 +5,7 @@ use super::config::Config;
 use crate::error::{Error, Result};
 use crate::ops::{Array, Linear, Ops};
 use crate::plan::{Graph, GraphCache, Io, Module, Runtime, Tracer};
-use crate::text::{ClipChunker, FIRST_INVERSION_TOKEN, Prompt, Tokenizer, apply_weights};
+use crate::text::{ClipChunker, FIRST_INVERSION_TOKEN, Prompt, Syntax, Tokenizer, apply_weights};
 use crate::weights::Component;
 
 /// How a family uses its CLIP.
@@ -17,8 +17,7 @@ pub(super) struct ClipOptions {
     pub final_layer_norm: bool,
     /// The pooled output is projected, if the file has a projection.
     pub text_projection: bool,
-    /// `BREAK` ends a chunk.
-    pub allow_break: bool,
+    pub syntax: Syntax,
 }
 
 impl ClipOptions {
@@ -26,7 +25,7 @@ impl ClipOptions {
         pad_with_zero: false,
         final_layer_norm: true,
         text_projection: false,
-        allow_break: true,
+        syntax: Syntax::WeightsAndBreak,
     };
     pub const SDXL_CLIP_L: Self = Self {
         final_layer_norm: false,
@@ -105,7 +104,15 @@ impl ClipEncoder {
     pub fn load(weights: &Component, options: ClipOptions) -> Result<Self> {
         let config = ClipConfig::of(weights)?;
         let clip = Clip::load(&config, &weights.params())?;
-        weights.skip("text_projection");
+        // A file may hold all of CLIP, with its image encoder.
+        for module in [
+            "text_projection",
+            "vision_model",
+            "visual_projection",
+            "visual",
+        ] {
+            weights.skip(module);
+        }
         let params = weights.params().at("text_projection");
         let mut text_projection = None;
         if options.text_projection && params.contains("weight") {
@@ -153,7 +160,7 @@ impl ClipEncoder {
             } else {
                 self.tokenizer.end
             },
-            allow_break: self.options.allow_break,
+            syntax: self.options.syntax,
             inversions: &inversions.triggers,
         };
         let chunks = chunker.split(prompt)?;

@@ -1,5 +1,6 @@
 //! What a denoiser is conditioned on.
 
+use super::control_union::{ControlType, EmbeddedType};
 use crate::ops::{Array, Circular, Size};
 
 /// An encoded prompt, or a batch of them.
@@ -19,27 +20,43 @@ impl Conditioning {
         }
     }
 
-    /// Prompts of one length as a batch.
-    pub(super) fn batch(prompts: &[&Self]) -> Self {
-        let pooled: Option<Vec<_>> = prompts
-            .iter()
-            .map(|prompt| prompt.pooled.as_ref())
-            .collect();
-        Self {
-            context: Array::concat(prompts.iter().map(|prompt| &prompt.context), 0),
-            pooled: pooled.map(|pooled| Array::concat(pooled, 0)),
-        }
-    }
-
     pub fn arrays(&self) -> impl Iterator<Item = &Array> {
         std::iter::once(&self.context).chain(&self.pooled)
     }
+}
+
+/// One of the predictions that CFG combines.
+#[derive(Clone, Copy)]
+pub(crate) struct Branch<'a> {
+    pub prompt: &'a Conditioning,
+    pub is_negative: bool,
+    /// It has zeros for the image to edit.
+    pub drops_image: bool,
+}
+
+impl<'a> Branch<'a> {
+    pub fn positive(prompt: &'a Conditioning) -> Self {
+        Self {
+            prompt,
+            is_negative: false,
+            drops_image: false,
+        }
+    }
+}
+
+/// An IP-Adapter's picture. Tokens are `[1, tokens, width]`.
+pub(crate) struct ImagePrompt {
+    pub tokens: Array,
+    /// Those that stand for no picture.
+    pub negative_tokens: Array,
+    pub strength: f32,
 }
 
 pub(crate) struct Control {
     /// `[1, height, width, 3]` in [0, 1].
     pub image: Array,
     pub strength: f32,
+    pub kind: Option<ControlType>,
 }
 
 /// What a denoiser takes beside the prompts. Latents are `[1, height, width, channels]`.
@@ -47,8 +64,9 @@ pub(crate) struct DenoiserInputs {
     pub latent_size: Size,
     /// The latents of the images to edit, or to analyse.
     pub references: Vec<Array>,
-    /// For an inpainting denoiser: the mask, and in further channels the masked image's latent.
-    pub inpaint: Option<Array>,
+    /// See [`Concat`](super::Concat).
+    pub concat: Option<Array>,
+    pub image_prompt: Option<ImagePrompt>,
     pub control: Option<Control>,
     pub distilled_guidance: f32,
 }
@@ -58,7 +76,8 @@ impl DenoiserInputs {
         Self {
             latent_size,
             references: Vec::new(),
-            inpaint: None,
+            concat: None,
+            image_prompt: None,
             control: None,
             distilled_guidance: 0.0,
         }
@@ -77,11 +96,46 @@ pub(super) struct Conditions<T> {
     /// A RoPE table, or learned position embeddings.
     pub positions: Option<T>,
     pub references: Vec<T>,
-    pub inpaint: Option<T>,
+    pub concat: Option<T>,
+    /// An IP-Adapter's tokens, and the same times its strength.
+    pub image_keys: Option<T>,
+    pub image_values: Option<T>,
     pub control_image: Option<T>,
     /// One row, as long as the ControlNet's widest output.
     pub control_strength: Option<T>,
+    pub control_type: Option<EmbeddedType<T>>,
     pub circular: Circular,
+}
+
+impl Conditions<Array> {
+    /// Those that differ between `branches`, as a batch. Their prompts have one length.
+    pub fn batch(branches: &[Branch], inputs: &DenoiserInputs) -> Self {
+        let prompts = || branches.iter().map(|branch| branch.prompt);
+        let mut conditions = Self::new(Array::concat(prompts().map(|prompt| &prompt.context), 0));
+        let pooled: Option<Vec<_>> = prompts().map(|prompt| prompt.pooled.as_ref()).collect();
+        conditions.pooled = pooled.map(|pooled| Array::concat(pooled, 0));
+        if let Some(concat) = &inputs.concat {
+            let of_branch = |branch: &Branch| {
+                let kept = f32::from(!branch.drops_image);
+                concat.clone().map(|value| kept * value)
+            };
+            let items = Vec::from_iter(branches.iter().map(of_branch));
+            conditions.concat = Some(Array::concat(&items, 0));
+        }
+        if let Some(image) = &inputs.image_prompt {
+            let tokens = branches.iter().map(|branch| {
+                if branch.is_negative {
+                    &image.negative_tokens
+                } else {
+                    &image.tokens
+                }
+            });
+            let keys = Array::concat(tokens, 0);
+            conditions.image_values = Some(keys.clone().map(|value| value * image.strength));
+            conditions.image_keys = Some(keys);
+        }
+        conditions
+    }
 }
 
 impl<T> Conditions<T> {
@@ -92,9 +146,12 @@ impl<T> Conditions<T> {
             guidance: None,
             positions: None,
             references: Vec::new(),
-            inpaint: None,
+            concat: None,
+            image_keys: None,
+            image_values: None,
             control_image: None,
             control_strength: None,
+            control_type: None,
             circular: Circular::default(),
         }
     }
@@ -107,9 +164,15 @@ impl<T> Conditions<T> {
             guidance: self.guidance.as_ref().map(&mut f),
             positions: self.positions.as_ref().map(&mut f),
             references: self.references.iter().map(&mut f).collect(),
-            inpaint: self.inpaint.as_ref().map(&mut f),
+            concat: self.concat.as_ref().map(&mut f),
+            image_keys: self.image_keys.as_ref().map(&mut f),
+            image_values: self.image_values.as_ref().map(&mut f),
             control_image: self.control_image.as_ref().map(&mut f),
             control_strength: self.control_strength.as_ref().map(&mut f),
+            control_type: self.control_type.as_ref().map(|kind| EmbeddedType {
+                task: f(&kind.task),
+                one_hot: f(&kind.one_hot),
+            }),
             circular: self.circular,
         }
     }

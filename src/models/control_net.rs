@@ -3,6 +3,7 @@
 use candle_core::Tensor;
 use candle_nn::VarBuilder;
 
+use super::control_union::{EmbeddedType, Union};
 use super::eager::batch_tensor;
 use super::unet::{UNetEncoder, UNetInputs};
 use super::unet_config::UNetConfig;
@@ -19,12 +20,27 @@ pub struct ControlNet {
     pub(super) encoder: UNetEncoder,
     /// One for each skip connection, and one for the mid block.
     zero_convs: Vec<Linear>,
+    pub(super) union: Option<Union>,
+}
+
+/// What a ControlNet takes beside a UNet's inputs.
+pub(super) struct ControlInputs<'a, T> {
+    pub image: &'a T,
+    /// From [`ControlNet::strength_row`].
+    pub strength: &'a T,
+    pub kind: Option<&'a EmbeddedType<T>>,
 }
 
 impl ControlNet {
-    /// Loads the weights of diffusers' `ControlNetModel`.
+    /// Loads the weights of diffusers' `ControlNetModel`. A union ControlNet runs only in an
+    /// [`Engine`](crate::Engine).
     pub fn new(config: &UNetConfig, weights: &VarBuilder) -> Result<Self> {
-        Self::load(config, &Params::new(weights))
+        let params = Params::new(weights);
+        let network = Self::load(config, &params)?;
+        match network.union {
+            Some(_) => Err(params.error("a union ControlNet runs only in an engine")),
+            None => Ok(network),
+        }
     }
 
     /// The residuals for [`UNet::forward_with_residuals`](super::UNet::forward_with_residuals),
@@ -53,8 +69,12 @@ impl ControlNet {
                 "the control image is {found:?}, where the latent needs {needed:?}"
             )));
         }
-        let strength = batch_tensor(&self.strength_row(strength), latent)?;
-        let residuals = self.residuals(&inputs, &channels_last(image)?, &strength, &[])?;
+        let control = ControlInputs {
+            image: &channels_last(image)?,
+            strength: &batch_tensor(&self.strength_row(strength), latent)?,
+            kind: None,
+        };
+        let residuals = self.residuals(&inputs, control, &[])?;
         residuals.iter().map(channels_first).collect()
     }
 
@@ -70,7 +90,9 @@ impl ControlNet {
             };
             zero_convs.push(Linear::load(&conv, channels, channels)?);
         }
+        let union = || Union::load(params, encoder.skip_channels[0], config.time_embed_dim());
         Ok(Self {
+            union: params.contains("task_embedding").then(union).transpose()?,
             cond_embedding,
             encoder,
             zero_convs,
@@ -91,19 +113,23 @@ impl ControlNet {
     pub(super) fn residuals<T: Ops>(
         &self,
         inputs: &UNetInputs<T>,
-        image: &T,
-        strength: &T,
+        control: ControlInputs<T>,
         skips: &[T],
     ) -> Result<Vec<T>> {
-        let mut hint = self.cond_embedding.forward(image)?;
+        let mut hint = self.cond_embedding.forward(control.image)?;
+        let mut type_features = None;
+        if let (Some(union), Some(kind)) = (&self.union, control.kind) {
+            hint = union.shift_hint(&hint, kind)?;
+            type_features = Some(union.time_features(kind)?);
+        }
         if hint.dims()[0] == 1 {
             hint = hint.repeat_batch(inputs.latent.dims()[0])?;
         }
-        let temb = self.encoder.time_features(inputs)?;
+        let temb = self.encoder.time_features(inputs, type_features.as_ref())?;
         let features = self.encoder.forward(inputs, &temb, Some(&hint))?;
         let mut residuals = Vec::new();
         for (index, (x, conv)) in features.iter().zip(&self.zero_convs).enumerate() {
-            let strength = strength.narrow(1, 0..conv.outputs())?;
+            let strength = control.strength.narrow(1, 0..conv.outputs())?;
             let epilogue = Epilogue::none()
                 .with_gate(&strength)
                 .with_residual(skips.get(index));

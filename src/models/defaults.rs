@@ -16,10 +16,32 @@ pub enum Task {
     Normals,
 }
 
+/// What a denoiser takes in further channels of its input.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Concat {
+    /// The mask at the latent's size, and the masked image's latent.
+    Inpaint,
+    /// The masked image's latent, and each pixel of the mask, as in FLUX.1 Fill.
+    Fill,
+    /// The latent of the image to edit.
+    Edit,
+    /// The latent of the control image.
+    Control,
+}
+
+impl Concat {
+    /// Whether the denoiser keeps what is outside a mask by itself.
+    pub fn inpaints(self) -> bool {
+        matches!(self, Self::Inpaint | Self::Fill)
+    }
+}
+
 /// What a model expects, and what a request gets where it says nothing.
 #[derive(Clone, Debug)]
 pub(crate) struct Defaults {
     pub family: &'static str,
+    /// Why it was taken for that, and what else its files say of its defaults.
+    pub reasons: Vec<String>,
     pub task: Task,
     /// The side of the images that it was trained on.
     pub size: u32,
@@ -28,6 +50,10 @@ pub(crate) struct Defaults {
     pub guidance: f32,
     /// The guidance that it takes as an input, if it was distilled to.
     pub distilled_guidance: Option<f32>,
+    /// The CFG scale of the image to edit, if it has one.
+    pub image_guidance: Option<f32>,
+    /// That of img2img.
+    pub strength: f32,
     pub sampler: Sampler,
     pub scheduler: Scheduler,
     /// `None` if no layer of CLIP's makes its context.
@@ -43,9 +69,11 @@ pub(crate) struct Defaults {
     /// Pixels to a latent pixel, along each side.
     pub vae_scale_factor: usize,
     pub latent_channels: usize,
-    /// Whether the denoiser takes a mask and the masked image as inputs.
-    pub is_inpainting: bool,
+    pub concat: Option<Concat>,
     pub has_control_net: bool,
+    /// Whether that is a union ControlNet.
+    pub needs_control_type: bool,
+    pub has_ip_adapter: bool,
     pub has_taesd: bool,
 }
 
@@ -54,11 +82,14 @@ impl Defaults {
     pub fn new(family: &'static str, vae_scale_factor: usize, latent_channels: usize) -> Self {
         Self {
             family,
+            reasons: Vec::new(),
             task: Task::Pictures,
             size: 512,
             steps: 20,
             guidance: 7.0,
             distilled_guidance: None,
+            image_guidance: None,
+            strength: 0.75,
             sampler: Sampler::EulerA,
             scheduler: Scheduler::Discrete,
             clip_skip: Some(1),
@@ -69,9 +100,16 @@ impl Defaults {
             size_multiple: vae_scale_factor as u32,
             vae_scale_factor,
             latent_channels,
-            is_inpainting: false,
+            concat: None,
             has_control_net: false,
+            needs_control_type: false,
+            has_ip_adapter: false,
             has_taesd: false,
         }
+    }
+
+    /// Whether brackets in its prompts are syntax. To T5 and Qwen3 they are prose.
+    pub fn has_prompt_syntax(&self) -> bool {
+        self.clip_skip.is_some()
     }
 }

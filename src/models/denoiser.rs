@@ -1,6 +1,6 @@
-//! Running any denoising network on a runtime, with both halves of CFG as one batch or in turn.
+//! Running any denoising network on a runtime, with the branches of CFG as one batch or in turn.
 
-use super::conditioning::{Conditioning, Conditions, DenoiserInputs};
+use super::conditioning::{Branch, Conditions, DenoiserInputs};
 use crate::error::{Error, Result};
 use crate::ops::{Array, Circular, Ops, Size};
 use crate::plan::{DType, Graph, GraphCache, Module, Runtime, Session, Traced, Tracer};
@@ -22,11 +22,12 @@ pub(super) trait DenoiserNetwork: Send + Sync {
     /// `[1, width]`.
     fn embed_timestep(&self, timestep: f64) -> Array;
 
-    /// Completes `conditions`, which has the prompts and the axes that tile.
+    /// Completes `conditions`, which has what [`Conditions::batch`] gives and the axes that tile.
     fn add_conditions(
         &self,
         runtime: &dyn Runtime,
         inputs: &DenoiserInputs,
+        branches: &[Branch],
         conditions: &mut Conditions<Array>,
     ) -> Result<()>;
 
@@ -60,18 +61,17 @@ impl Denoiser {
         }
     }
 
-    /// `prompts` are the prompt and, for CFG, the negative prompt.
     pub fn bind<'a>(
         &'a self,
         runtime: &'a dyn Runtime,
-        prompts: &'a [&'a Conditioning],
+        branches: Vec<Branch<'a>>,
         inputs: &'a DenoiserInputs,
         circular: Circular,
     ) -> Result<BoundDenoiser<'a>> {
         let mut bound = BoundDenoiser {
             denoiser: self,
             runtime,
-            prompts,
+            branches,
             inputs,
             circular,
             session: None,
@@ -104,38 +104,36 @@ impl Denoiser {
 pub(crate) struct BoundDenoiser<'a> {
     denoiser: &'a Denoiser,
     runtime: &'a dyn Runtime,
-    prompts: &'a [&'a Conditioning],
+    branches: Vec<Branch<'a>>,
     inputs: &'a DenoiserInputs,
     circular: Circular,
     session: Option<Box<dyn Session + 'a>>,
     entry_points: usize,
 }
 
-impl BoundDenoiser<'_> {
+impl<'a> BoundDenoiser<'a> {
     fn bind(&mut self) -> Result<()> {
         self.session = None;
-        // A batch reads the weights once, but takes twice the activations.
-        let is_batched = match self.prompts {
-            [cond, uncond] => {
-                cond.context.dims == uncond.context.dims && !self.runtime.sequential_cfg()
-            }
-            _ => false,
-        };
+        // A batch reads the weights once, but takes each branch's activations.
+        let count = self.branches.len();
+        let dims = |index: usize| &self.branches[index].prompt.context.dims;
+        let is_batched = count > 1
+            && (1..count).all(|index| dims(index) == dims(0))
+            && !self.runtime.sequential_cfg();
         let mut key = GraphKey {
             latent_size: self.inputs.latent_size,
             batches: Vec::new(),
         };
         let mut constants = Vec::new();
-        for prompts in self.prompts.chunks(if is_batched { 2 } else { 1 }) {
-            let Conditioning { context, pooled } = Conditioning::batch(prompts);
-            let mut conditions = Conditions {
-                pooled,
-                circular: self.circular,
-                ..Conditions::new(context)
-            };
-            self.denoiser
-                .network
-                .add_conditions(self.runtime, self.inputs, &mut conditions)?;
+        for branches in self.branches.chunks(if is_batched { count } else { 1 }) {
+            let mut conditions = Conditions::batch(branches, self.inputs);
+            conditions.circular = self.circular;
+            self.denoiser.network.add_conditions(
+                self.runtime,
+                self.inputs,
+                branches,
+                &mut conditions,
+            )?;
             key.batches.push(conditions.map(|array| array.dims.clone()));
             conditions.map(|array| constants.push(array.clone()));
         }
@@ -148,16 +146,19 @@ impl BoundDenoiser<'_> {
         Ok(())
     }
 
-    /// Changes the axes along which the image tiles.
-    pub fn set_circular(&mut self, circular: Circular) -> Result<()> {
-        if circular == self.circular {
+    /// Changes the prompts, and the axes along which the image tiles.
+    pub fn update(&mut self, branches: Vec<Branch<'a>>, circular: Circular) -> Result<()> {
+        let mut pairs = branches.iter().zip(&self.branches);
+        if circular == self.circular && pairs.all(|(new, old)| std::ptr::eq(new.prompt, old.prompt))
+        {
             return Ok(());
         }
+        self.branches = branches;
         self.circular = circular;
         self.bind()
     }
 
-    /// The network's prediction for each prompt, as a batch.
+    /// The network's prediction for each branch, as a batch.
     pub fn predict(&mut self, latent: &Array, timestep: f64) -> Result<Array> {
         if !self.denoiser.network.has_fixed_positions() {
             return self.forward(latent, timestep);

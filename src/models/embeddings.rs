@@ -17,6 +17,20 @@ pub(super) fn timestep_embedding(t: f64, dim: usize) -> Array {
     Array::new(&[1, dim], cosines.chain(sines).collect())
 }
 
+/// A latent consistency model's embedding of its guidance, `[1, dim]`: the sines and then the
+/// cosines, at frequencies from 1 down to 1/10,000.
+pub(super) fn lcm_guidance_embedding(guidance: f32, dim: usize) -> Array {
+    let half = dim / 2;
+    // It was trained on the weight of the difference between the two predictions.
+    let weight = 1000.0 * f64::from(guidance - 1.0);
+    let angle = |i: usize| weight * 10_000f64.powf(-(i as f64) / (half.max(2) - 1) as f64);
+    let sines = (0..half).map(|i| angle(i).sin() as f32);
+    let cosines = (0..half).map(|i| angle(i).cos() as f32);
+    let mut values: Vec<f32> = sines.chain(cosines).collect();
+    values.resize(dim, 0.0);
+    Array::new(&[1, dim], values)
+}
+
 /// Turns a timestep embedding, or a pooled prompt, into features.
 #[derive(Debug)]
 pub(super) struct MlpEmbedder {

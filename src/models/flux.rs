@@ -4,7 +4,7 @@
 use candle_core::Tensor;
 use candle_nn::VarBuilder;
 
-use super::conditioning::{Conditions, DenoiserInputs};
+use super::conditioning::{Branch, Conditions, DenoiserInputs};
 use super::denoiser::DenoiserNetwork;
 use super::dit::{LastLayer, Modulation, Streams, crop, patch_grid, patchify};
 use super::eager::{batch_tensor, f32_tensor};
@@ -152,7 +152,7 @@ impl DenoiserNetwork for Flux {
     }
 
     fn latent_channels(&self) -> usize {
-        self.config.in_channels / 4
+        self.config.out_channels / 4
     }
 
     fn embed_timestep(&self, timestep: f64) -> Array {
@@ -163,6 +163,7 @@ impl DenoiserNetwork for Flux {
         &self,
         _: &dyn Runtime,
         inputs: &DenoiserInputs,
+        _: &[Branch],
         conditions: &mut Conditions<Array>,
     ) -> Result<()> {
         let grids = [patch_grid(inputs.latent_size)];
@@ -184,6 +185,7 @@ impl DenoiserNetwork for Flux {
         timestep: &Traced,
         conditions: &Conditions<Traced>,
     ) -> Result<Traced> {
-        self.run(latent, timestep, conditions)
+        let parts = Vec::from_iter([latent].into_iter().chain(&conditions.concat));
+        self.run(&Traced::concat(&parts, 3)?, timestep, conditions)
     }
 }

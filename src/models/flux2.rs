@@ -5,7 +5,7 @@ use candle_core::Tensor;
 use candle_nn::VarBuilder;
 
 use super::blocks::{Mlp, MlpIn};
-use super::conditioning::{Conditions, DenoiserInputs};
+use super::conditioning::{Branch, Conditions, DenoiserInputs};
 use super::denoiser::DenoiserNetwork;
 use super::dit::{
     BlockConfig, LastLayer, Modulation, ModulationOut, QkvProjection, SelfAttention, Streams,
@@ -367,6 +367,7 @@ impl DenoiserNetwork for Flux2 {
         &self,
         _: &dyn Runtime,
         inputs: &DenoiserInputs,
+        _: &[Branch],
         conditions: &mut Conditions<Array>,
     ) -> Result<()> {
         let mut grids = vec![inputs.latent_size];

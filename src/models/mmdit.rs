@@ -4,7 +4,7 @@ use candle_core::Tensor;
 use candle_nn::VarBuilder;
 
 use super::blocks::Mlp;
-use super::conditioning::{Conditions, DenoiserInputs};
+use super::conditioning::{Branch, Conditions, DenoiserInputs};
 use super::denoiser::DenoiserNetwork;
 use super::dit::{
     AdaLayerNorm, BlockConfig, LastLayer, Modulation, QkvProjection, SelfAttention, Streams, crop,
@@ -21,6 +21,7 @@ use crate::weights::{Params, Weight};
 /// The denoiser of Stable Diffusion 3 and 3.5.
 #[derive(Debug)]
 pub struct Mmdit {
+    pub(super) head_dim: usize,
     x_embedder: Linear,
     /// A row for each patch of a square, whose middle is used.
     pos_embed: Weight,
@@ -90,6 +91,7 @@ impl Mmdit {
         let embedder =
             |name| MlpEmbedder::load(&params.at("time_text_embed").at(name), hidden_size, true);
         Ok(Self {
+            head_dim: config.head_dim,
             x_embedder: Linear {
                 weight: patch_conv.reshaped(&[hidden_size, 4 * channels]),
                 bias: Some(params.get("pos_embed.proj.bias", &[hidden_size])?),
@@ -264,6 +266,7 @@ impl DenoiserNetwork for Mmdit {
         &self,
         runtime: &dyn Runtime,
         inputs: &DenoiserInputs,
+        _: &[Branch],
         conditions: &mut Conditions<Array>,
     ) -> Result<()> {
         let rows = self.cropped_positions(inputs.latent_size)?;

@@ -4,6 +4,7 @@ use super::autoencoder::Autoencoders;
 use super::conditioning::Conditioning;
 use super::defaults::Defaults;
 use super::denoiser::Denoiser;
+use super::ip_adapter::ImagePromptEncoder;
 use crate::error::{Error, Result};
 use crate::ops::Array;
 use crate::plan::Runtime;
@@ -62,9 +63,34 @@ pub(crate) struct Model {
     pub(super) text_encoder: TextEncoder,
     pub denoiser: Denoiser,
     pub autoencoders: Autoencoders,
+    pub image_prompt_encoder: Option<ImagePromptEncoder>,
 }
 
 impl Model {
+    pub(super) fn new(
+        defaults: Defaults,
+        text_encoder: TextEncoder,
+        denoiser: Denoiser,
+        autoencoders: Autoencoders,
+    ) -> Self {
+        Self {
+            defaults,
+            probe: None,
+            text_encoder,
+            denoiser,
+            autoencoders,
+            image_prompt_encoder: None,
+        }
+    }
+
+    /// `defaults`, with the inputs that this model takes. A Control LoRA adds one.
+    pub fn adapt_defaults(&self, defaults: &Defaults) -> Defaults {
+        Defaults {
+            concat: self.defaults.concat,
+            ..defaults.clone()
+        }
+    }
+
     /// Whether [`Model::defaults`] runs it.
     pub fn needs_probe(&self) -> bool {
         self.probe.is_some()

@@ -9,8 +9,8 @@ use super::embeddings::{RopeAxis, rope_table};
 use crate::error::Result;
 use crate::ops::{Activation, Array, AttentionConfig, Dims, Linear, Norm, Ops, RopeLayout};
 use crate::plan::{DType, Graph, GraphCache, Module, Runtime, Tracer};
-use crate::text::{Prompt, Tokenizer, apply_weights, qwen_chat_chunk};
-use crate::weights::{Component, Params, Weight};
+use crate::text::{Prompt, Tokenizer, qwen_chat_chunk};
+use crate::weights::{Component, Params, Schema, Weight};
 
 const EPS: f32 = 1e-6;
 const ROPE_THETA: f64 = 1e6;
@@ -23,6 +23,22 @@ const MIN_TOKENS: usize = 512;
 const KEY_BUCKET: usize = 64;
 /// Added to a padding key's score. It is finite in every dtype.
 const MASKED: f32 = -30_000.0;
+
+const SCHEMA: Schema = Schema {
+    fixed: &[
+        ("hidden_act", "\"silu\""),
+        ("rms_norm_eps", "1e-6"),
+        (
+            "rope_parameters",
+            r#"{"rope_theta": 1e6, "rope_type": "default"}"#,
+        ),
+        ("rope_scaling", "null"),
+        ("rope_theta", "1e6"),
+        ("use_sliding_window", "false"),
+    ],
+    is_open: true,
+    ..Schema::EMPTY
+};
 
 /// The text encoder of FLUX.2 Klein. Its activations overflow f16.
 #[derive(Debug)]
@@ -165,6 +181,7 @@ pub(super) struct Qwen3PromptEncoder {
 
 impl Qwen3PromptEncoder {
     pub fn load(weights: &Component) -> Result<Self> {
+        SCHEMA.check_config(weights)?;
         for index in DEPTH..weights.count(|index| format!("model.layers.{index}")) {
             weights.skip(&format!("model.layers.{index}"));
         }
@@ -194,10 +211,7 @@ impl Qwen3PromptEncoder {
 
         let rows: Vec<usize> = chunk.ids.iter().map(|&id| id as usize).collect();
         let embeddings = runtime.gather_rows(&self.qwen.embed_tokens, &rows)?;
-        Ok(apply_weights(
-            session.call(0, &[&embeddings])?,
-            &chunk.weights,
-        ))
+        session.call(0, &[&embeddings])
     }
 
     fn trace(&self, key: &GraphKey) -> Result<Graph> {

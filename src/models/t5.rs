@@ -8,11 +8,22 @@ use super::eager::{embed_tokens, f32_tensor};
 use crate::error::Result;
 use crate::ops::{Activation, Array, AttentionConfig, Linear, Norm, Ops};
 use crate::plan::{DType, Graph, GraphCache, Module, Runtime, Tracer};
-use crate::text::{Prompt, Tokenizer, apply_weights, t5_chunks};
-use crate::weights::{Component, Params, Weight};
+use crate::text::{Prompt, Tokenizer, t5_chunks};
+use crate::weights::{Component, Params, Schema, Weight};
 
 const EPS: f32 = 1e-6;
 const BUCKETS: usize = 32;
+
+const SCHEMA: Schema = Schema {
+    fixed: &[
+        ("dense_act_fn", "\"gelu_new\""),
+        ("feed_forward_proj", "\"gated-gelu\""),
+        ("layer_norm_epsilon", "1e-6"),
+        ("relative_attention_max_distance", "128"),
+    ],
+    is_open: true,
+    ..Schema::EMPTY
+};
 
 /// The text encoder of Stable Diffusion 3 and FLUX.1. Its activations overflow f16.
 #[derive(Debug)]
@@ -151,6 +162,7 @@ pub(super) struct T5PromptEncoder {
 
 impl T5PromptEncoder {
     pub fn load(weights: &Component) -> Result<Self> {
+        SCHEMA.check_config(weights)?;
         for module in ["decoder", "lm_head", "shared"] {
             weights.skip(module);
         }
@@ -175,10 +187,7 @@ impl T5PromptEncoder {
         for chunk in t5_chunks(&self.tokenizer, prompt, len)? {
             let rows: Vec<usize> = chunk.ids.iter().map(|&id| id as usize).collect();
             let embeddings = runtime.gather_rows(&self.t5.shared, &rows)?;
-            encoded.push(apply_weights(
-                session.call(0, &[&embeddings])?,
-                &chunk.weights,
-            ));
+            encoded.push(session.call(0, &[&embeddings])?);
         }
         Ok(Array::concat(&encoded, 1))
     }

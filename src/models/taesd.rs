@@ -3,18 +3,34 @@
 use candle_core::Tensor;
 use candle_nn::VarBuilder;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ops::reference::{channels_first, channels_last};
 use crate::ops::{Activation, Conv, Epilogue, Ops};
-use crate::weights::Params;
+use crate::weights::{Params, Schema};
 
 /// The decoder's input is soft-clamped to this.
 pub(super) const LATENT_MAGNITUDE: f32 = 3.0;
+
+pub(super) const SCHEMA: Schema = Schema {
+    fixed: &[
+        ("act_fn", "\"relu\""),
+        ("latent_magnitude", "3"),
+        ("scaling_factor", "1"),
+        ("shift_factor", "0"),
+        ("upsample_fn", "\"nearest\""),
+        ("upsampling_scaling_factor", "2"),
+    ],
+    ignored: "block_out_channels decoder_block_out_channels encoder_block_out_channels \
+              force_upcast in_channels latent_channels latent_shift num_decoder_blocks \
+              num_encoder_blocks out_channels",
+    ..Schema::EMPTY
+};
 
 /// A fast approximation of a [`Vae`](super::Vae). Its latents are the denoiser's own, already
 /// scaled, and an eighth of the image's size.
 #[derive(Debug)]
 pub struct Taesd {
+    /// Empty if its file has only the decoder.
     encoder: Vec<Layer>,
     decoder_in: Conv,
     decoder: Vec<Layer>,
@@ -61,7 +77,9 @@ impl Taesd {
         };
         // The numbers are places in the original's lists, which also hold activations and
         // upsampling.
-        let encoder = params.list("encoder.layers", 15, |layer, index| match index {
+        let has_encoder = params.has_module("encoder", &["layers.0.weight", "layers.0.bias"]);
+        let encoder_len = if has_encoder { 15 } else { 0 };
+        let encoder = params.list("encoder.layers", encoder_len, |layer, index| match index {
             0 => Ok(Conv::load(layer, 3, width)?.into()),
             2 | 6 | 10 => Ok(Conv::load_no_bias(layer, width, width)?
                 .with_stride(2)
@@ -93,8 +111,16 @@ impl Taesd {
         self.decoder_in.inputs()
     }
 
+    pub(super) fn has_encoder(&self) -> bool {
+        !self.encoder.is_empty()
+    }
+
     /// Takes pixels in [0, 1].
     pub(super) fn run_encoder<T: Ops>(&self, pixels: &T) -> Result<T> {
+        if !self.has_encoder() {
+            let problem = "it has only a decoder, so a starting picture needs a VAE too";
+            return Err(Error::setting("taesd", problem));
+        }
         run(&self.encoder, pixels.clone())
     }
 

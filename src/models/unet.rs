@@ -4,12 +4,13 @@ use candle_core::Tensor;
 use candle_nn::VarBuilder;
 
 use super::eager::batch_tensor;
-use super::embeddings::{MlpEmbedder, timestep_embedding};
-use super::unet_blocks::{Layer, LayerSpec};
-use super::unet_config::{DownBlock, UNetConfig, UpBlock};
+use super::embeddings::{MlpEmbedder, lcm_guidance_embedding, timestep_embedding};
+use super::ip_adapter::ImageAttention;
+use super::unet_blocks::{Context, Layer};
+use super::unet_config::UNetConfig;
 use crate::error::{Error, Result};
 use crate::ops::reference::{channels_first, channels_last};
-use crate::ops::{Activation, Array, Conv, Epilogue, GroupNorm, Ops};
+use crate::ops::{Activation, Array, Conv, Epilogue, GroupNorm, Linear, Ops};
 use crate::weights::Params;
 
 /// The denoiser of Stable Diffusion 1 and 2, SDXL and Marigold.
@@ -26,9 +27,11 @@ pub(super) struct UNetInputs<T> {
     pub latent: T,
     /// From [`UNetEncoder::embed_timestep`], with a row for each item of the batch.
     pub timestep: T,
-    pub context: T,
+    pub context: Context<T>,
     /// SDXL's pooled text and sizes.
     pub vector: Option<T>,
+    /// From [`UNetEncoder::embed_guidance`], with a row for each item of the batch.
+    pub guidance: Option<T>,
 }
 
 /// The layers at one resolution, and the downsampler or upsampler to the next.
@@ -39,9 +42,14 @@ struct Block {
 }
 
 impl UNet {
-    /// Loads the weights of diffusers' `UNet2DConditionModel`.
+    /// Loads the weights of diffusers' `UNet2DConditionModel`. One that takes its guidance as an
+    /// input runs only in an [`Engine`](crate::Engine).
     pub fn new(config: &UNetConfig, weights: &VarBuilder) -> Result<Self> {
-        Self::load(config, &Params::new(weights))
+        let params = Params::new(weights);
+        if config.time_cond_proj_dim.is_some() {
+            return Err(params.error("a UNet with a time_cond_proj_dim runs only in an engine"));
+        }
+        Self::load(config, &params)
     }
 
     /// The prediction for `latent`, `[batch, channels, height, width]`, given `context`,
@@ -97,13 +105,28 @@ impl UNet {
         self.conv_out.outputs()
     }
 
+    /// Gives each cross-attention layer one of an IP-Adapter's. Returns whether they all fit.
+    pub(super) fn add_image_attention(&mut self, attentions: Vec<ImageAttention>) -> bool {
+        let blocks = self
+            .encoder
+            .down_blocks
+            .iter_mut()
+            .chain(&mut self.up_blocks);
+        let layers = blocks.flat_map(|block| &mut block.layers);
+        let layers = layers.chain(&mut self.encoder.mid_block);
+        let transformer_blocks: Vec<_> = layers.flat_map(Layer::transformer_blocks).collect();
+        transformer_blocks.len() == attentions.len()
+            && std::iter::zip(transformer_blocks, attentions)
+                .all(|(block, attention)| block.add_image_attention(attention))
+    }
+
     /// `control` may change what the encoder gives.
     pub(super) fn predict<T: Ops>(
         &self,
         inputs: &UNetInputs<T>,
         control: impl FnOnce(Vec<T>) -> Result<Vec<T>>,
     ) -> Result<T> {
-        let temb = self.encoder.time_features(inputs)?;
+        let temb = self.encoder.time_features(inputs, None)?;
         let mut skips = control(self.encoder.forward(inputs, &temb, None)?)?;
         let mut x = skips.remove(skips.len() - 1);
         let mut skips = skips.into_iter().rev();
@@ -131,14 +154,9 @@ impl UNet {
         for (position, level) in (0..levels).rev().enumerate() {
             let block = params.at("up_blocks").at(position);
             let mut layers = Vec::new();
-            for (index, skip) in (0..=config.layers_per_block).zip(&mut skip_channels) {
-                let spec = LayerSpec {
-                    index,
-                    level,
-                    in_channels: channels + skip,
-                    has_attention: config.up_block_types[position] == UpBlock::CrossAttn,
-                };
-                layers.push(Layer::load(config, &block, spec)?);
+            for (index, skip) in (0..=config.layers_per_block.at(level)).zip(&mut skip_channels) {
+                let spec = config.up_layer(level, index);
+                layers.push(Layer::load(config, &block, &spec, channels + skip)?);
                 channels = config.block_out_channels[level];
             }
             let mut resampler = None;
@@ -163,6 +181,7 @@ impl UNet {
 #[derive(Debug)]
 pub(super) struct UNetEncoder {
     time_embedding: MlpEmbedder,
+    cond_proj: Option<Linear>,
     add_embedding: Option<MlpEmbedder>,
     conv_in: Conv,
     down_blocks: Vec<Block>,
@@ -175,7 +194,8 @@ pub(super) struct UNetEncoder {
 impl UNetEncoder {
     pub fn load(config: &UNetConfig, params: &Params) -> Result<Self> {
         let levels = config.block_out_channels.len();
-        if levels == 0 || config.layers_per_block == 0 || config.down_block_types.len() != levels {
+        let has_empty_block = (0..levels).any(|level| config.layers_per_block.at(level) == 0);
+        if levels == 0 || has_empty_block || config.down_block_types.len() != levels {
             let problem = "the UNet's lists of widths and of blocks differ in length, or are empty";
             return Err(params.error(problem));
         }
@@ -186,14 +206,9 @@ impl UNetEncoder {
         for level in 0..levels {
             let block = params.at("down_blocks").at(level);
             let mut layers = Vec::new();
-            for index in 0..config.layers_per_block {
-                let spec = LayerSpec {
-                    index,
-                    level,
-                    in_channels: channels,
-                    has_attention: config.down_block_types[level] == DownBlock::CrossAttn,
-                };
-                layers.push(Layer::load(config, &block, spec)?);
+            for index in 0..config.layers_per_block.at(level) {
+                let spec = config.down_layer(level, index);
+                layers.push(Layer::load(config, &block, &spec, channels)?);
                 channels = config.block_out_channels[level];
                 skip_channels.push(channels);
             }
@@ -207,18 +222,24 @@ impl UNetEncoder {
             down_blocks.push(Block { layers, resampler });
         }
         let mut mid_block = Vec::new();
-        for index in 0..2 {
-            let spec = LayerSpec {
-                index,
-                level: levels - 1,
-                in_channels: channels,
-                has_attention: index == 0,
-            };
-            mid_block.push(Layer::load(config, &params.at("mid_block"), spec)?);
+        for spec in config.mid_layers() {
+            mid_block.push(Layer::load(
+                config,
+                &params.at("mid_block"),
+                &spec,
+                channels,
+            )?);
         }
         let embedder = |name| MlpEmbedder::load(&params.at(name), config.time_embed_dim(), true);
+        let time_embedding = embedder("time_embedding")?;
+        let mut cond_proj = None;
+        if let Some(dim) = config.time_cond_proj_dim {
+            let params = params.at("time_embedding.cond_proj");
+            cond_proj = Some(Linear::load_no_bias(&params, dim, time_embedding.in_dim())?);
+        }
         Ok(Self {
-            time_embedding: embedder("time_embedding")?,
+            time_embedding,
+            cond_proj,
             add_embedding: match config.addition_embed_type {
                 Some(_) => Some(embedder("add_embedding")?),
                 None => None,
@@ -246,6 +267,14 @@ impl UNetEncoder {
         timestep_embedding(timestep, self.time_embedding.in_dim())
     }
 
+    /// `None` unless it takes its guidance as an input.
+    pub fn embed_guidance(&self, guidance: f32) -> Option<Array> {
+        Some(lcm_guidance_embedding(
+            guidance,
+            self.cond_proj.as_ref()?.inputs(),
+        ))
+    }
+
     pub fn eager_inputs(
         &self,
         latent: &Tensor,
@@ -256,25 +285,31 @@ impl UNetEncoder {
         Ok(UNetInputs {
             latent: channels_last(latent)?,
             timestep: batch_tensor(&self.embed_timestep(timestep), latent)?,
-            context: context.clone(),
+            context: Context {
+                text: context.clone(),
+                image: None,
+            },
             vector: vector.cloned(),
+            guidance: None,
         })
     }
 
-    /// The features that every layer takes, after their SiLU.
-    pub fn time_features<T: Ops>(&self, inputs: &UNetInputs<T>) -> Result<T> {
+    /// The features that every layer takes, after their SiLU. `addend` is added before that.
+    pub fn time_features<T: Ops>(&self, inputs: &UNetInputs<T>, addend: Option<&T>) -> Result<T> {
         let added = match (&self.add_embedding, &inputs.vector) {
-            (Some(add_embedding), Some(vector)) => Some(add_embedding.forward(vector, None)?),
-            (None, None) => None,
+            (Some(add_embedding), Some(vector)) => Some(add_embedding.forward(vector, addend)?),
+            (None, None) => addend.cloned(),
             _ => {
                 return Err(Error::Shape(
                     "SDXL's UNet takes a vector, and no other does".into(),
                 ));
             }
         };
-        let temb = self
-            .time_embedding
-            .forward(&inputs.timestep, added.as_ref())?;
+        let mut timestep = inputs.timestep.clone();
+        if let (Some(cond_proj), Some(guidance)) = (&self.cond_proj, &inputs.guidance) {
+            timestep = guidance.linear_add(cond_proj, &timestep)?;
+        }
+        let temb = self.time_embedding.forward(&timestep, added.as_ref())?;
         temb.activate(Activation::Silu)
     }
 

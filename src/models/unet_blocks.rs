@@ -1,6 +1,7 @@
 //! The blocks of the UNet.
 
 use super::blocks::{Attention, Mlp, MlpIn, ResnetBlock};
+use super::ip_adapter::ImageAttention;
 use super::unet_config::UNetConfig;
 use crate::error::Result;
 use crate::ops::{Activation, AttentionConfig, GroupNorm, Linear, Norm, Ops};
@@ -11,8 +12,17 @@ pub(super) struct LayerSpec {
     /// Its place in its block's lists of `resnets` and `attentions`.
     pub index: usize,
     pub level: usize,
-    pub in_channels: usize,
-    pub has_attention: bool,
+    /// The blocks of its transformer. With none, it has no transformer.
+    pub depth: usize,
+    pub only_cross_attention: bool,
+}
+
+/// What cross-attention attends to.
+#[derive(Clone)]
+pub(super) struct Context<T> {
+    pub text: T,
+    /// The tokens for an IP-Adapter's keys, and those for its values.
+    pub image: Option<(T, T)>,
 }
 
 /// A residual block that takes the timestep, and at most levels a transformer.
@@ -24,24 +34,36 @@ pub(super) struct Layer {
 }
 
 impl Layer {
-    pub fn load(config: &UNetConfig, block: &Params, spec: LayerSpec) -> Result<Self> {
+    pub fn load(
+        config: &UNetConfig,
+        block: &Params,
+        spec: &LayerSpec,
+        in_channels: usize,
+    ) -> Result<Self> {
         let resnet = block.at("resnets").at(spec.index);
         let attention = block.at("attentions").at(spec.index);
         let channels = config.block_out_channels[spec.level];
-        let transformer = || Transformer2D::load(config, &attention, spec.level);
+        let transformer = || Transformer2D::load(config, &attention, spec);
         Ok(Self {
-            resnet: ResnetBlock::load(&resnet, spec.in_channels, channels, config.group_norm())?,
+            resnet: ResnetBlock::load(&resnet, in_channels, channels, config.group_norm())?,
             time_emb_proj: Linear::load(
                 &resnet.at("time_emb_proj"),
                 config.time_embed_dim(),
                 channels,
             )?,
-            attention: spec.has_attention.then(transformer).transpose()?,
+            attention: (spec.depth > 0).then(transformer).transpose()?,
         })
     }
 
+    pub fn transformer_blocks(&mut self) -> &mut [BasicTransformerBlock] {
+        match &mut self.attention {
+            Some(attention) => &mut attention.transformer_blocks,
+            None => &mut [],
+        }
+    }
+
     /// `temb` has been through its SiLU.
-    pub fn forward<T: Ops>(&self, x: &T, temb: &T, context: &T) -> Result<T> {
+    pub fn forward<T: Ops>(&self, x: &T, temb: &T, context: &Context<T>) -> Result<T> {
         let temb = temb.linear(&self.time_emb_proj)?.keep_f32();
         let x = self.resnet.forward(x, Some(&temb))?;
         match &self.attention {
@@ -61,19 +83,18 @@ struct Transformer2D {
 }
 
 impl Transformer2D {
-    fn load(config: &UNetConfig, params: &Params, level: usize) -> Result<Self> {
-        let dim = config.block_out_channels[level];
-        let depth = config.transformer_layers_per_block.at(level);
-        let block = |params: &Params, _| BasicTransformerBlock::load(config, params, level);
+    fn load(config: &UNetConfig, params: &Params, spec: &LayerSpec) -> Result<Self> {
+        let dim = config.block_out_channels[spec.level];
+        let block = |params: &Params, _| BasicTransformerBlock::load(config, params, spec);
         Ok(Self {
             norm: GroupNorm::load(&params.at("norm"), dim, config.norm_num_groups, 1e-6)?,
             proj_in: Linear::load(&params.at("proj_in"), dim, dim)?,
-            transformer_blocks: params.list("transformer_blocks", depth, block)?,
+            transformer_blocks: params.list("transformer_blocks", spec.depth, block)?,
             proj_out: Linear::load(&params.at("proj_out"), dim, dim)?,
         })
     }
 
-    fn forward<T: Ops>(&self, x: &T, context: &T) -> Result<T> {
+    fn forward<T: Ops>(&self, x: &T, context: &Context<T>) -> Result<T> {
         let mut h = x.group_norm(&self.norm)?.linear(&self.proj_in)?;
         for block in &self.transformer_blocks {
             h = block.forward(&h, context)?;
@@ -84,18 +105,25 @@ impl Transformer2D {
 
 /// Self-attention, cross-attention to the text, and a GEGLU feed-forward layer.
 #[derive(Debug)]
-struct BasicTransformerBlock {
+pub(super) struct BasicTransformerBlock {
     norm1: Norm,
     attn1: Attention,
+    only_cross_attention: bool,
     norm2: Norm,
     attn2: Attention,
+    image_attention: Option<ImageAttention>,
     norm3: Norm,
     ff: Mlp,
 }
 
 impl BasicTransformerBlock {
-    fn load(config: &UNetConfig, params: &Params, level: usize) -> Result<Self> {
-        let dim = config.block_out_channels[level];
+    fn load(config: &UNetConfig, params: &Params, spec: &LayerSpec) -> Result<Self> {
+        let dim = config.block_out_channels[spec.level];
+        let attn1_context_dim = if spec.only_cross_attention {
+            config.cross_attention_dim
+        } else {
+            dim
+        };
         let norm = |name| Norm::layer(&params.at(name), dim, 1e-5);
         let attention = |params: Params, context_dim| -> Result<Attention> {
             Ok(Attention {
@@ -103,16 +131,18 @@ impl BasicTransformerBlock {
                 to_k: Linear::load_no_bias(&params.at("to_k"), context_dim, dim)?,
                 to_v: Linear::load_no_bias(&params.at("to_v"), context_dim, dim)?,
                 to_out: Linear::load(&params.at("to_out.0"), dim, dim)?,
-                config: AttentionConfig::new(config.attention_head_dim.at(level)),
+                config: AttentionConfig::new(config.attention_head_dim.at(spec.level)),
             })
         };
         let inner_dim = params.dim("ff.net.2.weight", 1)?;
         let geglu = Linear::load(&params.at("ff.net.0.proj"), dim, 2 * inner_dim)?;
         Ok(Self {
             norm1: norm("norm1")?,
-            attn1: attention(params.at("attn1"), dim)?,
+            attn1: attention(params.at("attn1"), attn1_context_dim)?,
+            only_cross_attention: spec.only_cross_attention,
             norm2: norm("norm2")?,
             attn2: attention(params.at("attn2"), config.cross_attention_dim)?,
+            image_attention: None,
             norm3: norm("norm3")?,
             ff: Mlp {
                 mlp_in: MlpIn {
@@ -125,12 +155,39 @@ impl BasicTransformerBlock {
         })
     }
 
-    fn forward<T: Ops>(&self, x: &T, context: &T) -> Result<T> {
+    /// Returns whether `attention` has the shape of its own cross-attention.
+    pub fn add_image_attention(&mut self, attention: ImageAttention) -> bool {
+        let fits = attention.to_k.weight.dims() == self.attn2.to_k.weight.dims();
+        self.image_attention = Some(attention);
+        fits
+    }
+
+    fn forward<T: Ops>(&self, x: &T, context: &Context<T>) -> Result<T> {
         let h = x.norm(&self.norm1)?;
-        let x = self.attn1.forward(&h, &h, None, x)?;
-        let x = self
-            .attn2
-            .forward(&x.norm(&self.norm2)?, context, None, &x)?;
+        let attended = if self.only_cross_attention {
+            &context.text
+        } else {
+            &h
+        };
+        let x = self.attn1.forward(&h, attended, None, x)?;
+        let x = self.cross_attention(&x, context)?;
         self.ff.forward(&x.norm(&self.norm3)?, &x)
+    }
+
+    fn cross_attention<T: Ops>(&self, x: &T, context: &Context<T>) -> Result<T> {
+        let attn = &self.attn2;
+        let query = x.norm(&self.norm2)?.linear(&attn.to_q)?;
+        let attend = |key: T, value: T| query.attention(&key, &value, None, attn.config);
+        let mut h = attend(
+            context.text.linear(&attn.to_k)?,
+            context.text.linear(&attn.to_v)?,
+        )?;
+        if let (Some(image), Some((keys, values))) = (&self.image_attention, &context.image) {
+            h = h.add_broadcast(&attend(
+                keys.linear(&image.to_k)?,
+                values.linear(&image.to_v)?,
+            )?)?;
+        }
+        h.linear_add(&attn.to_out, x)
     }
 }

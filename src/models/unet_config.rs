@@ -4,8 +4,9 @@ use serde::Deserialize;
 
 use super::blocks::GroupNormConfig;
 use super::config::{Config, PerLevel};
+use super::unet_blocks::LayerSpec;
 use crate::error::Result;
-use crate::weights::{Component, Part};
+use crate::weights::{Component, Part, Schema};
 
 /// The sizes of a [`UNet`](super::UNet) or a [`ControlNet`](super::ControlNet). The default is
 /// Stable Diffusion 1.5's.
@@ -17,8 +18,17 @@ pub struct UNetConfig {
     pub(super) block_out_channels: Vec<usize>,
     pub(super) down_block_types: Vec<DownBlock>,
     pub(super) up_block_types: Vec<UpBlock>,
-    pub(super) layers_per_block: usize,
-    pub(super) transformer_layers_per_block: PerLevel,
+    mid_block_type: Option<MidBlock>,
+    pub(super) layers_per_block: PerLevel,
+    /// The depth of each layer's transformer, by level.
+    transformer_layers_per_block: PerLevel<PerLevel>,
+    /// The same for the up blocks, in their own order, if they differ.
+    reverse_transformer_layers_per_block: Option<PerLevel<PerLevel>>,
+    /// The same for the mid block, if it differs from the last level's first.
+    #[serde(skip)]
+    mid_block_depth: Option<usize>,
+    /// Self-attention is replaced by a second cross-attention.
+    only_cross_attention: PerLevel<bool>,
     /// Despite its name, the number of heads.
     pub(super) attention_head_dim: PerLevel,
     pub(super) cross_attention_dim: usize,
@@ -26,6 +36,10 @@ pub struct UNetConfig {
     pub(super) norm_eps: f32,
     /// Present in SDXL, whose timestep features also take in a vector.
     pub(super) addition_embed_type: Option<String>,
+    pub(super) addition_time_embed_dim: usize,
+    time_embedding_dim: Option<usize>,
+    /// Present in a latent consistency model, which takes its guidance as an input.
+    pub(super) time_cond_proj_dim: Option<usize>,
     /// The latent's side in training.
     pub(super) sample_size: PerLevel,
 }
@@ -43,6 +57,16 @@ pub(super) enum UpBlock {
     #[serde(rename = "UpBlock2D")]
     Plain,
     #[serde(rename = "CrossAttnUpBlock2D")]
+    CrossAttn,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+enum MidBlock {
+    /// One residual block.
+    #[serde(rename = "UNetMidBlock2D")]
+    Plain,
+    /// Two, with a transformer between them.
+    #[serde(rename = "UNetMidBlock2DCrossAttn")]
     CrossAttn,
 }
 
@@ -64,13 +88,20 @@ impl Default for UNetConfig {
                 UpBlock::CrossAttn,
                 UpBlock::CrossAttn,
             ],
-            layers_per_block: 2,
-            transformer_layers_per_block: PerLevel::All(1),
+            mid_block_type: Some(MidBlock::CrossAttn),
+            layers_per_block: PerLevel::All(2),
+            transformer_layers_per_block: PerLevel::All(PerLevel::All(1)),
+            reverse_transformer_layers_per_block: None,
+            mid_block_depth: None,
+            only_cross_attention: PerLevel::All(false),
             attention_head_dim: PerLevel::All(8),
             cross_attention_dim: 768,
             norm_num_groups: 32,
             norm_eps: 1e-5,
             addition_embed_type: None,
+            addition_time_embed_dim: 256,
+            time_embedding_dim: None,
+            time_cond_proj_dim: None,
             sample_size: PerLevel::All(64),
         }
     }
@@ -90,65 +121,129 @@ impl UNetConfig {
     }
 
     pub(super) fn time_embed_dim(&self) -> usize {
-        4 * self.block_out_channels[0]
+        self.time_embedding_dim
+            .unwrap_or(4 * self.block_out_channels[0])
+    }
+
+    /// Layer `index` of the down block at `level`.
+    pub(super) fn down_layer(&self, level: usize, index: usize) -> LayerSpec {
+        let depth = match self.down_block_types[level] {
+            DownBlock::Plain => 0,
+            DownBlock::CrossAttn => self.transformer_layers_per_block.at(level).at(index),
+        };
+        self.layer(level, index, depth)
+    }
+
+    /// The same of the up block.
+    pub(super) fn up_layer(&self, level: usize, index: usize) -> LayerSpec {
+        let position = self.block_out_channels.len() - 1 - level;
+        let depths = match &self.reverse_transformer_layers_per_block {
+            Some(reversed) => reversed.at(position),
+            None => self.transformer_layers_per_block.at(level),
+        };
+        let depth = match self.up_block_types[position] {
+            UpBlock::Plain => 0,
+            UpBlock::CrossAttn => depths.at(index),
+        };
+        self.layer(level, index, depth)
+    }
+
+    pub(super) fn mid_layers(&self) -> Vec<LayerSpec> {
+        let level = self.block_out_channels.len() - 1;
+        let layer = |index, depth| LayerSpec {
+            only_cross_attention: false,
+            ..self.layer(level, index, depth)
+        };
+        let depth = self.transformer_layers_per_block.at(level).at(0);
+        match self.mid_block_type {
+            None => Vec::new(),
+            Some(MidBlock::Plain) => vec![layer(0, 0)],
+            Some(MidBlock::CrossAttn) => {
+                vec![layer(0, self.mid_block_depth.unwrap_or(depth)), layer(1, 0)]
+            }
+        }
+    }
+
+    fn layer(&self, level: usize, index: usize, depth: usize) -> LayerSpec {
+        LayerSpec {
+            index,
+            level,
+            depth,
+            only_cross_attention: self.only_cross_attention.at(level),
+        }
     }
 }
 
 impl Config for UNetConfig {
-    const FIXED_OPTIONS: &[(&str, &str)] = &[
-        ("act_fn", "\"silu\""),
-        ("addition_embed_type", "\"text_time\""),
-        ("controlnet_conditioning_channel_order", "\"rgb\""),
-        ("global_pool_conditions", "false"),
-        ("attention_type", "\"default\""),
-        ("center_input_sample", "false"),
-        ("class_embed_type", "null"),
-        ("cross_attention_norm", "null"),
-        ("downsample_padding", "1"),
-        ("dual_cross_attention", "false"),
-        ("encoder_hid_dim", "null"),
-        ("flip_sin_to_cos", "true"),
-        ("freq_shift", "0"),
-        ("mid_block_scale_factor", "1"),
-        ("mid_block_type", "\"UNetMidBlock2DCrossAttn\""),
-        ("num_class_embeds", "null"),
-        ("only_cross_attention", "false"),
-        ("resnet_out_scale_factor", "1"),
-        ("resnet_skip_time_act", "false"),
-        ("resnet_time_scale_shift", "\"default\""),
-        ("time_cond_proj_dim", "null"),
-        ("time_embedding_act_fn", "null"),
-        ("time_embedding_type", "\"positional\""),
-        ("timestep_post_act", "null"),
-    ];
+    const SCHEMA: Schema = Schema {
+        fixed: &[
+            ("act_fn", "\"silu\""),
+            ("addition_embed_type", "\"text_time\""),
+            ("attention_type", "\"default\""),
+            ("center_input_sample", "false"),
+            ("class_embeddings_concat", "false"),
+            ("controlnet_conditioning_channel_order", "\"rgb\""),
+            ("downsample_padding", "1"),
+            ("dual_cross_attention", "false"),
+            ("flip_sin_to_cos", "true"),
+            ("freq_shift", "0"),
+            ("global_pool_conditions", "false"),
+            ("mid_block_scale_factor", "1"),
+            ("resnet_out_scale_factor", "1"),
+            ("resnet_skip_time_act", "false"),
+            ("resnet_time_scale_shift", "\"default\""),
+            ("time_embedding_type", "\"positional\""),
+        ],
+        ignored: "addition_embed_type_num_heads conditioning_channels \
+                  conditioning_embedding_out_channels conv_in_kernel conv_out_kernel dropout \
+                  mid_block_only_cross_attention num_control_type num_proj_channel \
+                  num_trans_channel num_trans_head num_trans_layer \
+                  projection_class_embeddings_input_dim upcast_attention use_linear_projection",
+        nullable: &["mid_block_type"],
+        ..Schema::EMPTY
+    };
 
     fn from_shapes(weights: &Component) -> Result<Self> {
         let params = weights.params();
-        let depth = |block: &str| {
-            let list = format!("{block}.attentions.0.transformer_blocks");
-            params.count(&list, &["norm1.weight"])
+        let transformer =
+            |block: &str, index| format!("{block}.attentions.{index}.transformer_blocks");
+        let depths = |block: &str, layers: usize| {
+            let depth = |index| params.count(&transformer(block, index), &["norm1.weight"]);
+            PerLevel::Each((0..layers).map(depth).collect())
         };
+        let levels = weights.count(|level| format!("down_blocks.{level}.resnets.0.conv1"));
         let mut widths = Vec::new();
-        let mut depths = Vec::new();
-        let mut down_block_types = Vec::new();
-        let mut up_block_types = Vec::new();
-        for level in 0..weights.count(|level| format!("down_blocks.{level}.resnets.0.conv1")) {
+        let mut layer_counts = Vec::new();
+        let mut down_depths = Vec::new();
+        let mut up_depths = Vec::new();
+        let mut only_cross_attention = Vec::new();
+        let mut to_k = format!("{}.0.attn2.to_k.weight", transformer("mid_block", 0));
+        for level in 0..levels {
             let block = format!("down_blocks.{level}");
-            widths.push(params.at(&block).dim("resnets.0.conv1.bias", 0)?);
-            depths.push(depth(&block));
-            if depths[level] > 0 {
-                down_block_types.push(DownBlock::CrossAttn);
-                up_block_types.insert(0, UpBlock::CrossAttn);
-            } else {
-                down_block_types.push(DownBlock::Plain);
-                up_block_types.insert(0, UpBlock::Plain);
+            let width = params.at(&block).dim("resnets.0.conv1.bias", 0)?;
+            let layers = weights.count(|index| format!("{block}.resnets.{index}.conv1"));
+            widths.push(width);
+            layer_counts.push(layers);
+            down_depths.push(depths(&block, layers));
+            up_depths.insert(
+                0,
+                depths(&format!("up_blocks.{}", levels - 1 - level), layers + 1),
+            );
+            let first = format!("{}.0", transformer(&block, 0));
+            let self_attention_dim = params.at(&first).dim("attn1.to_k.weight", 1);
+            only_cross_attention.push(self_attention_dim.is_ok_and(|dim| dim != width));
+            if weights.has(&first) {
+                to_k = format!("{first}.attn2.to_k.weight");
             }
         }
-        if let Some(last) = depths.last_mut() {
-            *last = depth("mid_block");
-        }
-        let to_k = "mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight";
-        let context_dim = params.dim(to_k, 1)?;
+        let mid_block_type = if weights.has("mid_block.resnets.1") {
+            Some(MidBlock::CrossAttn)
+        } else {
+            weights
+                .has("mid_block.resnets.0")
+                .then_some(MidBlock::Plain)
+        };
+        let context_dim = params.dim(&to_k, 1)?;
         // No shape shows the heads. Stable Diffusion 1 has eight, and its successors, with wider
         // contexts, have heads of 64.
         let heads = |width: &usize| if context_dim < 1024 { 8 } else { width / 64 };
@@ -159,14 +254,19 @@ impl Config for UNetConfig {
                 Part::ControlNet => 0,
                 _ => params.dim("conv_out.weight", 0)?,
             },
-            down_block_types,
-            up_block_types,
-            layers_per_block: weights.count(|i| format!("down_blocks.0.resnets.{i}.conv1")),
-            transformer_layers_per_block: PerLevel::Each(depths),
+            down_block_types: vec![DownBlock::CrossAttn; levels],
+            up_block_types: vec![UpBlock::CrossAttn; levels],
+            mid_block_type,
+            layers_per_block: PerLevel::Each(layer_counts),
+            transformer_layers_per_block: PerLevel::Each(down_depths),
+            reverse_transformer_layers_per_block: Some(PerLevel::Each(up_depths)),
+            mid_block_depth: Some(depths("mid_block", 1).at(0)),
+            only_cross_attention: PerLevel::Each(only_cross_attention),
             attention_head_dim: PerLevel::Each(widths.iter().map(heads).collect()),
             block_out_channels: widths,
             cross_attention_dim: context_dim,
             addition_embed_type: is_xl.then(|| "text_time".into()),
+            time_cond_proj_dim: params.dim("time_embedding.cond_proj.weight", 1).ok(),
             sample_size: PerLevel::All(if is_xl { 128 } else { 64 }),
             ..Self::default()
         })

@@ -9,7 +9,7 @@ use super::config::Config;
 use crate::error::Result;
 use crate::ops::reference::{channels_first, channels_last};
 use crate::ops::{AttentionConfig, Conv, GroupNorm, Linear, Ops};
-use crate::weights::{Component, Params, Weight};
+use crate::weights::{Component, Params, Schema, Weight};
 
 /// The sizes of a [`Vae`]. The default is Stable Diffusion 1.5's.
 #[derive(Clone, Debug, Deserialize)]
@@ -24,6 +24,9 @@ pub struct VaeConfig {
     /// How latents are scaled and shifted for the denoiser, if the file says.
     pub(super) scaling_factor: Option<f32>,
     pub(super) shift_factor: Option<f32>,
+    /// The statistics of each channel, by which latents are standardised before that.
+    pub(super) latents_mean: Option<Vec<f32>>,
+    pub(super) latents_std: Option<Vec<f32>>,
     /// False in a VAE that was fine-tuned to run in f16.
     pub(super) force_upcast: bool,
 }
@@ -39,6 +42,8 @@ impl Default for VaeConfig {
             use_post_quant_conv: true,
             scaling_factor: None,
             shift_factor: None,
+            latents_mean: None,
+            latents_std: None,
             force_upcast: true,
         }
     }
@@ -59,13 +64,18 @@ impl VaeConfig {
 }
 
 impl Config for VaeConfig {
-    const FIXED_OPTIONS: &[(&str, &str)] = &[
-        ("act_fn", "\"silu\""),
-        ("down_block_types", "\"DownEncoderBlock2D\""),
-        ("up_block_types", "\"UpDecoderBlock2D\""),
-        ("latents_mean", "null"),
-        ("mid_block_add_attention", "true"),
-    ];
+    const SCHEMA: Schema = Schema {
+        fixed: &[
+            ("act_fn", "\"silu\""),
+            ("down_block_types", "\"DownEncoderBlock2D\""),
+            ("up_block_types", "\"UpDecoderBlock2D\""),
+            ("batch_norm_eps", "1e-4"),
+            ("mid_block_add_attention", "true"),
+            ("patch_size", "2"),
+        ],
+        ignored: "batch_norm_momentum in_channels out_channels sample_size",
+        ..Schema::EMPTY
+    };
 
     fn from_shapes(weights: &Component) -> Result<Self> {
         let levels = 0..weights.count(|level| format!("decoder.up_blocks.{level}"));

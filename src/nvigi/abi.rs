@@ -166,7 +166,7 @@ pub struct VaeTiling {
     pub target_overlap: f32,
     pub relative_size_x: f32,
     pub relative_size_y: f32,
-    extra_tiling_args: CStrPtr,
+    pub extra_tiling_args: CStrPtr,
 }
 
 #[repr(C)]

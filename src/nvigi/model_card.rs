@@ -7,9 +7,14 @@ use serde_json::{Map, Value};
 
 use super::abi;
 use super::error::{Result, invalid_parameter};
-use crate::{Engine, EngineBuilder};
+use crate::{ControlType, Engine, EngineBuilder};
 
 const MARIGOLD_MODE: &str = "marigold_intrinsics";
+
+const MAX_CARD_BYTES: u64 = 1 << 20;
+
+/// The keys under `model` that NVIGI's cards have for people to read.
+const NOTE_KEYS: &[&str] = &["ext", "notes", "file"];
 
 type PartSetter = fn(EngineBuilder, PathBuf) -> EngineBuilder;
 
@@ -49,6 +54,7 @@ struct Capabilities {
 struct Model {
     local_files: Vec<String>,
     taesd_preview_only: bool,
+    control_type: Option<String>,
     #[serde(flatten)]
     files: Map<String, Value>,
 }
@@ -68,12 +74,20 @@ impl ModelCard {
         let json = CardJson::deserialize(fields).map_err(|error| error.to_string())?;
         let card = Self { json, folders };
 
-        let part_keys = PARTS.iter().map(|(key, _)| *key);
-        for key in std::iter::once(card.main_key()).chain(part_keys) {
-            match card.json.model.files.get(key) {
-                None | Some(Value::Null | Value::String(_)) => {}
-                Some(_) => return Err(format!("model.{key} is not a string")),
+        for (key, value) in &card.json.model.files {
+            let names_file = key == card.main_key() || PARTS.iter().any(|(part, _)| part == key);
+            if names_file && !value.is_string() && !value.is_null() {
+                return Err(format!("model.{key} is not a string"));
             }
+            if !names_file && !NOTE_KEYS.contains(&key.as_str()) && !value.is_null() && value != ""
+            {
+                return Err(format!(
+                    "model.{key} is not a key that this kind of card has"
+                ));
+            }
+        }
+        if card.json.model.control_type.is_some() && card.control_type().is_none() {
+            return Err("model.control_type is not a kind of control picture".into());
         }
         Ok(card)
     }
@@ -82,9 +96,8 @@ impl ModelCard {
         let broken = |reason: String| {
             invalid_parameter(format!("the card {} is broken: {reason}", file.display()))
         };
-        let bytes = std::fs::read(file).map_err(|error| broken(error.to_string()))?;
-        // This also removes a byte-order mark.
-        let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
+        let text = crate::read_text(file, MAX_CARD_BYTES);
+        let text = text.map_err(|error| broken(error.to_string()))?;
         Self::parse(&text, folders).map_err(broken)
     }
 
@@ -106,6 +119,11 @@ impl ModelCard {
 
     pub fn supports_textures(&self) -> bool {
         self.file_name("materials_model").is_some()
+    }
+
+    /// What the control pictures of its union ControlNet show.
+    pub fn control_type(&self) -> Option<ControlType> {
+        self.json.model.control_type.as_ref()?.parse().ok()
     }
 
     /// The key under `model` that names the main file.

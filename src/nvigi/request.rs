@@ -277,9 +277,15 @@ impl<'a> RequestParser<'a> {
                 request = request.lora(self.model.card.locate(path)?, lora.strength);
             }
             if let Some(control) = slots::read_image("the control image", extras.control_image)? {
-                request = request
-                    .control_image(control)
-                    .control_strength(extras.control_strength);
+                request = request.control_image(control);
+                // A model that has no such strength takes only the default.
+                if extras.control_strength != RushlightRuntimeParameters::default().control_strength
+                {
+                    request = request.control_strength(extras.control_strength);
+                }
+                if let Some(kind) = self.model.card.control_type() {
+                    request = request.control_type(kind);
+                }
             }
             if let Some(mask) = slots::read_image("the mask", extras.mask)? {
                 request = request.mask(mask);

@@ -8,7 +8,7 @@ use super::error::{Result, invalid_parameter};
 use super::model_card::ModelCard;
 use super::repository;
 use super::typed::Base;
-use crate::{DeviceInfo, DeviceKind, EngineBuilder, Request, Tiling};
+use crate::{DeviceInfo, DeviceKind, EngineBuilder, Request, Tiling, WeightType};
 
 /// A `vramBudgetMB` from here up means no budget.
 const UNLIMITED_VRAM_MB: usize = 1 << 29;
@@ -50,7 +50,21 @@ impl CreationSettings {
                 .stream_layers(sd.stream_layers != 0)
                 .eager_load(sd.eager_load != 0)
                 .mmap(sd.enable_mmap != 0);
+            if sd.flash_attention == 0 {
+                // Every device has the fused kernels. What a host can gain without them is precision.
+                tracing::warn!(
+                    "flashAttention is off, so all arithmetic is f32, which is slower on a GPU"
+                );
+                builder = builder.weight_type(WeightType::F32);
+            }
             if sd.vae_tiling.enabled != 0 {
+                if let Some(args) =
+                    chain::string("extraTilingArgs", sd.vae_tiling.extra_tiling_args)?
+                {
+                    return Err(invalid_parameter(format!(
+                        "extraTilingArgs {args:?} is not supported"
+                    )));
+                }
                 builder = builder.vae_tiling(tiling(&sd.vae_tiling));
             }
             Ok(Self {

@@ -49,11 +49,18 @@ impl Array {
         Self::concat(vec![self; count], 0)
     }
 
-    /// Joins one or more arrays that differ at most along `axis`.
+    /// Joins one or more arrays that differ at most along `axis`. One placeholder makes the result
+    /// a placeholder.
     pub fn concat<'a>(arrays: impl IntoIterator<Item = &'a Self>, axis: usize) -> Self {
         let arrays: Vec<&Self> = arrays.into_iter().collect();
         let mut dims = arrays[0].dims.clone();
         dims[axis] = arrays.iter().map(|array| array.dims[axis]).sum();
+        if arrays
+            .iter()
+            .any(|array| array.data.len() < array.dims.count())
+        {
+            return Self::placeholder(&dims);
+        }
         let mut data = Vec::with_capacity(dims.count());
         for outer in 0..dims[..axis].count() {
             for array in &arrays {

@@ -13,15 +13,16 @@ pub(crate) struct Linear {
 impl Linear {
     /// Also takes a 1×1 convolution, which is the same thing on channels-last data.
     pub fn load(params: &Params, inputs: usize, outputs: usize) -> Result<Self> {
-        let mut layer = Self::load_no_bias(params, inputs, outputs)?;
-        layer.bias = Some(params.get("bias", &[outputs])?);
-        Ok(layer)
+        Ok(Self {
+            weight: params.get("weight", &[outputs, inputs])?,
+            bias: Some(params.get("bias", &[outputs])?),
+        })
     }
 
     pub fn load_no_bias(params: &Params, inputs: usize, outputs: usize) -> Result<Self> {
         Ok(Self {
             weight: params.get("weight", &[outputs, inputs])?,
-            bias: None,
+            bias: params.added_bias(outputs)?,
         })
     }
 

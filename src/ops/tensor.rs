@@ -116,6 +116,19 @@ pub(crate) trait Ops: Clone {
         })
     }
 
+    /// `other` is broadcast as an [`Epilogue`]'s residual is.
+    fn add_broadcast(&self, other: &Self) -> Result<Self> {
+        Self::compute(Op::Elementwise {
+            x: self,
+            epilogue: Epilogue::none().with_residual(other),
+        })
+    }
+
+    fn zeros_like(&self) -> Result<Self> {
+        let len = self.dims()[0];
+        self.pad(0, len, 0)?.narrow(0, 0..len)
+    }
+
     fn reshape(&self, dims: &[usize]) -> Result<Self> {
         Self::rearrange(Movement::Reshape {
             x: self,

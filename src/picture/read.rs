@@ -2,33 +2,69 @@
 
 use std::error::Error as StdError;
 use std::fs::File;
-use std::io::{BufReader, Cursor};
+use std::io::{self, BufReader, Cursor, Read};
 use std::path::Path;
 
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
-use zune_jpeg::JpegDecoder;
-use zune_jpeg::zune_core::options::DecoderOptions;
+use image::metadata::Orientation;
+use image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageFormat, ImageReader, Limits};
 
+use super::decoded::{DecodeResult, Decoded, Inks, MAX_SIDE, Samples, check_size};
+use super::{gpu_texture, jpeg};
 use crate::error::{Error, Result};
-
-/// The maximum width and height of an image, whether read or generated.
-pub const MAX_SIDE: u32 = 16_384;
 
 /// Enough for the largest image with four 16-bit channels.
 const MAX_BYTES: u64 = 9 * MAX_SIDE as u64 * MAX_SIDE as u64;
+/// Enough of a file to tell its format by.
+const SIGNATURE_BYTES: u64 = 32;
 
 /// The keyword of the PNG text chunk that holds an image's generation settings.
 pub(super) const PARAMETERS_KEYWORD: &str = "parameters";
 
-/// Reads a PNG, JPEG, WebP, BMP, TIFF or TGA file, and applies its EXIF orientation.
+/// Reads a PNG, JPEG, WebP, GIF, BMP, TIFF, TGA, DDS or KTX2 file. It applies the EXIF orientation,
+/// and converts the colours of an ICC profile to sRGB.
 ///
 /// The format is detected from the contents. TGA has no signature, so it needs its extension.
 pub fn open(path: impl AsRef<Path>) -> Result<DynamicImage> {
-    let path = path.as_ref();
-    let reader = ImageReader::open(path)
-        .and_then(ImageReader::with_guessed_format)
-        .map_err(Error::read(path))?;
-    decode(reader, path).map_err(|error| decode_error(path, error))
+    open_as(path.as_ref(), |decoded| {
+        let unusable = |error| format!("its colour profile cannot be used: {error}").into();
+        decoded.into_srgb().map_err(unusable)
+    })
+}
+
+/// [`open`] for a picture whose values are data and not colours, such as a mask, a depth map or a
+/// normal map. Its ICC profile is not applied.
+pub fn open_data(path: impl AsRef<Path>) -> Result<DynamicImage> {
+    open_as(path.as_ref(), |decoded| Ok(decoded.into_raw()))
+}
+
+fn open_as(
+    path: &Path,
+    interpret: impl FnOnce(Decoded) -> DecodeResult<DynamicImage>,
+) -> Result<DynamicImage> {
+    let bytes = read_file(path).map_err(Error::read(path))?;
+    let image = decode(bytes, path).and_then(|decoded| {
+        let orientation = decoded.orientation;
+        let mut image = interpret(decoded)?;
+        image.apply_orientation(orientation);
+        Ok(image)
+    });
+    image.map_err(|error| decode_error(path, error))
+}
+
+/// Only the start of a file that is no picture, which may be very long.
+fn read_file(path: &Path) -> io::Result<Vec<u8>> {
+    let mut file = File::open(path)?.take(SIGNATURE_BYTES);
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes)?;
+    if bytes.starts_with(gpu_texture::KTX2_MAGIC) || format_of(&bytes, path).is_ok() {
+        file.set_limit(MAX_BYTES);
+        file.read_to_end(&mut bytes)?;
+    }
+    Ok(bytes)
+}
+
+fn format_of(bytes: &[u8], path: &Path) -> image::ImageResult<ImageFormat> {
+    image::guess_format(bytes).or_else(|_| ImageFormat::from_path(path))
 }
 
 /// The `parameters` text of a PNG, in which this and other programs keep an image's settings.
@@ -45,37 +81,57 @@ fn decode_error(path: &Path, error: Box<dyn StdError>) -> Error {
     }
 }
 
-fn decode(
-    mut reader: ImageReader<BufReader<File>>,
-    path: &Path,
-) -> Result<DynamicImage, Box<dyn StdError>> {
-    let format = reader.format();
+fn decode(bytes: Vec<u8>, path: &Path) -> DecodeResult<Decoded> {
+    let texture = if bytes.starts_with(gpu_texture::KTX2_MAGIC) {
+        gpu_texture::decode_ktx2(&bytes)?
+    } else {
+        match format_of(&bytes, path)? {
+            ImageFormat::Dds => gpu_texture::decode_dds(&bytes)?,
+            ImageFormat::Jpeg => return jpeg::decode(bytes),
+            format => return decode_with_image_crate(&bytes, format),
+        }
+    };
+    Ok(Decoded {
+        samples: Samples::Light(texture),
+        icc_profile: None,
+        orientation: Orientation::NoTransforms,
+    })
+}
+
+fn decode_with_image_crate(bytes: &[u8], format: ImageFormat) -> DecodeResult<Decoded> {
+    let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
     let mut limits = Limits::default();
     limits.max_alloc = Some(MAX_BYTES);
     reader.limits(limits);
     let mut decoder = reader.into_decoder()?;
     let (width, height) = decoder.dimensions();
-    if width.max(height) > MAX_SIDE || decoder.total_bytes() > MAX_BYTES {
-        let problem = format!("it is {width}x{height}, and the limit is {MAX_SIDE} pixels a side");
-        return Err(problem.into());
+    check_size(width, height)?;
+    if decoder.total_bytes() > MAX_BYTES {
+        return Err("it is larger than any picture of 16 bits a channel".into());
     }
-    let orientation = decoder.orientation()?;
-    if format == Some(ImageFormat::Jpeg) {
-        check_jpeg(path)?;
-    }
-    let mut image = DynamicImage::from_decoder(decoder)?;
-    image.apply_orientation(orientation);
-    Ok(image)
+    Ok(Decoded {
+        orientation: decoder.orientation()?,
+        icc_profile: decoder.icc_profile()?,
+        samples: match decoder.original_color_type() {
+            ExtendedColorType::Cmyk8 | ExtendedColorType::Cmyk16 => {
+                Samples::Inks(decode_tiff_inks(bytes, width, height)?)
+            }
+            _ => Samples::Light(DynamicImage::from_decoder(decoder)?),
+        },
+    })
 }
 
-/// `image` fills the missing part of a truncated JPEG with grey. Its decoder's strict mode fails.
-fn check_jpeg(path: &Path) -> Result<(), Box<dyn StdError>> {
-    let options = DecoderOptions::default().set_strict_mode(true);
-    let bytes = Cursor::new(std::fs::read(path)?);
-    JpegDecoder::new_with_options(bytes, options)
-        .decode()
-        .map_err(|error| format!("the JPEG is truncated or corrupt: {error}"))?;
-    Ok(())
+/// `image` gives a CMYK TIFF's pixels only as RGB, without regard to its profile.
+fn decode_tiff_inks(bytes: &[u8], width: u32, height: u32) -> DecodeResult<Inks> {
+    use tiff::decoder::{Decoder, DecodingResult, Limits};
+
+    let mut decoder = Decoder::new(Cursor::new(bytes))?.with_limits(Limits::unlimited());
+    let inks = match decoder.read_image()? {
+        DecodingResult::U8(inks) => inks,
+        DecodingResult::U16(inks) => inks.iter().map(|ink| (ink >> 8) as u8).collect(),
+        _ => Vec::new(),
+    };
+    Ok(Inks::from_raw(width, height, inks).ok_or("its inks are stored in an unusual way")?)
 }
 
 fn read_parameters(file: File) -> Result<Option<String>, Box<dyn StdError>> {
@@ -84,6 +140,11 @@ fn read_parameters(file: File) -> Result<Option<String>, Box<dyn StdError>> {
     reader.finish()?;
     let info = reader.info();
     for chunk in &info.utf8_text {
+        if chunk.keyword == PARAMETERS_KEYWORD {
+            return Ok(Some(chunk.get_text()?));
+        }
+    }
+    for chunk in &info.compressed_latin1_text {
         if chunk.keyword == PARAMETERS_KEYWORD {
             return Ok(Some(chunk.get_text()?));
         }

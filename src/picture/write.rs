@@ -38,7 +38,7 @@ fn format_of(path: &Path) -> Result<ImageFormat> {
         return Ok(ImageFormat::Png);
     };
     ImageFormat::from_extension(extension)
-        .filter(ImageFormat::writing_enabled)
+        .filter(|format| format.writing_enabled() && *format != ImageFormat::Gif)
         .ok_or("its extension is not .png, .jpg, .webp, .bmp, .tga or .tiff")
         .map_err(Error::write(path))
 }
@@ -66,7 +66,7 @@ fn encode(
     Ok(bytes)
 }
 
-fn encode_png(
+pub(crate) fn encode_png(
     image: &DynamicImage,
     parameters: Option<&str>,
     bytes: &mut Vec<u8>,

@@ -6,8 +6,8 @@ use crate::sampling::{
     Denoised, Latent, NoiseGenerator, SamplingLoop, linear_combination, to_f32, to_f64,
 };
 
-/// Takes a scaled latent and a timestep. Gives the prompt's prediction, and then the negative
-/// prompt's if CFG needs it. All are channels-first.
+/// Takes a scaled latent and a timestep. Gives the prompt's prediction, then the negative prompt's
+/// if CFG needs it, and then that without the image to edit. All are channels-first.
 pub(super) type Network<'a> = &'a mut dyn FnMut(&[f32], f64) -> Result<Vec<Vec<f32>>>;
 
 /// Draws a latent from the encoder's means and log-variances. The noise equals the first image's
@@ -21,6 +21,10 @@ pub(super) fn sample_posterior(moments: &[f32], settings: &Settings) -> Vec<f32>
         latent.push((f64::from(mean) + std * noise) as f32);
     }
     latent
+}
+
+pub(super) fn posterior_mean(moments: &[f32]) -> Vec<f32> {
+    moments[..moments.len() / 2].to_vec()
 }
 
 /// Classifier-free guidance (Ho and Salimans 2022), given the denoised latent for each prompt.
@@ -86,6 +90,18 @@ impl BatchSampler<'_> {
         let cond = denoised(&predictions[0]);
         let uncond = predictions.get(1).map(denoised);
         let mut output = cfg(cond, uncond, f64::from(self.settings.guidance));
+        if let (Some(scale), Some(with_image), Some(without_image)) = (
+            self.settings.image_guidance,
+            &output.uncond_denoised,
+            predictions.get(2).map(denoised),
+        ) {
+            let weight = f64::from(scale) - 1.0;
+            output.denoised = linear_combination(&[
+                (1.0, &output.denoised),
+                (weight, with_image),
+                (-weight, &without_image),
+            ]);
+        }
         if let Some(mask) = &self.mask {
             let pairs = output.denoised.iter_mut().zip(&self.init_latent);
             for ((value, init), mask) in pairs.zip(mask.iter().cycle()) {

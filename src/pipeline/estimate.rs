@@ -3,6 +3,7 @@
 use image::imageops::FilterType;
 use image::{DynamicImage, GrayImage, Luma, Rgb, Rgb32FImage, RgbImage};
 
+use super::denoise::posterior_mean;
 use super::material_request::MaterialRequest;
 use super::pixels::{dimensions, size_of_image, with_alpha_of};
 use super::settings::random_seed;
@@ -10,7 +11,7 @@ use super::stages::Pipeline;
 use super::tiled_vae::Source;
 use super::tiling::{TileGrid, Tiling};
 use crate::error::{Error, Result};
-use crate::models::{Conditioning, DenoiserInputs, Task};
+use crate::models::{Branch, Conditioning, DenoiserInputs, Task};
 use crate::ops::{Array, Circular, Size};
 use crate::picture::{resize_circular, to_srgb};
 use crate::progress::Stage;
@@ -202,17 +203,17 @@ impl<'a> Pipeline<'a> {
         let size = noise.size();
         let pixels = image.size.positions();
         let circular = Circular::default();
-        let means = |moments: &[f32]| moments[..moments.len() / 2].to_vec();
+        let means = |_, moments: &[f32]| posterior_mean(moments);
         let mut inputs = DenoiserInputs::new(size);
         inputs.references = self.encode_images(&[image], circular, means)?.latents;
 
         self.declare_pixels(0);
         let latents = self.stage(Stage::Sampling, estimator.steps, |this| {
-            let prompts = [estimator.prompt];
+            let branches = vec![Branch::positive(estimator.prompt)];
             let mut denoiser =
                 this.model
                     .denoiser
-                    .bind(this.runtime, &prompts, &inputs, circular)?;
+                    .bind(this.runtime, branches, &inputs, circular)?;
             if this.runtime.is_dry_run() {
                 return Ok(Vec::new());
             }

@@ -1,30 +1,28 @@
 //! Generating images: txt2img, img2img, inpainting and editing, in one pass or two.
 
-use std::sync::Arc;
+use std::cell::Cell;
 
 use image::DynamicImage;
 use image::imageops::FilterType;
 
-use super::denoise::{BatchSampler, sample_posterior};
+use super::compatibility::check_complete;
+use super::denoise::BatchSampler;
 use super::hires::Hires;
 use super::inputs::Inputs;
 use super::pixels::{dimensions, resize_nearest, to_image, with_alpha_of};
+use super::prepare::Prepared;
 use super::request::Request;
 use super::settings::Settings;
 use super::stages::Pipeline;
 use crate::error::Result;
-use crate::models::{Conditioning, Control, DenoiserInputs, Task};
+use crate::models::{Concat, Task};
 use crate::ops::{Array, Circular};
 use crate::picture::resize_circular;
 use crate::progress::Stage;
 use crate::sampling::{to_f32, to_f64};
 
-/// What sampling starts from.
-struct Prepared {
-    prompts: Vec<Arc<Conditioning>>,
-    denoiser_inputs: DenoiserInputs,
-    init_latent: Option<Array>,
-}
+/// The `tracing` target of the line in which each request says which defaults it took, and why.
+pub const DEFAULTS_LOG_TARGET: &str = "rushlight::defaults";
 
 /// What stands for an image on a dry run.
 fn placeholder_image() -> DynamicImage {
@@ -35,7 +33,11 @@ impl Pipeline<'_> {
     /// There are no images if the request has a texture to write to.
     pub fn generate(&mut self, request: &Request) -> Result<(Vec<DynamicImage>, Settings)> {
         let mut settings = Settings::checked(request, self.defaults)?;
+        if !self.runtime.is_dry_run() {
+            check_complete(request, self.defaults)?;
+        }
         settings.warn_of_unused(request);
+        tracing::info!(target: DEFAULTS_LOG_TARGET, "{}", settings.describe_defaults(request, self.defaults));
         let batch = settings.batch as usize;
         let first_pass = self.pass(request, &mut settings, batch)?;
         let Some(hires) = request.hires else {
@@ -79,6 +81,7 @@ impl Pipeline<'_> {
             steps: hires.steps.or(request.steps),
             sigmas: request.sigmas.clone().filter(|_| hires.steps.is_none()),
             hires: None,
+            first_pass_steps: Some(first.steps_run()),
             force_img2img: true,
             late_circular: false,
             ..request.clone()
@@ -97,7 +100,7 @@ impl Pipeline<'_> {
         settings: &mut Settings,
         images_held: usize,
     ) -> Result<Vec<DynamicImage>> {
-        let inputs = Inputs::new(request, settings, self.defaults);
+        let inputs = Inputs::new(request, settings, self.defaults)?;
         let is_dry_run = self.runtime.is_dry_run();
         if settings.strength == Some(0.0) && request.target.is_none() {
             if is_dry_run {
@@ -144,53 +147,6 @@ impl Pipeline<'_> {
         Ok(images)
     }
 
-    /// Encodes the prompts and the images.
-    fn prepare(
-        &mut self,
-        request: &Request,
-        settings: &mut Settings,
-        inputs: &Inputs,
-    ) -> Result<Prepared> {
-        let prompts = self.encode_text(&settings.prompts(self.inversions)?)?;
-        let mut sources = inputs.references();
-        let reference_count = sources.len();
-        sources.extend(inputs.init_images());
-        let sample = |moments: &[f32]| sample_posterior(moments, settings);
-        let encoded = self.encode_images(&sources, request.circular, sample)?;
-        settings.vae_tiled = encoded.is_tiled;
-
-        let is_dry_run = self.runtime.is_dry_run();
-        let size = settings.latent_size(self.defaults);
-        let channels = self.defaults.latent_channels;
-        let mut latents = encoded.latents.into_iter();
-        let mut denoiser_inputs = DenoiserInputs::new(size);
-        denoiser_inputs.references = latents.by_ref().take(reference_count).collect();
-        denoiser_inputs.distilled_guidance = settings.distilled_guidance.unwrap_or(0.0);
-        let init_latent = latents.next();
-        if self.defaults.is_inpainting {
-            denoiser_inputs.inpaint = Some(if is_dry_run {
-                Array::placeholder(&size.dims(1, 1 + channels))
-            } else {
-                let blank = || Array::zeros(&size.dims(1, channels));
-                let masked_latent = latents.next().map_or_else(blank, Ok)?;
-                Array::concat([&inputs.latent_mask(), &masked_latent], 3)
-            });
-        }
-        if let (Some(image), Some(strength)) = (&request.control_image, settings.control_strength) {
-            let image = if is_dry_run {
-                Array::placeholder(&settings.size().dims(1, 3))
-            } else {
-                inputs.control_pixels(image)?
-            };
-            denoiser_inputs.control = Some(Control { image, strength });
-        }
-        Ok(Prepared {
-            prompts,
-            denoiser_inputs,
-            init_latent,
-        })
-    }
-
     /// The finished latent of each image of the batch.
     fn sample(
         &self,
@@ -216,11 +172,10 @@ impl Pipeline<'_> {
             }
         };
 
-        let prompts: Vec<&Conditioning> = prepared.prompts.iter().map(Arc::as_ref).collect();
         let circular = circular_at(f64::INFINITY);
         let mut denoiser = self.model.denoiser.bind(
             self.runtime,
-            &prompts,
+            prepared.branches(prepared.steps[0]),
             &prepared.denoiser_inputs,
             circular,
         )?;
@@ -235,12 +190,21 @@ impl Pipeline<'_> {
             if let Some(preview) = &mut preview {
                 preview.bind(request.target.as_ref())?;
             }
-            denoiser.set_circular(request.circular)?;
+            let mut planned = Vec::new();
+            for &step in &prepared.steps {
+                if !planned.contains(&step) {
+                    planned.push(step);
+                    denoiser.update(prepared.branches(step), circular)?;
+                    denoiser.update(prepared.branches(step), request.circular)?;
+                }
+            }
             return Ok(Vec::new());
         }
 
+        let step = Cell::new(0);
         let network = &mut |latent: &[f32], timestep| {
-            denoiser.set_circular(circular_at(timestep))?;
+            let branches = prepared.branches(prepared.steps[step.get()]);
+            denoiser.update(branches, circular_at(timestep))?;
             let predictions =
                 denoiser.predict(&Array::from_channels_first(latent, size), timestep)?;
             Ok(predictions.to_channels_first())
@@ -259,16 +223,19 @@ impl Pipeline<'_> {
             Ok(())
         };
         let blank = || Array::zeros(&size.dims(1, self.defaults.latent_channels));
-        let init_latent = prepared.init_latent.map_or_else(blank, Ok)?;
+        let init_latent = prepared.init_latent.clone().map_or_else(blank, Ok)?;
         // A denoiser that was trained to inpaint keeps the rest of the image by itself.
-        let applies_mask = inputs.has_mask() && !self.defaults.is_inpainting;
+        let applies_mask = inputs.has_mask() && !self.defaults.concat.is_some_and(Concat::inpaints);
         let mut sampler = BatchSampler {
             settings,
             init_latent: to_f64(&init_latent.to_channels_first()[0]),
             mask: applies_mask.then(|| to_f64(&inputs.latent_mask().data)),
             network,
             on_denoised: show_preview,
-            on_step: &|| self.monitor.advance(1),
+            on_step: &|| {
+                step.set((step.get() + 1) % prepared.steps.len());
+                self.monitor.advance(1);
+            },
         };
         let mut latents = Vec::new();
         for index in 0..u64::from(settings.batch) {

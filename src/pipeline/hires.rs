@@ -10,7 +10,7 @@ use crate::picture::MAX_SIDE;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct Hires {
-    scale: f32,
+    scale: Option<f32>,
     width: Option<u32>,
     height: Option<u32>,
     pub(super) steps: Option<u32>,
@@ -20,7 +20,7 @@ pub struct Hires {
 impl Default for Hires {
     fn default() -> Self {
         Self {
-            scale: 2.0,
+            scale: None,
             width: None,
             height: None,
             steps: None,
@@ -32,7 +32,7 @@ impl Default for Hires {
 impl Hires {
     /// What each side is multiplied by, from 1 to 16.
     pub fn scale(mut self, scale: f32) -> Self {
-        self.scale = scale;
+        self.scale = Some(scale);
         self
     }
 
@@ -60,8 +60,12 @@ impl Hires {
         self
     }
 
+    pub(super) fn has_size(&self) -> bool {
+        self.scale.is_some() || self.width.is_some() || self.height.is_some()
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
-        in_range("hires_scale", self.scale, 1.0..=16.0)?;
+        check_range("hires_scale", self.scale, 1.0..=16.0)?;
         in_range("hires_denoising_strength", self.strength, 0.0..=1.0)?;
         check_range("hires_width", self.width, 1..=MAX_SIDE)?;
         check_range("hires_height", self.height, 1..=MAX_SIDE)?;
@@ -73,7 +77,7 @@ impl Hires {
         let scale = match (self.width, self.height) {
             (Some(width), _) => width as f32 / first.width as f32,
             (None, Some(height)) => height as f32 / first.height as f32,
-            (None, None) => self.scale,
+            (None, None) => self.scale.unwrap_or(2.0),
         };
         let side = |requested: Option<u32>, first: usize| -> Result<usize> {
             let side = requested.unwrap_or((first as f32 * scale).round() as u32);

@@ -1,14 +1,15 @@
 //! A request's images at the sizes that the networks see, and what they leave in the result.
 
-use image::imageops::FilterType;
-use image::{DynamicImage, GenericImageView, GrayImage, Luma, LumaA, Pixel, RgbImage};
+use image::imageops::{self, FilterType};
+use image::{DynamicImage, GenericImageView, Luma, RgbImage};
 
+use super::mask::Mask;
 use super::pixels::{dimensions, resize_nearest, size_of_image, to_array, with_alpha_of};
 use super::request::Request;
 use super::settings::Settings;
 use super::tiled_vae::{Pixels, Source};
 use crate::error::Result;
-use crate::models::{Defaults, Task};
+use crate::models::{Concat, Defaults, Task};
 use crate::ops::{Array, Size};
 use crate::picture::resize_circular;
 
@@ -19,29 +20,25 @@ const MAX_REFERENCE_AREA: usize = 1024 * 1024;
 pub(super) struct Inputs<'a> {
     request: &'a Request,
     model: &'a Defaults,
+    mask: Option<Mask<'a>>,
     /// The size that the networks generate.
     size: Size,
     /// Whether the request's image, or its texture, is the first reference.
     edits: bool,
-}
-
-/// A mask at a size: 1 where it is white, and 0 where it is black or transparent.
-fn binary_mask(mask: &DynamicImage, size: Size) -> GrayImage {
-    let levels = resize_nearest(mask, size).into_luma_alpha8();
-    GrayImage::from_fn(levels.width(), levels.height(), |x, y| {
-        let LumaA([luma, alpha]) = levels[(x, y)];
-        Luma([u8::from(luma >= 128 && alpha >= 128)])
-    })
+    /// Whether sampling starts from that image.
+    is_img2img: bool,
 }
 
 impl<'a> Inputs<'a> {
-    pub fn new(request: &'a Request, settings: &Settings, model: &'a Defaults) -> Self {
-        Self {
+    pub fn new(request: &'a Request, settings: &Settings, model: &'a Defaults) -> Result<Self> {
+        Ok(Self {
             request,
             model,
+            mask: Mask::of(request)?,
             size: settings.size(),
             edits: model.task == Task::Editing && !request.force_img2img,
-        }
+            is_img2img: settings.strength.is_some() || request.mask.is_some(),
+        })
     }
 
     fn reference_size(&self, original: Size) -> Size {
@@ -53,10 +50,13 @@ impl<'a> Inputs<'a> {
         })
     }
 
-    /// The images that an editing model works from.
+    /// The images that an editing model attends to.
     pub fn references(&self) -> Vec<Source<'a>> {
         let request = self.request;
         let mut sources = Vec::new();
+        if self.model.concat == Some(Concat::Edit) {
+            return sources;
+        }
         if let Some(surface) = request.source.as_ref().filter(|_| self.edits) {
             sources.push(Source {
                 size: self.reference_size(surface.size),
@@ -65,68 +65,113 @@ impl<'a> Inputs<'a> {
         }
         let edited = request.image.iter().filter(|_| self.edits);
         for image in edited.chain(&request.references) {
-            let size = self.reference_size(size_of_image(&**image));
-            sources.push(Source::on_host(size, move || {
-                to_array(&resize_nearest(image, size))
-            }));
+            sources.push(stretched(
+                image,
+                self.reference_size(size_of_image(&**image)),
+            ));
         }
         sources
     }
 
-    /// What img2img starts from, and for an inpainting model also its masked copy.
-    pub fn init_images(&self) -> Vec<Source<'_>> {
-        let request = self.request;
-        let size = self.size;
-        let mut sources = Vec::new();
-        if let Some(surface) = request.source.as_ref().filter(|_| !self.edits) {
-            sources.push(Source {
-                size,
+    /// What img2img starts from.
+    pub fn init_image(&self) -> Option<Source<'_>> {
+        self.own_image().filter(|_| self.is_img2img)
+    }
+
+    /// The request's texture or image, at the size that the networks generate.
+    fn own_image(&self) -> Option<Source<'_>> {
+        if let Some(surface) = &self.request.source {
+            return Some(Source {
+                size: self.size,
                 pixels: Pixels::Surface(surface),
             });
         }
-        if let Some(image) = request
-            .image
-            .as_deref()
-            .filter(|_| !self.edits || self.has_mask())
-        {
-            let pixels = move || to_array(&resize_nearest(image, size));
-            sources.push(Source::on_host(size, pixels));
-            if self.model.is_inpainting {
-                sources.push(Source::on_host(size, move || Ok(self.masked(pixels()?))));
+        let image = self.request.image.as_deref()?;
+        Some(Source::on_host(self.size, move || self.init_pixels(image)))
+    }
+
+    /// A transparent canvas gets the picture's mean colour, and not whatever is hidden there.
+    fn init_pixels(&self, image: &DynamicImage) -> Result<Array> {
+        let image = resize_nearest(image, self.size);
+        let mut pixels = to_array(&image)?;
+        if self.mask.is_some_and(|mask| mask.outpaints) {
+            let is_visible: Vec<bool> = image.pixels().map(|(_, _, pixel)| pixel[3] > 0).collect();
+            let (colors, _) = pixels.data.as_chunks_mut::<3>();
+            let visible = || {
+                colors
+                    .iter()
+                    .zip(&is_visible)
+                    .filter(|(_, is_visible)| **is_visible)
+            };
+            let count = visible().count().max(1) as f64;
+            let mean = [0, 1, 2].map(|channel| {
+                let sum: f64 = visible().map(|(color, _)| f64::from(color[channel])).sum();
+                (sum / count) as f32
+            });
+            for (color, is_visible) in colors.iter_mut().zip(is_visible) {
+                if !is_visible {
+                    *color = mean;
+                }
             }
         }
-        sources
+        Ok(pixels)
+    }
+
+    /// The image whose latent the denoiser takes in further channels. Without one, it takes zeros.
+    pub fn concat_image(&self) -> Option<Source<'_>> {
+        let request = self.request;
+        let at_output_size = |image| stretched(image, self.size);
+        match self.model.concat? {
+            Concat::Inpaint | Concat::Fill => {
+                let image = request.image.as_deref()?;
+                let masked = move || Ok(self.masked(self.init_pixels(image)?));
+                Some(Source::on_host(self.size, masked))
+            }
+            Concat::Edit => match request.references.first() {
+                Some(reference) => Some(at_output_size(reference)),
+                None => self.own_image(),
+            },
+            Concat::Control => request.control_image.as_deref().map(at_output_size),
+        }
     }
 
     pub fn has_mask(&self) -> bool {
-        self.request.mask.is_some()
+        self.mask.is_some()
     }
 
-    fn mask(&self, size: Size) -> Option<GrayImage> {
-        Some(binary_mask(self.request.mask.as_ref()?, size))
-    }
-
-    /// `[1, height, width, 1]`: 1 for each latent pixel of which any pixel is inpainted.
-    pub fn latent_mask(&self) -> Array {
+    /// `[1, height, width, pixels]`: for each latent pixel, 1 for each of its pixels that is redrawn
+    /// at all.
+    pub fn pixel_mask(&self) -> Array {
         let scale = self.model.vae_scale_factor;
         let size = self.size.map_sides(|side| side / scale);
-        let Some(mask) = self.mask(self.size) else {
-            return Array::filled(&size.dims(1, 1), 1.0);
-        };
-        let mut latent_mask = Array::filled(&size.dims(1, 1), 0.0);
-        for (x, y, &Luma([level])) in mask.enumerate_pixels() {
-            if level == 1 {
-                latent_mask.data[y as usize / scale * size.width + x as usize / scale] = 1.0;
+        let mut pixel_mask = Array::filled(&size.dims(1, scale * scale), 1.0);
+        if let Some(mask) = &self.mask {
+            for (x, y, &Luma([level])) in mask.levels(self.size).enumerate_pixels() {
+                let (x, y) = (x as usize, y as usize);
+                let cell = y / scale * size.width + x / scale;
+                let index = (cell * scale + y % scale) * scale + x % scale;
+                pixel_mask.data[index] = f32::from(level > 0);
             }
         }
-        latent_mask
+        pixel_mask
     }
 
-    /// Puts middle grey where the image is inpainted.
+    /// `[1, height, width, 1]`: 1 for each latent pixel of which any pixel is redrawn at all.
+    pub fn latent_mask(&self) -> Array {
+        let pixel_mask = self.pixel_mask();
+        let cells = pixel_mask.data.chunks(pixel_mask.width());
+        let values = cells.map(|cell| f32::from(cell.contains(&1.0)));
+        Array::new(&pixel_mask.size().dims(1, 1), values.collect())
+    }
+
+    /// Puts middle grey where the image is redrawn.
     fn masked(&self, mut pixels: Array) -> Array {
-        let mask = self.mask(self.size);
+        let levels = self.mask.map(|mask| mask.levels(self.size));
         for (index, pixel) in pixels.data.chunks_mut(3).enumerate() {
-            if mask.as_ref().is_none_or(|mask| mask.as_raw()[index] == 1) {
+            if levels
+                .as_ref()
+                .is_none_or(|levels| levels.as_raw()[index] > 0)
+            {
                 pixel.fill(0.0);
             }
         }
@@ -135,8 +180,7 @@ impl<'a> Inputs<'a> {
 
     /// A ControlNet's input, in [0, 1].
     pub fn control_pixels(&self, image: &DynamicImage) -> Result<Array> {
-        let pixels = to_array(&resize_nearest(image, self.size))?;
-        Ok(pixels.map(|value| (value + 1.0) / 2.0))
+        unit_pixels(&resize_nearest(image, self.size))
     }
 
     /// The request's image, at the result's size.
@@ -153,23 +197,71 @@ impl<'a> Inputs<'a> {
         Some(resize_nearest(image, size))
     }
 
-    /// The result: `decoded`, with the alpha of the request's image, and its pixels outside the
-    /// mask.
+    /// The result: `decoded`, with the alpha of the request's image, and blended into that image by
+    /// the mask.
     pub fn composite(&self, decoded: RgbImage) -> DynamicImage {
         let Some(original) = self.unchanged() else {
             return decoded.into();
         };
         let size = size_of_image(&original);
         let circular = self.request.circular;
-        let mut result =
-            resize_circular(&decoded, dimensions(size), circular, FilterType::CatmullRom);
-        if let Some(mask) = self.mask(size) {
-            for (x, y, &Luma([level])) in mask.enumerate_pixels() {
-                if level == 0 {
-                    result[(x, y)] = original.get_pixel(x, y).to_rgb();
-                }
+        let drawn = resize_circular(&decoded, dimensions(size), circular, FilterType::CatmullRom);
+        let Some(mask) = &self.mask else {
+            return with_alpha_of(drawn, &original);
+        };
+        let mut result = original.to_rgba8();
+        let levels = mask.levels(size);
+        for ((pixel, drawn), &Luma([level])) in
+            result.pixels_mut().zip(drawn.pixels()).zip(levels.pixels())
+        {
+            let mut weight = f32::from(level) / 255.0;
+            if mask.outpaints && level > 0 {
+                // What is drawn is opaque, and goes over the picture.
+                let alpha = weight + (1.0 - weight) * f32::from(pixel[3]) / 255.0;
+                pixel[3] = (255.0 * alpha).round() as u8;
+                weight /= alpha;
+            }
+            for (old, &new) in pixel.0.iter_mut().zip(&drawn.0) {
+                *old =
+                    (f32::from(*old) + weight * (f32::from(new) - f32::from(*old))).round() as u8;
             }
         }
-        with_alpha_of(result, &original)
+        match original {
+            DynamicImage::ImageRgb8(_) => DynamicImage::from(result).into_rgb8().into(),
+            _ => result.into(),
+        }
     }
+}
+
+fn stretched(image: &DynamicImage, size: Size) -> Source<'_> {
+    Source::on_host(size, move || to_array(&resize_nearest(image, size)))
+}
+
+/// The colours, in [0, 1].
+fn unit_pixels(image: &DynamicImage) -> Result<Array> {
+    Ok(to_array(image)?.map(|value| (value + 1.0) / 2.0))
+}
+
+/// The square in the middle of an image, as CLIP's image encoder takes it.
+pub(super) fn clip_pixels(image: &DynamicImage, side: u32) -> Result<Array> {
+    let shorter = image.width().min(image.height());
+    // A long image is cut first, so that enlarging it takes little memory.
+    let [width, height] = [image.width(), image.height()].map(|len| len.min(8 * shorter));
+    let middle = image.crop_imm(
+        (image.width() - width) / 2,
+        (image.height() - height) / 2,
+        width,
+        height,
+    );
+    let [width, height] =
+        [width, height].map(|len| (u64::from(len) * u64::from(side) / u64::from(shorter)) as u32);
+    let resized = imageops::resize(&middle.into_rgb8(), width, height, FilterType::CatmullRom);
+    let square = imageops::crop_imm(
+        &resized,
+        (width - side) / 2,
+        (height - side) / 2,
+        side,
+        side,
+    );
+    unit_pixels(&square.to_image().into())
 }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use crate::error::{Error, Result};
 
-pub(super) const MAX_STEPS: u32 = 1000;
+pub(crate) const MAX_STEPS: u32 = 1000;
 
 pub(crate) fn in_range<T: PartialOrd + Display>(
     name: &'static str,

@@ -6,6 +6,7 @@ use image::DynamicImage;
 
 use super::hires::Hires;
 use crate::error::Result;
+use crate::models::ControlType;
 use crate::ops::Circular;
 use crate::plan::Surface;
 use crate::sampling::{Rng, Sampler, Scheduler};
@@ -54,10 +55,16 @@ pub struct Request {
     pub(super) mask: Option<Arc<DynamicImage>>,
     pub(super) control_image: Option<Arc<DynamicImage>>,
     pub(super) control_strength: Option<f32>,
+    pub(super) control_type: Option<ControlType>,
+    pub(super) image_guidance: Option<f32>,
+    pub(super) ip_adapter_image: Option<Arc<DynamicImage>>,
+    pub(super) ip_adapter_strength: Option<f32>,
     pub(super) loras: Vec<(ModelSource, f32)>,
     pub(super) previews: bool,
     pub(super) circular: Circular,
     pub(super) hires: Option<Hires>,
+    /// In a second pass, the steps that the first ran.
+    pub(super) first_pass_steps: Option<usize>,
     /// Sampling starts from the image, even on a model that would take it as a reference.
     pub(super) force_img2img: bool,
     /// The first quarter of the steps are not circular. A denoiser may need its edges to lay out a
@@ -85,7 +92,8 @@ impl Request {
     pub const MAX_PROMPT_BYTES: usize = 64 * 1024;
 
     /// A request for `prompt`, which may weight its words: `(more)`, `[less]`, `(exactly:1.3)`.
-    /// `BREAK` starts a new chunk of 75 tokens, and a backslash makes a bracket plain.
+    /// `[from:to:0.5]` and `[a|b]` change between steps, `BREAK` starts a new chunk of 75 tokens,
+    /// and a backslash makes a bracket plain. To the FLUX families all of that is prose.
     /// It may name LoRAs, as `<lora:name:0.8>`, and textual inversions, in the engine's folders for
     /// them.
     pub fn new(prompt: impl Into<String>) -> Self {
@@ -103,6 +111,14 @@ impl Request {
             Mode::TextToPicture => request,
             Mode::PictureToPicture => request.image(blank),
             Mode::Controlled => request.control_image(blank),
+        }
+    }
+
+    /// Replaces the prompt, and keeps all else.
+    pub fn prompt(self, prompt: impl Into<String>) -> Self {
+        Self {
+            prompt: prompt.into(),
+            ..self
         }
     }
 
@@ -175,25 +191,6 @@ impl Request {
         }
     }
 
-    /// A picture to start from. The result keeps its alpha and, unless a size is set, its size,
-    /// rounded up. An editing model takes it as its first [reference](Request::reference), and has
-    /// no use for a strength.
-    pub fn image(self, image: impl Into<DynamicImage>) -> Self {
-        Self {
-            image: Some(Arc::new(image.into())),
-            ..self
-        }
-    }
-
-    /// The denoising strength of img2img, from 0, which returns the starting picture, to 1. The
-    /// default is 0.75.
-    pub fn strength(self, strength: f32) -> Self {
-        Self {
-            strength: Some(strength),
-            ..self
-        }
-    }
-
     /// The sampler.
     pub fn sampler(self, sampler: Sampler) -> Self {
         Self {
@@ -255,7 +252,8 @@ impl Request {
         }
     }
 
-    /// The guidance that FLUX.1 dev takes as an input, from 0 to 100. It costs no extra work.
+    /// The guidance that FLUX.1 dev and latent consistency models take as an input, from 0 to 100.
+    /// It costs no extra work.
     pub fn distilled_guidance(self, guidance: f32) -> Self {
         Self {
             distilled_guidance: Some(guidance),
@@ -267,39 +265,6 @@ impl Request {
     pub fn flow_shift(self, shift: f32) -> Self {
         Self {
             flow_shift: Some(shift),
-            ..self
-        }
-    }
-
-    /// Adds a picture for an editing model to work from, up to 16 in all. Unless a size is set, the
-    /// result has the first one's.
-    pub fn reference(mut self, image: impl Into<DynamicImage>) -> Self {
-        self.references.push(Arc::new(image.into()));
-        self
-    }
-
-    /// Inpaints the [starting picture](Request::image) where `mask`, stretched over it, is white.
-    /// The other pixels come back exact, and unless a size is set the result has the picture's own.
-    pub fn mask(self, mask: impl Into<DynamicImage>) -> Self {
-        Self {
-            mask: Some(Arc::new(mask.into())),
-            ..self
-        }
-    }
-
-    /// The edges, depth or pose for the engine's ControlNet to follow, stretched to the result's
-    /// size.
-    pub fn control_image(self, image: impl Into<DynamicImage>) -> Self {
-        Self {
-            control_image: Some(Arc::new(image.into())),
-            ..self
-        }
-    }
-
-    /// How closely to follow the control picture, from 0 to 10. The default is 0.9.
-    pub fn control_strength(self, strength: f32) -> Self {
-        Self {
-            control_strength: Some(strength),
             ..self
         }
     }

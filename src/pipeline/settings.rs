@@ -1,22 +1,19 @@
 //! A request, checked and with its gaps filled from the model.
 
 use std::hash::{BuildHasher, RandomState};
-use std::path::PathBuf;
-use std::sync::Arc;
 
-use tracing::warn;
-
+use super::compatibility::check_model;
 use super::limits::in_range;
+use super::mask::Mask;
 use super::pixels::{dimensions, size_of_image};
 use super::request::Request;
 use crate::error::{Error, Result};
-use crate::models::{Defaults, Task};
+use crate::models::{ControlType, Defaults, Task};
 use crate::ops::Size;
 use crate::sampling::{
     ExtraSampleArgs, NoiseModel, Prediction, Rng, Sampler, Schedule, Scheduler, first_step,
 };
-use crate::text::{Prompt, find_word, take_loras};
-use crate::weights::{AdapterFolder, ModelSource, TextualInversion};
+use crate::weights::ModelSource;
 
 /// The settings that a request ran with. The fields mean what [`Request`]'s methods of the same
 /// names do.
@@ -65,6 +62,12 @@ pub struct Settings {
     pub flow_shift: Option<f32>,
     /// The ControlNet's strength, if there was a control picture.
     pub control_strength: Option<f32>,
+    /// What a union ControlNet was told that picture shows.
+    pub control_type: Option<ControlType>,
+    /// InstructPix2Pix's CFG scale for its picture.
+    pub image_guidance: Option<f32>,
+    /// The IP-Adapter's strength, if it had a picture.
+    pub ip_adapter_strength: Option<f32>,
     /// The names and strengths of the LoRAs that were added outside the prompt.
     pub loras: Vec<(String, f32)>,
     /// What the denoiser was taken to predict.
@@ -75,6 +78,8 @@ pub struct Settings {
     pub circular: (bool, bool),
     /// The second pass's own settings, if there was one.
     pub hires: Option<Box<Settings>>,
+    /// Whether brackets in the prompts are syntax.
+    pub(super) has_prompt_syntax: bool,
     pub(super) extra: ExtraSampleArgs,
     pub(super) noise_model: NoiseModel,
 }
@@ -82,27 +87,6 @@ pub struct Settings {
 /// 31 bits, so that every other program accepts it.
 pub(super) fn random_seed() -> u64 {
     RandomState::new().hash_one(()) >> 33
-}
-
-/// Fails if the request asks for something that the model does not do.
-fn check_model(request: &Request, model: &Defaults) -> Result<()> {
-    let error = |name, problem| Err(Error::setting(name, format!("{} {problem}", model.family)));
-    if matches!(model.task, Task::Materials | Task::Normals) {
-        return error("model", "estimates material maps, and makes no pictures");
-    }
-    if model.task != Task::Editing && !request.references.is_empty() {
-        return error(
-            "references",
-            "takes no reference pictures; FLUX.2 Klein does",
-        );
-    }
-    if !model.has_control_net && request.control_image.is_some() {
-        return error("control_image", "has no ControlNet loaded to follow it");
-    }
-    if !model.has_taesd && request.previews {
-        return error("previews", "has no TAESD loaded to make them");
-    }
-    Ok(())
 }
 
 /// The size of the texture or the image that a request starts from.
@@ -138,8 +122,14 @@ impl Settings {
             Some(size) => dimensions(size),
             None => (model.size, model.size),
         };
-        let is_img2img =
-            input_size.is_some() && (model.task == Task::Pictures || request.force_img2img);
+        let is_img2img = (request.image.is_some() || request.source.is_some())
+            && (model.task == Task::Pictures
+                || request.force_img2img
+                || request.strength.is_some());
+        let outpaints = Mask::of(request)?.is_some_and(|mask| mask.outpaints);
+        let default_strength = if outpaints { 1.0 } else { model.strength };
+        let guidance = request.guidance.unwrap_or(model.guidance);
+        let has_control = model.has_control_net && request.control_image.is_some();
         let prediction = model.noise_model.prediction;
         let shift = request
             .flow_shift
@@ -147,7 +137,9 @@ impl Settings {
         let sampler = request.sampler.unwrap_or(model.sampler);
         let scheduler = match request.scheduler {
             Some(scheduler) => scheduler,
-            None if prediction == Prediction::EdmV => Scheduler::Exponential,
+            None if prediction == Prediction::EdmV && model.scheduler != Scheduler::Karras => {
+                Scheduler::Exponential
+            }
             None => sampler.scheduler().unwrap_or(model.scheduler),
         };
         let named_lora = |(source, strength): &(ModelSource, f32)| (source.name(), *strength);
@@ -167,10 +159,10 @@ impl Settings {
                 Some(sigmas) => sigmas.len() as u32 - 1,
                 None => request.steps.unwrap_or(model.steps),
             },
-            guidance: request.guidance.unwrap_or(model.guidance),
+            guidance,
             seed: request.seed.unwrap_or_else(random_seed),
             batch: request.batch.unwrap_or(1),
-            strength: is_img2img.then_some(request.strength.unwrap_or(0.75)),
+            strength: is_img2img.then_some(request.strength.unwrap_or(default_strength)),
             sampler,
             scheduler: request.sigmas.is_none().then_some(scheduler),
             sigmas: Vec::new(),
@@ -188,10 +180,19 @@ impl Settings {
                 .distilled_guidance
                 .map(|default| request.distilled_guidance.unwrap_or(default)),
             flow_shift: prediction.is_flow().then_some(shift as f32),
-            control_strength: request
-                .control_image
+            control_strength: has_control.then_some(request.control_strength.unwrap_or(0.9)),
+            control_type: request.control_type.filter(|_| has_control),
+            image_guidance: model.image_guidance.map(|default| {
+                let needs_cfg = guidance != 1.0 && input_size.is_some();
+                request
+                    .image_guidance
+                    .unwrap_or(if needs_cfg { default } else { 1.0 })
+            }),
+            ip_adapter_strength: request
+                .ip_adapter_image
                 .is_some()
-                .then_some(request.control_strength.unwrap_or(0.9)),
+                .then_some(request.ip_adapter_strength.unwrap_or(1.0)),
+            has_prompt_syntax: model.has_prompt_syntax() && !request.literal,
             loras: request.loras.iter().map(named_lora).collect(),
             noise_model: model.noise_model.clone().with_flow_shift_unchecked(shift),
             prediction,
@@ -233,57 +234,6 @@ impl Settings {
         Ok(())
     }
 
-    /// Says which of the request's settings its others leave without effect.
-    pub(super) fn warn_of_unused(&self, request: &Request) {
-        let is_flow = self.prediction.is_flow();
-        if self.guidance == 1.0 && !self.negative_prompt.is_empty() {
-            warn!("the negative prompt has no effect at a CFG scale of 1");
-        }
-        if self.guidance == 0.0 {
-            warn!("a CFG scale of 0 ignores the prompt; it is 1 that turns CFG off");
-        }
-        if request.strength.is_some() {
-            if request.image.is_none() && request.source.is_none() {
-                warn!("strength has no effect without a picture");
-            } else if self.strength.is_none() {
-                warn!("strength is ignored: this model takes the picture as a reference");
-            }
-        }
-        if request.clip_skip.is_some() && self.clip_skip.is_none() {
-            warn!("clip skip has no effect on this model");
-        }
-        if request.distilled_guidance.is_some() && self.distilled_guidance.is_none() {
-            warn!("distilled guidance has no effect on this model");
-        }
-        let uses_shift = is_flow && self.scheduler.is_some_and(Scheduler::uses_noise_model);
-        if request.flow_shift.is_some() && !uses_shift {
-            warn!("the flow shift has no effect on this model and scheduler");
-        }
-        if request.control_strength.is_some() && self.control_strength.is_none() {
-            warn!("control strength has no effect without a control picture");
-        }
-        if request.eta.is_some_and(|eta| eta != self.eta) {
-            warn!("eta has no effect on this sampler");
-        }
-        if request.sigmas.is_some() && request.scheduler.is_some() {
-            warn!("the sigmas replace the scheduler");
-        }
-        if request.steps.is_some_and(|steps| steps != self.steps) {
-            warn!("the sigmas replace the number of steps");
-        }
-        if is_flow && !self.sampler.supports_flow() {
-            warn!("this sampler is not made for flow models");
-        }
-        let sampler = self.sampler.to_string();
-        let scheduler = self.scheduler.map(|scheduler| scheduler.to_string());
-        for key in self
-            .extra
-            .unused_keys(&[&sampler, &scheduler.unwrap_or_default()])
-        {
-            warn!("{key} has no effect with this sampler and scheduler");
-        }
-    }
-
     pub(super) fn size(&self) -> Size {
         Size::image(self.height as usize, self.width as usize)
     }
@@ -304,41 +254,57 @@ impl Settings {
         self.sigmas_run().len() - 1
     }
 
-    /// The prompt, and the negative prompt if CFG needs it.
-    pub(crate) fn prompts(&self, inversions: Option<&AdapterFolder>) -> Result<Vec<Prompt>> {
-        let files = match inversions {
-            Some(folder) if !self.literal => folder.entries()?,
-            _ => Vec::new(),
-        };
-        let mut prompts = vec![self.parse_prompt(&self.prompt, &files)?];
-        if self.guidance != 1.0 {
-            prompts.push(Prompt {
-                negative: true,
-                ..self.parse_prompt(&self.negative_prompt, &files)?
-            });
-        }
-        Ok(prompts)
+    /// Whether the negative prompt is run.
+    pub(super) fn uses_cfg(&self) -> bool {
+        self.guidance != 1.0 || self.image_guidance.is_some_and(|scale| scale != 1.0)
     }
 
-    /// `files` are the textual inversions that it may name.
-    fn parse_prompt(&self, text: &str, files: &[(String, PathBuf)]) -> Result<Prompt> {
-        let mut text = text.to_owned();
-        if !self.literal {
-            (text, _) = take_loras(&text)?;
+    /// Says which of these came from the model because `request` left them out, and why the model
+    /// has them.
+    pub(crate) fn describe_defaults(&self, request: &Request, model: &Defaults) -> String {
+        let is_sized = request.width.and(request.height).is_some()
+            || request.target.is_some()
+            || input_size(request).is_some();
+        let has_sigmas = request.sigmas.is_some();
+        let named = |name: &str, value: Option<f32>| value.map(|value| format!("{name} {value}"));
+        let settings = [
+            (is_sized, Some(format!("{}x{}", self.width, self.height))),
+            (
+                has_sigmas || request.steps.is_some(),
+                Some(format!("{} steps", self.steps)),
+            ),
+            (
+                request.guidance.is_some(),
+                named("CFG", Some(self.guidance)),
+            ),
+            (
+                request.image_guidance.is_some(),
+                named("image CFG", self.image_guidance),
+            ),
+            (
+                request.distilled_guidance.is_some(),
+                named("guidance", self.distilled_guidance),
+            ),
+            (request.strength.is_some(), named("strength", self.strength)),
+            (
+                request.sampler.is_some(),
+                Some(format!("sampler {}", self.sampler)),
+            ),
+            (
+                request.scheduler.is_some(),
+                self.scheduler.map(|name| format!("scheduler {name}")),
+            ),
+        ];
+        let taken = settings
+            .into_iter()
+            .filter_map(|(is_given, text)| text.filter(|_| !is_given));
+        let mut text = model.family.to_owned();
+        if !model.reasons.is_empty() {
+            text += &format!(" ({})", model.reasons.join("; "));
         }
-        let mut inversions = Vec::new();
-        for (name, path) in files {
-            let word = name.rsplit('/').next().unwrap_or(name);
-            if find_word(&text, word).is_some() {
-                inversions.push((word.to_owned(), Arc::new(TextualInversion::read(path)?)));
-            }
+        match Vec::from_iter(taken).join(", ").as_str() {
+            "" => format!("{text}: no defaults taken"),
+            taken => format!("{text} defaults to {taken}"),
         }
-        Ok(Prompt {
-            text,
-            literal: self.literal,
-            clip_skip: self.clip_skip.unwrap_or(1) as usize,
-            negative: false,
-            inversions,
-        })
     }
 }

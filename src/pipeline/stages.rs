@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::prompt_cache::PromptCache;
+use super::prompts::Inversions;
 use super::tiled_vae::{Pixels, Source, TiledVae};
 use super::tiling::Tiling;
 use crate::error::Result;
@@ -12,7 +13,6 @@ use crate::ops::{Array, Circular, Size};
 use crate::plan::Runtime;
 use crate::progress::{Monitor, Stage};
 use crate::text::Prompt;
-use crate::weights::AdapterFolder;
 
 /// About the copies of a latent that a sampler holds, in f32s.
 const LATENT_COPIES: usize = 24;
@@ -24,11 +24,11 @@ pub(crate) struct Pipeline<'a> {
     pub model: &'a Model,
     /// The model's, with the engine's overrides.
     pub defaults: &'a Defaults,
-    /// The one that encodes the inputs and decodes the results.
+    /// The one that decodes the results and, if it has an encoder, encodes the inputs.
     pub autoencoder: &'a Autoencoder,
     pub tiling: Option<&'a Tiling>,
     pub prompt_cache: &'a PromptCache,
-    pub inversions: Option<&'a AdapterFolder>,
+    pub inversions: Inversions<'a>,
     pub runtime: &'a dyn Runtime,
     pub monitor: &'a Monitor,
     /// The time of each stage that has run.
@@ -97,12 +97,13 @@ impl<'a> Pipeline<'a> {
         Ok(encoded)
     }
 
-    /// `sample` takes the means and then the log-variances, channels first, and gives the latent.
+    /// `sample` takes a source's index, and its means and then log-variances, channels first. It
+    /// gives the latent.
     pub(super) fn encode_images(
         &mut self,
         sources: &[Source],
         circular: Circular,
-        sample: impl Fn(&[f32]) -> Vec<f32>,
+        sample: impl Fn(usize, &[f32]) -> Vec<f32>,
     ) -> Result<Encoded> {
         let mut encoded = Encoded {
             latents: Vec::new(),
@@ -113,15 +114,16 @@ impl<'a> Pipeline<'a> {
         }
         let scale = self.defaults.vae_scale_factor;
         let latent_size = |source: &Source| source.size.map_sides(|side| side / scale);
+        let autoencoder = self.model.autoencoders.encoder(self.autoencoder)?;
         let encoder = |source| {
-            self.vae(self.autoencoder, latent_size(source), circular)
+            self.vae(autoencoder, latent_size(source), circular)
                 .for_encoding()
         };
         let encoders: Vec<TiledVae> = sources.iter().map(encoder).collect();
         let tiles = encoders.iter().map(TiledVae::tile_count).sum();
         encoded.is_tiled = tiles > sources.len();
         self.stage(Stage::EncodingImage, tiles, |this| {
-            for (mut encoder, source) in encoders.into_iter().zip(sources) {
+            for (index, (mut encoder, source)) in encoders.into_iter().zip(sources).enumerate() {
                 let size = latent_size(source);
                 if let Pixels::Host(_) = source.pixels {
                     this.declare_pixels(2 * source.size.positions());
@@ -131,7 +133,7 @@ impl<'a> Pipeline<'a> {
                 encoded.latents.push(
                     match encoder.encode(source, &|| this.monitor.advance(1))? {
                         Some(moments) => Array::from_channels_first(
-                            &sample(&moments.to_channels_first()[0]),
+                            &sample(index, &moments.to_channels_first()[0]),
                             size,
                         ),
                         None => Array::placeholder(&size.dims(1, this.defaults.latent_channels)),

@@ -85,7 +85,7 @@ fn check_request(case: &Value, defaults: &Defaults) -> Result<()> {
     assert_close(&shape.map(|len| len as f64), &case["shape_chw"], 0.0, case);
     let len = shape.iter().product();
 
-    let prompts = &[0.5, 2.0][..settings.prompts(None)?.len()];
+    let prompts = &[0.5, 2.0][..1 + usize::from(settings.uses_cfg())];
     let time_unit = if settings.prediction == Prediction::FluxFlow {
         1.0
     } else {

@@ -72,6 +72,15 @@ impl TextureRequest {
                 "it takes the place of a width and a height",
             ));
         }
+        if self.size.is_some() && picture.hires.is_some_and(|hires| hires.has_size()) {
+            let problem = "it takes the place of the hires pass's scale, width and height";
+            return Err(Error::setting("size", problem));
+        }
+        let has_seams = picture.circular.x || picture.circular.y;
+        if picture.image.is_some() && picture.strength.is_some() && !has_seams {
+            let problem = "it is that of a photograph's seams, and one that does not tile has none";
+            return Err(Error::setting("strength", problem));
+        }
         if picture.image.is_some() && picture.hires.is_some() {
             return Err(Error::setting(
                 "hires",
@@ -110,7 +119,9 @@ impl TextureRequest {
             photograph = Some(start);
         } else {
             request.late_circular = true;
-            if let Some(side) = self.size.filter(|&side| side > model.size) {
+            if let Some(side) = self.size
+                && (side > model.size || request.hires.is_some())
+            {
                 request.hires = Some(request.hires.unwrap_or_default().width(side).height(side));
             }
         }

@@ -22,6 +22,8 @@ impl Request {
         check_range("distilled_guidance", self.distilled_guidance, 0.0..=100.0)?;
         check_range("strength", self.strength, 0.0..=1.0)?;
         check_range("control_strength", self.control_strength, 0.0..=10.0)?;
+        check_range("image_guidance", self.image_guidance, 0.0..=100.0)?;
+        check_range("ip_adapter_strength", self.ip_adapter_strength, 0.0..=10.0)?;
         check_range("flow_shift", self.flow_shift, 0.01..=100.0)?;
         check_range("eta", self.eta, 0.0..=10.0)?;
         if let Some(sigmas) = &self.sigmas {
@@ -55,7 +57,12 @@ impl Request {
     }
 
     fn validate_images(&self) -> Result<()> {
-        let single_images = [&self.image, &self.mask, &self.control_image];
+        let single_images = [
+            &self.image,
+            &self.mask,
+            &self.control_image,
+            &self.ip_adapter_image,
+        ];
         for image in single_images.into_iter().flatten().chain(&self.references) {
             in_range("image width", image.width(), 1..=MAX_SIDE)?;
             in_range("image height", image.height(), 1..=MAX_SIDE)?;
@@ -63,6 +70,12 @@ impl Request {
         in_range("references", self.references.len(), 0..=16)?;
         if self.mask.is_some() && self.image.is_none() {
             return Err(Error::setting("mask", "a mask needs a starting picture"));
+        }
+        if self.ip_adapter_strength.is_some() && self.ip_adapter_image.is_none() {
+            return Err(Error::setting(
+                "ip_adapter_strength",
+                "it needs a picture for the IP-Adapter",
+            ));
         }
         if let Some(hires) = &self.hires {
             hires.validate()?;

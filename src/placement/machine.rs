@@ -147,7 +147,11 @@ impl Machine {
                 (Some(DeviceId::CPU), Ok(free)) => self.hypothetical_ram = Some(free),
                 (Some(id), Ok(free)) if self.index_of(id).is_none() => {
                     let properties = DeviceProperties {
-                        memory: MemoryInfo { free, total: free },
+                        memory: MemoryInfo {
+                            free,
+                            total: free,
+                            is_guess: false,
+                        },
                         ..DeviceProperties::default()
                     };
                     self.devices.push(Device {
@@ -263,11 +267,11 @@ impl Machine {
         let mut free = vec![self.hypothetical_ram.unwrap_or_else(real_ram)];
         for device in &self.devices[1..] {
             free.push(match &device.hardware {
-                Some(hardware) => hardware
-                    .properties()?
-                    .memory
-                    .free
-                    .saturating_add(device.held_bytes()),
+                Some(hardware) => {
+                    let budget = lock(&self.settings).max_vram.bytes_for(device.id);
+                    let memory = hardware.properties()?.memory;
+                    memory.available(device.held_bytes(), budget > Some(0))
+                }
                 None => device.info.free_memory,
             });
         }

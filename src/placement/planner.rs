@@ -17,13 +17,16 @@ use crate::plan::{Module, Strategy, Workload};
 #[derive(Clone, Copy)]
 pub(crate) struct BaseMemory {
     pub bytes: u64,
-    /// Whether it has taken them already.
-    pub is_held: bool,
+    /// Those of them that it has taken already.
+    pub held_bytes: u64,
 }
 
 impl BaseMemory {
-    pub(super) fn held_bytes(self) -> u64 {
-        if self.is_held { self.bytes } else { 0 }
+    pub fn held(bytes: u64) -> Self {
+        Self {
+            bytes,
+            held_bytes: bytes,
+        }
     }
 }
 
@@ -52,7 +55,7 @@ pub(super) struct Planner<'a> {
 impl Machine {
     /// The placement that a job would get now.
     pub fn fit(&self, workloads: &Workloads, base: BaseMemory) -> Result<Fit> {
-        let budgets = &self.budgets(&self.free_bytes(base.held_bytes())?);
+        let budgets = &self.budgets(&self.free_bytes(base.held_bytes)?);
         let planner = Planner {
             machine: self,
             workloads,

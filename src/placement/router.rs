@@ -12,6 +12,7 @@ use super::workloads::Workloads;
 use crate::error::Result;
 use crate::exec::{Created, JobContext, OpTime, Residency};
 use crate::progress::{Monitor, lock};
+use crate::weights::LoraStrength;
 
 /// After a failed allocation, a device is planned for with this share of its last peak.
 const BACKOFF: f64 = 0.8;
@@ -57,7 +58,7 @@ fn plan(
 ) -> Result<Rc<Decision>> {
     let settings = lock(&machine.settings).clone();
     limits.budget_version = settings.budget_version;
-    let mut free = machine.free_bytes(base.held_bytes())?;
+    let mut free = machine.free_bytes(base.held_bytes)?;
     free[CPU] = *limits.free_ram.get_or_insert(free[CPU]);
     let mut budgets = machine.budgets(&free);
     for (budget, &ceiling) in budgets.iter_mut().zip(&limits.ceilings) {
@@ -122,7 +123,7 @@ impl<'a> Router<'a> {
             job: JobContext::new(monitor),
             decision: RefCell::new(decision),
             bound_graphs: RefCell::default(),
-            adapter_strengths: Vec::new(),
+            adapter_strengths: LoraStrength::by_adapter(&[]),
             release_pages: &|| (),
             workloads,
             base,

@@ -15,7 +15,7 @@ use crate::weights::Encoding;
 const WIDTH: usize = 64;
 const BASE: BaseMemory = BaseMemory {
     bytes: 0,
-    is_held: false,
+    held_bytes: 0,
 };
 
 /// `h ← W₂ · (W₁ · h + x)`.

@@ -3,7 +3,7 @@
 //! It works with ᾱ and not with σ, because a model with zero terminal SNR has an infinite first σ.
 
 use super::latent::{Latent, linear_combination};
-use super::noise_model::{Prediction, TRAIN_TIMESTEPS};
+use super::noise_model::{Prediction, TRAIN_TIMESTEPS, rescale_to_zero_snr};
 use crate::error::Result;
 
 #[derive(Clone, Debug)]
@@ -16,7 +16,6 @@ pub(crate) struct Ddim {
 /// The options of diffusers' `DDIMScheduler` that Marigold's models set.
 #[derive(Clone, Copy)]
 pub(crate) struct DdimOptions {
-    /// Rescales √ᾱ so that it ends at zero (Lin et al. 2024).
     pub rescale_zero_snr: bool,
     /// Makes the last step end at ᾱ = 1, and not at the ᾱ of timestep 0.
     pub set_alpha_to_one: bool,
@@ -24,16 +23,11 @@ pub(crate) struct DdimOptions {
 
 impl Ddim {
     pub fn new(alphas_cumprod: &[f64], options: DdimOptions) -> Self {
-        let first = alphas_cumprod[0].sqrt();
-        let last = if options.rescale_zero_snr {
-            alphas_cumprod[alphas_cumprod.len() - 1].sqrt()
+        let alphas_cumprod = if options.rescale_zero_snr {
+            rescale_to_zero_snr(alphas_cumprod)
         } else {
-            0.0
+            alphas_cumprod.to_vec()
         };
-        let alphas_cumprod: Vec<f64> = alphas_cumprod
-            .iter()
-            .map(|alpha| ((alpha.sqrt() - last) * first / (first - last)).powi(2))
-            .collect();
         let final_alpha_cumprod = if options.set_alpha_to_one {
             1.0
         } else {

@@ -24,6 +24,8 @@ pub enum Prediction {
     /// The velocity, on the continuous sigmas of Karras et al. 2022, as in CosXL. Use it with a
     /// scheduler that needs only the range of sigmas, such as `Exponential` or `Karras`.
     EdmV,
+    /// The preconditioned output of Karras et al. 2022, as in Playground v2.5.
+    Edm,
     /// A rectified flow with SD3's shift.
     #[strum(to_string = "sd3_flow", serialize = "flow")]
     Flow,
@@ -40,7 +42,7 @@ impl Prediction {
 }
 
 /// ᾱ for the "scaled linear" beta schedule, whose square roots are evenly spaced.
-pub(crate) fn alphas_cumprod(beta_start: f64, beta_end: f64) -> Vec<f64> {
+pub(super) fn alphas_cumprod(beta_start: f64, beta_end: f64) -> Vec<f64> {
     let mut alphas_cumprod = Vec::with_capacity(TRAIN_TIMESTEPS);
     let mut cumprod = 1.0;
     for timestep in 0..TRAIN_TIMESTEPS {
@@ -50,6 +52,14 @@ pub(crate) fn alphas_cumprod(beta_start: f64, beta_end: f64) -> Vec<f64> {
         alphas_cumprod.push(cumprod);
     }
     alphas_cumprod
+}
+
+/// Rescales √ᾱ so that it ends at zero (Lin et al. 2024).
+pub(crate) fn rescale_to_zero_snr(alphas_cumprod: &[f64]) -> Vec<f64> {
+    let first = alphas_cumprod[0].sqrt();
+    let last = alphas_cumprod[alphas_cumprod.len() - 1].sqrt();
+    let rescale = |alpha: &f64| ((alpha.sqrt() - last) * first / (first - last)).powi(2);
+    alphas_cumprod.iter().map(rescale).collect()
 }
 
 /// FLUX's time shift of `t` in (0, 1].
@@ -84,6 +94,12 @@ pub struct NoiseModel {
     pub(crate) prediction: Prediction,
     /// How far a flow's sigmas are shifted towards noise.
     pub(crate) shift: f64,
+    /// μ at 256 and at 4,096 tokens, for [`Scheduler::Flux1`](super::Scheduler::Flux1).
+    pub(crate) dynamic_shifts: (f64, f64),
+    /// The range of sigmas, and the deviation of clean latents, where a model's files state them.
+    pub(crate) stated_sigma_min: Option<f64>,
+    pub(crate) stated_sigma_max: Option<f64>,
+    pub(crate) stated_sigma_data: Option<f64>,
     /// ln σ at each training timestep, for `Eps` and `V`.
     log_sigmas: Vec<f64>,
 }
@@ -100,6 +116,10 @@ impl NoiseModel {
         Self {
             prediction,
             shift,
+            dynamic_shifts: (0.5, 1.15),
+            stated_sigma_min: None,
+            stated_sigma_max: None,
+            stated_sigma_data: None,
             log_sigmas: to_log_sigmas(&alphas_cumprod(0.00085, 0.012)),
         }
     }
@@ -159,6 +179,12 @@ impl NoiseModel {
                 lerp(low, high, t.fract()).exp()
             }
             Prediction::EdmV => (t / 250.0).exp(),
+            Prediction::Edm => lerp(
+                self.sigma_min().ln(),
+                self.sigma_max().ln(),
+                t / MAX_TIMESTEP,
+            )
+            .exp(),
             Prediction::Flow => time_shift(self.shift.ln(), flow_time),
             Prediction::FluxFlow => time_shift(self.shift, flow_time),
         }
@@ -166,22 +192,25 @@ impl NoiseModel {
 
     /// The lowest sigma that the network was trained on.
     pub fn sigma_min(&self) -> f64 {
-        match self.prediction {
-            Prediction::EdmV => 0.002,
-            _ => self.sigma(0.0),
-        }
+        self.stated_sigma_min
+            .unwrap_or_else(|| match self.prediction {
+                Prediction::Edm | Prediction::EdmV => 0.002,
+                _ => self.sigma(0.0),
+            })
     }
 
     /// The highest sigma that the network was trained on.
     pub fn sigma_max(&self) -> f64 {
-        match self.prediction {
-            Prediction::EdmV => 120.0,
-            _ => self.sigma(MAX_TIMESTEP),
-        }
+        self.stated_sigma_max
+            .unwrap_or_else(|| match self.prediction {
+                Prediction::Edm => 80.0,
+                Prediction::EdmV => 120.0,
+                _ => self.sigma(MAX_TIMESTEP),
+            })
     }
 
     /// The timestep that the network receives at `sigma`: fractional and from 0 to 999 for `Eps`
-    /// and `V`, ln(σ)/4 for `EdmV`, 1000σ for `Flow`, and σ for `FluxFlow`.
+    /// and `V`, ln(σ)/4 for `Edm` and `EdmV`, 1000σ for `Flow`, and σ for `FluxFlow`.
     pub fn timestep(&self, sigma: f64) -> f64 {
         match self.prediction {
             Prediction::Eps | Prediction::V => {
@@ -195,7 +224,7 @@ impl NoiseModel {
                 let weight = (log_sigma - low) / (high - low).max(1e-30);
                 (high_index - 1) as f64 + weight.clamp(0.0, 1.0)
             }
-            Prediction::EdmV => 0.25 * sigma.ln(),
+            Prediction::Edm | Prediction::EdmV => 0.25 * sigma.ln(),
             Prediction::Flow => 1000.0 * sigma,
             Prediction::FluxFlow => sigma,
         }
@@ -222,7 +251,13 @@ impl NoiseModel {
     }
 
     pub(crate) fn scalings(&self, sigma: f64) -> Scalings {
-        let c_in = sigma.hypot(1.0).recip();
+        let sigma_data = match self.prediction {
+            Prediction::Edm => self.stated_sigma_data.unwrap_or(0.5),
+            Prediction::EdmV => self.stated_sigma_data.unwrap_or(1.0),
+            _ => 1.0,
+        };
+        let c_in = sigma.hypot(sigma_data).recip();
+        let c_skip = (sigma_data * c_in).powi(2);
         match self.prediction {
             Prediction::Eps => Scalings {
                 c_skip: 1.0,
@@ -230,8 +265,13 @@ impl NoiseModel {
                 c_in,
             },
             Prediction::V | Prediction::EdmV => Scalings {
-                c_skip: c_in * c_in,
-                c_out: -sigma * c_in,
+                c_skip,
+                c_out: -sigma * sigma_data * c_in,
+                c_in,
+            },
+            Prediction::Edm => Scalings {
+                c_skip,
+                c_out: sigma * sigma_data * c_in,
                 c_in,
             },
             Prediction::Flow | Prediction::FluxFlow => Scalings {

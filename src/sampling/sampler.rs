@@ -8,9 +8,9 @@ use crate::error::Result;
 
 /// The solver that steps from one sigma to the next.
 ///
-/// Names parse and print as stable-diffusion.cpp spells them.
+/// Names print as stable-diffusion.cpp spells them, and also parse as AUTOMATIC1111 and ComfyUI do.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantNames,
+    Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumIter, strum::VariantNames,
 )]
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]

@@ -8,9 +8,11 @@ use super::noise_model::{MAX_TIMESTEP, NoiseModel, time_shift};
 use super::tables::{GITS, GITS_SIGMAS};
 use crate::error::{Error, Result};
 
-/// How the sigmas are spaced. Names parse and print as stable-diffusion.cpp spells them.
+/// How the sigmas are spaced.
+///
+/// Names print as stable-diffusion.cpp spells them, and also parse as AUTOMATIC1111 and ComfyUI do.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantNames,
+    Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumIter, strum::VariantNames,
 )]
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
@@ -197,7 +199,9 @@ impl Schedule<'_> {
 
     fn flux1(&self) -> Vec<f64> {
         // The authors count 2×2 patches.
-        let mu = calculate_shift(self.latent_pixels as f64 / 4.0, 256.0, 0.5, 1.15);
+        let tokens = self.latent_pixels as f64 / 4.0;
+        let (base_shift, max_shift) = self.model.dynamic_shifts;
+        let mu = calculate_shift(tokens, 256.0, base_shift, max_shift);
         self.map_time(|t| time_shift(mu, t))
     }
 

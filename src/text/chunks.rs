@@ -1,13 +1,31 @@
 //! Splitting a weighted prompt into the chunks of tokens that each text encoder takes.
 
-use super::prompt::{Prompt, Segment, merge_equal_weights};
+use super::prompt::{Prompt, Segment, Syntax};
 use super::tags::find_word;
 use super::tokenizer::Tokenizer;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ops::Array;
 
 /// Ids from here on index the embeddings of textual inversions. No vocabulary comes near it.
 pub(crate) const FIRST_INVERSION_TOKEN: u32 = 1 << 24;
+
+/// The most chunks of one prompt. Each takes a run of the encoder, and lengthens every attention.
+const MAX_CHUNKS: usize = 64;
+/// Qwen3 reads a prompt as one chunk, of at most this many tokens.
+const MAX_CHAT_TOKENS: usize = 16_384;
+
+fn check_length(tokens: usize, limit: usize, in_chunks: bool) -> Result<()> {
+    if tokens <= limit {
+        return Ok(());
+    }
+    let chunks = if in_chunks {
+        format!(", in {MAX_CHUNKS} chunks")
+    } else {
+        String::new()
+    };
+    let problem = format!("it is longer than the limit of {limit} tokens{chunks}");
+    Err(Error::setting("prompt", problem))
+}
 
 /// The input of one run of a text encoder.
 #[derive(Debug, Default)]
@@ -53,15 +71,16 @@ impl Template<'_> {
     }
 
     /// As many chunks of `len` as the tokens need, and at least one.
-    fn split(&self, tokens: &[Token]) -> Vec<Chunk> {
+    fn split(&self, tokens: &[Token]) -> Result<Vec<Chunk>> {
         if tokens.is_empty() {
-            return vec![self.apply(&[])];
+            return Ok(vec![self.apply(&[])]);
         }
         let capacity = self.len - self.prefix.len() - self.suffix.len();
-        tokens
+        check_length(tokens.len(), MAX_CHUNKS * capacity, true)?;
+        Ok(tokens
             .chunks(capacity)
             .map(|tokens| self.apply(tokens))
-            .collect()
+            .collect())
     }
 }
 
@@ -69,8 +88,7 @@ impl Template<'_> {
 pub(crate) struct ClipChunker<'a> {
     pub tokenizer: &'a Tokenizer,
     pub pad: u32,
-    /// Whether `BREAK` ends a chunk. Otherwise it is an ordinary word.
-    pub allow_break: bool,
+    pub syntax: Syntax,
     /// The trigger word of each textual inversion, and the ids that replace it.
     pub inversions: &'a [(&'a str, Vec<u32>)],
 }
@@ -81,7 +99,7 @@ impl ClipChunker<'_> {
 
     pub fn split(&self, prompt: &Prompt) -> Result<Vec<Chunk>> {
         let mut tokens = Vec::new();
-        for segment in prompt.segments(self.allow_break) {
+        for segment in prompt.segments(self.syntax) {
             match segment {
                 Segment::Text { text, weight } => {
                     let ids = self.encode(&text, prompt.literal)?;
@@ -102,7 +120,7 @@ impl ClipChunker<'_> {
             pad: self.pad,
             len: Self::LEN,
         };
-        Ok(template.split(&tokens))
+        template.split(&tokens)
     }
 
     /// Tokenizes `text`, and replaces the trigger words of textual inversions with their ids.
@@ -126,18 +144,10 @@ impl ClipChunker<'_> {
     }
 }
 
-/// The tokens of `prefix` followed by the prompt, in which `BREAK` is plain text.
-fn weighted_tokens(tokenizer: &Tokenizer, prefix: &str, prompt: &Prompt) -> Result<Vec<Token>> {
-    let mut segments = vec![Segment::unweighted(prefix.into())];
-    segments.extend(prompt.segments(false));
-    let mut tokens = Vec::new();
-    for segment in merge_equal_weights(segments) {
-        if let Segment::Text { text, weight } = segment {
-            let ids = tokenizer.encode(&text, prompt.literal)?;
-            tokens.extend(with_weight(&ids, weight));
-        }
-    }
-    Ok(tokens)
+/// The tokens of `prefix` followed by the prompt, in which brackets and `BREAK` are plain text.
+fn prose_tokens(tokenizer: &Tokenizer, prefix: &str, prompt: &Prompt) -> Result<Vec<Token>> {
+    let ids = tokenizer.encode(&format!("{prefix}{}", prompt.text), prompt.literal)?;
+    Ok(with_weight(&ids, 1.0).collect())
 }
 
 /// Chunks of `len` for T5. Each has an end token, and is then padded with zeros.
@@ -148,7 +158,7 @@ pub(crate) fn t5_chunks(tokenizer: &Tokenizer, prompt: &Prompt, len: usize) -> R
         pad: 0,
         len,
     };
-    Ok(template.split(&weighted_tokens(tokenizer, "", prompt)?))
+    template.split(&prose_tokens(tokenizer, "", prompt)?)
 }
 
 /// The prompt as the user's message in Qwen3's chat template, padded to at least `len`, and the
@@ -165,7 +175,8 @@ pub(crate) fn qwen_chat_chunk(
         pad: tokenizer.encode("<|endoftext|>", false)?[0],
         len,
     };
-    let tokens = weighted_tokens(tokenizer, "user\n", prompt)?;
+    let tokens = prose_tokens(tokenizer, "user\n", prompt)?;
+    check_length(tokens.len(), MAX_CHAT_TOKENS, false)?;
     let unpadded_len = template.prefix.len() + tokens.len() + template.suffix.len();
     Ok((template.apply(&tokens), unpadded_len))
 }

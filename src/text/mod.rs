@@ -2,6 +2,7 @@
 
 mod chunks;
 mod prompt;
+mod schedule;
 mod tags;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ mod vocabularies;
 pub(crate) use chunks::{
     ClipChunker, FIRST_INVERSION_TOKEN, apply_weights, qwen_chat_chunk, t5_chunks,
 };
-pub(crate) use prompt::Prompt;
-pub(crate) use tags::{LoraTag, find_word, take_loras};
+pub(crate) use prompt::{Prompt, Syntax, has_explicit_weight};
+pub(crate) use schedule::{ScheduledText, Step};
+pub(crate) use tags::{EmbeddingReferences, LoraTag, check_syntax, find_word, take_loras};
 pub(crate) use tokenizer::Tokenizer;

@@ -8,6 +8,15 @@ use crate::weights::{BakedPrompt, TextualInversion};
 const EMPHASIS: f32 = 1.1;
 const BREAK: &str = "BREAK";
 
+/// How much of the syntax a text encoder reads.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Syntax {
+    Prose,
+    /// `BREAK` is an ordinary word.
+    Weights,
+    WeightsAndBreak,
+}
+
 /// Everything that a prompt's encoding depends on, given the model.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Prompt {
@@ -32,12 +41,11 @@ impl Prompt {
         }
     }
 
-    /// Without `allow_break`, `BREAK` is an ordinary word.
-    pub(super) fn segments(&self, allow_break: bool) -> Vec<Segment> {
-        if self.literal {
+    pub(super) fn segments(&self, syntax: Syntax) -> Vec<Segment> {
+        if self.literal || syntax == Syntax::Prose {
             vec![Segment::unweighted(self.text.clone())]
         } else {
-            parse(&self.text, allow_break)
+            parse(&self.text, syntax == Syntax::WeightsAndBreak)
         }
     }
 }
@@ -53,7 +61,7 @@ pub(super) enum Segment {
 }
 
 impl Segment {
-    pub fn unweighted(text: String) -> Self {
+    fn unweighted(text: String) -> Self {
         Self::Text { text, weight: 1.0 }
     }
 }
@@ -114,16 +122,25 @@ fn parse_escape(text: &str) -> Option<char> {
 }
 
 /// Parses a leading `:1.3)` into its weight and its length in bytes. `1.2.3` is read as 1.2.
+/// There may be spaces around the number.
 fn parse_weight(text: &str) -> Option<(f32, usize)> {
-    let signed = text.strip_prefix(':')?;
+    let signed = text.strip_prefix(':')?.trim_start();
     let unsigned = signed.strip_prefix(['+', '-']).unwrap_or(signed);
     let after_number = unsigned.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
-    let rest = after_number.strip_prefix(')')?;
+    let rest = after_number.trim_start().strip_prefix(')')?;
     let mut number = &signed[..signed.len() - after_number.len()];
     if let Some((second_dot, _)) = number.match_indices('.').nth(1) {
         number = &number[..second_dot];
     }
     Some((number.parse().ok()?, text.len() - rest.len()))
+}
+
+/// Whether a text has something like `:1.3)`.
+pub(crate) fn has_explicit_weight(text: &str) -> bool {
+    let mut weights = text
+        .match_indices(':')
+        .filter_map(|(at, _)| parse_weight(&text[at..]));
+    weights.any(|(weight, _)| weight.fract() != 0.0)
 }
 
 /// Whether `rest` starts with `BREAK` as a whole word.
@@ -173,7 +190,7 @@ impl SegmentBuilder {
 }
 
 /// Joins neighbouring segments of equal weight.
-pub(super) fn merge_equal_weights(segments: Vec<Segment>) -> Vec<Segment> {
+fn merge_equal_weights(segments: Vec<Segment>) -> Vec<Segment> {
     let mut merged = Vec::new();
     for segment in segments {
         if let Segment::Text { text, weight } = &segment

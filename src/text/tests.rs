@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 
 use super::chunks::{Chunk, ClipChunker, apply_weights, qwen_chat_chunk, t5_chunks};
-use super::prompt::{Prompt, Segment, parse};
-use super::tags::take_loras;
+use super::prompt::{Prompt, Segment, Syntax, parse};
+use super::schedule::{ScheduledText, Step};
+use super::tags::{EmbeddingReferences, check_syntax, take_loras};
 use super::tokenizer::Tokenizer;
 use crate::error::Result;
 use crate::golden::{self, TIGHT_TOLERANCE, assert_close, integer, list, number, numbers};
@@ -36,7 +37,7 @@ fn clip_chunks(tokenizer: &Tokenizer, prompt: &Prompt, pad: u32) -> Result<Vec<C
     let chunker = ClipChunker {
         tokenizer,
         pad,
-        allow_break: true,
+        syntax: Syntax::WeightsAndBreak,
         inversions: &[],
     };
     chunker.split(prompt)
@@ -61,6 +62,11 @@ fn floats(value: &Value) -> Vec<f32> {
 #[test]
 fn weights_are_parsed_as_in_the_reference() {
     for case in list(&golden::load("prompts")["parse"]) {
+        // AUTOMATIC1111 allows spaces around a weight, where stable-diffusion.cpp reads text.
+        if ["(a: 1.3)", "(a:1.3 )"].contains(&text_of(case)) {
+            assert_eq!(parse(text_of(case), true), parse("(a:1.3)", true));
+            continue;
+        }
         let expected: Vec<_> = list(case.get("want").unwrap_or(&case["sdcpp"]))
             .iter()
             .filter(|segment| segment[0] != "")
@@ -197,11 +203,84 @@ fn a_models_vocabulary_replaces_the_builtin_one() -> Result<()> {
 
 #[test]
 fn lora_tags_are_removed_from_the_text() -> Result<()> {
-    let (text, loras) = take_loras("moss<lora:a b:0.5>, <b> <lora:c>")?;
-    assert_eq!(text, "moss, <b> ");
-    let loras = Vec::from_iter(loras.iter().map(|tag| (&*tag.name, tag.strength)));
-    assert_eq!(loras, [("a b", 0.5), ("c", 1.0)]);
-    assert!(take_loras("<lora:a:0,5>").is_err());
-    assert!(take_loras("<lora:a").is_err());
+    let (text, loras) = take_loras(
+        "moss<lora:a b:0.5>, <b> <LyCo:c><Lora:d:0:-1><lora:e:unet=2> <3 <https://x.y>",
+    )?;
+    assert_eq!(text, "moss, <b>  <3 <https://x.y>");
+    let fields = loras.iter().map(|tag| (&*tag.name, tag.strength.text, tag.strength.denoiser));
+    let expected = [("a b", 0.5, 0.5), ("c", 1.0, 1.0), ("d", 0.0, -1.0), ("e", 1.0, 2.0)];
+    assert_eq!(Vec::from_iter(fields), expected);
+    for text in ["<lora:a:0,5>", "<lora:a", "<lora:a:1:1:8>", "<lora:a:1:lbw=IN>", "<hypernet:a:1>"] {
+        assert!(take_loras(text).is_err(), "{text}");
+    }
+    Ok(())
+}
+
+#[test]
+fn embedding_references_are_cut_down_to_their_names() {
+    let references = EmbeddingReferences::of("(embedding:a/b.pt:1.2), Embedding:c. word-embedding:d");
+    assert_eq!(references.names, ["a/b.pt", "c"]);
+    assert_eq!(references.text, "(a/b.pt:1.2), c. word-embedding:d");
+}
+
+#[test]
+fn syntax_that_is_not_carried_out_is_an_error() {
+    for text in ["a cat AND a dog", "a {red|blue} wall", "a __colors/warm__ wall"] {
+        assert!(check_syntax(text).is_err(), "{text}");
+    }
+    assert!(check_syntax("cats and dogs, SAND, {{best}}, a | b, snake__case, ____").is_ok());
+}
+
+fn texts(text: &str, count: usize, first_pass_count: Option<usize>) -> Result<Vec<String>> {
+    let scheduled = ScheduledText::parse(text)?;
+    let step = |index| Step {
+        index,
+        count,
+        first_pass_count,
+    };
+    Ok((0..count).map(|index| scheduled.at(step(index))).collect())
+}
+
+/// The expected texts follow the rules in AUTOMATIC1111's wiki.
+#[test]
+fn prompts_change_between_steps() -> Result<()> {
+    for (text, expected) in [
+        ("x [a:b:0.5]", ["x a", "x a", "x b", "x b"]),
+        ("[a:b: 1 ]", ["a", "b", "b", "b"]),
+        ("[a:b:1.0]", ["a"; 4]),
+        ("x[a:3]", ["x", "x", "x", "xa"]),
+        ("x[a::.25]", ["xa", "x", "x", "x"]),
+        ("[a|b|]", ["a", "b", "", "a"]),
+        ("[[a|b]:(c:1.2):3]", ["a", "b", "a", "(c:1.2)"]),
+        (r"[a] [b: c] \[d|e\]", [r"[a] [b: c] \[d|e\]"; 4]),
+    ] {
+        assert_eq!(texts(text, 4, None)?, expected, "{text}");
+    }
+    assert_eq!(texts("[a:b:0.5][c:d:1.5][e:f:5]", 2, Some(4))?, ["bce", "bdf"]);
+    assert!(texts("[a:b:c:0.5]", 4, None).is_err());
+    assert!(texts("[a|b:0.5]", 4, None).is_err());
+    Ok(())
+}
+
+#[test]
+fn any_text_is_scheduled_or_refused_and_gains_nothing() {
+    let pieces = ["(", ")", "[", "[", "]", "]", "\\", ":", "|", "2", ".5", "é", "embedding:", "<", ">"];
+    let mut rng = fastrand::Rng::with_seed(2);
+    for _ in 0..20_000 {
+        let text: String = (0..rng.usize(..16)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
+        assert!(EmbeddingReferences::of(&text).text.len() <= text.len());
+        for step_text in texts(&text, 3, None).unwrap_or_default() {
+            let mut original = text.chars();
+            assert!(step_text.chars().all(|c| original.any(|other| other == c)), "{text}");
+        }
+    }
+}
+
+#[test]
+fn a_prompt_has_at_most_64_chunks() -> Result<()> {
+    let tokenizer = Tokenizer::clip("", None)?;
+    assert_eq!(clip_chunks(&tokenizer, &prompt(&"a BREAK ".repeat(64)), 0)?.len(), 64);
+    let error = clip_chunks(&tokenizer, &prompt(&"a BREAK ".repeat(65)), 0).unwrap_err();
+    assert!(error.to_string().contains("64 chunks"), "{error}");
     Ok(())
 }

@@ -74,12 +74,12 @@ const UNSUPPORTED_MODELS: &[Signature] = &[
         description: "Z-Image or Lumina, which rushlight does not run",
     },
     Signature {
-        patterns: &[
-            "controlnet_blocks.",
-            "control_add_embedding.",
-            "task_embedding",
-        ],
+        patterns: &["controlnet_blocks."],
         description: "a kind of ControlNet that rushlight does not run",
+    },
+    Signature {
+        patterns: &["image_proj.perceiver_resampler.", "ip_adapter.0.to_q_lora."],
+        description: "a FaceID IP-Adapter, which needs a face recognizer that rushlight lacks",
     },
 ];
 
@@ -91,14 +91,19 @@ const LANGUAGE_MODEL_PATTERNS: &[&str] = &[
     "word_embeddings.",
 ];
 
-/// Fails if the file `label` is an adapter, or a model that is known to be unsupported.
-pub(super) fn reject_unsupported(label: &str, tensors: &TensorMap) -> Result<()> {
+/// Fails if these tensors of the file `label` are an adapter's.
+pub(super) fn reject_adapter(label: &str, tensors: &TensorMap) -> Result<()> {
     if let Some(description) = find_signature(tensors, ADAPTERS) {
         return Err(Error::Incomplete {
             file: label.into(),
             description: format!("this is {description}"),
         });
     }
+    Ok(())
+}
+
+/// Fails if the file `label` is a model that is known to be unsupported.
+pub(super) fn reject_unsupported(label: &str, tensors: &TensorMap) -> Result<()> {
     if let Some(description) = find_signature(tensors, UNSUPPORTED_MODELS) {
         return Err(Error::model(label, format!("this is {description}")));
     }
@@ -134,8 +139,10 @@ pub(super) fn identify(prefix: &str, tensors: &TensorMap) -> Option<(Part, Namin
         Some((Part::Vae, Naming::OriginalVae { levels }))
     } else if has("decoder.up_blocks.") {
         Some((Part::Vae, Naming::Diffusers))
-    } else if has("decoder.layers.2.conv.") {
+    } else if has("decoder.layers.2.conv.") || has("encoder.layers.1.conv.") {
         Some((Part::Taesd, Naming::Diffusers))
+    } else if has("embeddings.patch_embedding.") {
+        Some((Part::ClipVision, Naming::Diffusers))
     } else if has("text_model.encoder.") || has("encoder.layers.0.self_attn.") {
         Some((clip_variant(prefix, tensors), Naming::Diffusers))
     } else if has("transformer.resblocks.") {
@@ -148,6 +155,10 @@ pub(super) fn identify(prefix: &str, tensors: &TensorMap) -> Option<(Part, Namin
         Some((Part::Llm, Naming::Diffusers))
     } else if has("blk.0.attn_q_norm.") {
         Some((Part::Llm, Naming::LlamaCpp))
+    } else if has("image_proj.") && has("ip_adapter.") {
+        Some((Part::IpAdapter, Naming::Diffusers))
+    } else if has("vision_model.encoder.") {
+        Some((Part::ClipVision, Naming::Diffusers))
     } else {
         None
     }

@@ -12,7 +12,9 @@ use serde_json::{Value, json};
 
 use super::bytes::Bytes;
 use super::encoding::Encoding;
-use super::formats::{self, TensorSpec, safetensors};
+use super::formats::{self, METADATA_KEY, TensorSpec, safetensors};
+use super::mapping::SourceFiles;
+use super::part::Part;
 use super::tensor_map::TensorMap;
 use super::weight::Weight;
 use crate::destination::Destination;
@@ -47,6 +49,7 @@ pub(crate) struct BakedPrompts {
     /// The file, for error messages.
     pub label: String,
     pub header: BakedHeader,
+    pub files: SourceFiles,
     tensors: TensorMap,
 }
 
@@ -136,7 +139,11 @@ impl BakedPrompts {
         let file = formats::read(label, bytes)?;
         let baked = Self {
             label: label.into(),
-            header: BakedHeader::parse(label, &file.metadata.unwrap_or_default())?,
+            header: BakedHeader::parse(
+                label,
+                file.header.get(METADATA_KEY).map_or("", String::as_str),
+            )?,
+            files: file.files,
             tensors: file.tensors,
         };
         for index in 0..baked.header.prompts.len() {
@@ -158,6 +165,11 @@ impl BakedPrompts {
             context: self.tensors.get(&context)?,
             pooled: self.tensors.get(&pooled),
         })
+    }
+
+    /// Whether the text encoder `part` had a share in them.
+    pub fn were_encoded_by(&self, part: Part) -> bool {
+        self.header.encoders.contains_key(part.flag())
     }
 
     /// The error for a model that these prompts were not baked for.

@@ -1,13 +1,10 @@
 //! Shared, immutable bytes: a memory-mapped file, or a buffer from the host or the binary.
 
-use std::fs::File;
-use std::io;
 use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::Mmap;
-
+use super::mapping::{Mapping, SourceFiles};
 use crate::error::{Error, Result};
 
 /// The smallest page size of any supported system.
@@ -18,7 +15,7 @@ const FAULT_AROUND_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
 enum Storage {
-    Mapped(Arc<Mmap>),
+    Mapped(Arc<Mapping>),
     Buffer(Arc<dyn AsRef<[u8]> + Send + Sync>),
 }
 
@@ -40,10 +37,10 @@ impl Bytes {
 
     /// Memory-maps a file.
     pub fn map(path: &Path) -> Result<Self> {
-        let map = map_file(path).map_err(Error::read(path))?;
+        let mapping = Mapping::new(path).map_err(Error::read(path))?;
         Ok(Self {
-            range: 0..map.len(),
-            storage: Storage::Mapped(Arc::new(map)),
+            range: 0..mapping.map.len(),
+            storage: Storage::Mapped(Arc::new(mapping)),
         })
     }
 
@@ -59,6 +56,14 @@ impl Bytes {
         })
     }
 
+    /// The file that they are in, if any.
+    pub fn files(&self) -> SourceFiles {
+        match &self.storage {
+            Storage::Mapped(mapping) => SourceFiles::of(mapping),
+            Storage::Buffer(_) => SourceFiles::default(),
+        }
+    }
+
     pub fn is_mapped(&self) -> bool {
         matches!(self.storage, Storage::Mapped(_))
     }
@@ -66,7 +71,8 @@ impl Bytes {
     /// Asks the system to read mapped pages in the background.
     pub fn prefetch(&self) {
         #[cfg(unix)]
-        if let Storage::Mapped(map) = &self.storage {
+        if let Storage::Mapped(mapping) = &self.storage {
+            let map = &mapping.map;
             let advice = memmap2::Advice::WillNeed;
             let _ = map.advise_range(advice, self.range.start, self.range.len());
         }
@@ -85,7 +91,8 @@ impl Bytes {
     #[allow(unsafe_code, reason = "madvise on a file mapping")]
     pub fn release(&self) {
         #[cfg(unix)]
-        if let Storage::Mapped(map) = &self.storage {
+        if let Storage::Mapped(mapping) = &self.storage {
+            let map = &mapping.map;
             let advice = memmap2::UncheckedAdvice::DontNeed;
             let start = self.range.start.saturating_sub(FAULT_AROUND_BYTES);
             let end = map.len().min(self.range.end + FAULT_AROUND_BYTES);
@@ -95,23 +102,12 @@ impl Bytes {
     }
 }
 
-#[allow(unsafe_code, reason = "mapping a file")]
-fn map_file(path: &Path) -> io::Result<Mmap> {
-    // Opening a pipe would block until it has a writer.
-    if !path.metadata()?.is_file() {
-        return Err(io::Error::other("not a regular file"));
-    }
-    let file = File::open(path)?;
-    // SAFETY: the file must not be modified in place while mapped, as `ModelSource` documents.
-    unsafe { Mmap::map(&file) }
-}
-
 impl Deref for Bytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
         let all: &[u8] = match &self.storage {
-            Storage::Mapped(map) => map,
+            Storage::Mapped(mapping) => &mapping.map,
             Storage::Buffer(buffer) => (**buffer).as_ref(),
         };
         &all[self.range.clone()]

@@ -5,15 +5,19 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::adapters::{Lora, LoraSet, LoraStrength};
 use super::architecture;
 use super::baked::BakedPrompts;
 use super::component::Component;
-use super::formats::WeightFile;
-use super::lora::Lora;
+use super::formats::{METADATA_KEY, WeightFile};
+use super::mapping::SourceFiles;
+use super::marks::Marks;
 use super::metadata::ModelMetadata;
+use super::names;
 use super::part::Part;
 use super::tensor_map::TensorMap;
 use crate::error::{Error, Result};
+use crate::progress::Monitor;
 
 /// The prefixes of the networks in a single-file checkpoint. The first match applies.
 const NETWORK_PREFIXES: &[&str] = &[
@@ -23,6 +27,8 @@ const NETWORK_PREFIXES: &[&str] = &[
     "vae.",
     "tae.",
     "control_model.",
+    "image_prompt.",
+    "clip_vision.",
     "cond_stage_model.transformer.",
     "cond_stage_model.model.",
     "cond_stage_model.1.transformer.",
@@ -38,20 +44,16 @@ const NETWORK_PREFIXES: &[&str] = &[
     "",
 ];
 
-/// [`Checkpoint::unmap_extras`] keeps only the extras that are smaller than this.
-const MAX_EXTRA_BYTES: usize = 1 << 20;
-
 /// Everything that the files of one model contain.
 #[derive(Clone, Default)]
 pub(crate) struct Checkpoint {
     /// The main file or folder, for error messages.
     pub label: String,
-    /// The last component of its path. Nothing else tells some distilled models from their
-    /// teachers.
+    /// The last component of its path, which is the last hint of whether it is distilled.
     pub name: String,
     pub parts: BTreeMap<Part, Component>,
-    /// Tensors that belong to no network, such as `alphas_cumprod`.
-    pub extras: TensorMap,
+    pub marks: Marks,
+    pub files: SourceFiles,
     /// A diffusers folder's `scheduler_config.json`, or null.
     pub scheduler: Value,
     /// A diffusers folder's `model_index.json`, or null.
@@ -61,19 +63,26 @@ pub(crate) struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub(super) fn from_file(label: &str, file: WeightFile) -> Result<Self> {
+    pub(super) fn from_file(label: &str, mut file: WeightFile) -> Result<Self> {
         architecture::reject_unsupported(label, &file.tensors)?;
+        let metadata = file.header.remove(METADATA_KEY);
         let is_language_model = architecture::is_language_model(&file.tensors);
         let vocabulary = file.vocabulary.map(Arc::new);
         let mut checkpoint = Self {
             label: label.into(),
+            marks: Marks::take(label, &mut file.tensors, file.header)?,
+            files: file.files,
             ..Self::default()
         };
+        // Tensors outside every network are a merge's leftovers, or the state of its training.
+        let mut strays = TensorMap::new();
         for (prefix, tensors) in group_by_prefix(file.tensors) {
+            let tensors = names::rename_original_taesd(tensors);
             let Some((part, naming)) = architecture::identify(prefix, &tensors) else {
-                checkpoint.extras.extend(tensors);
+                strays.extend(tensors);
                 continue;
             };
+            architecture::reject_adapter(label, &tensors)?;
             let mut component = Component::new(part, label, prefix, naming, tensors);
             if matches!(part, Part::T5 | Part::Llm) {
                 component.vocabulary = vocabulary.clone();
@@ -81,6 +90,7 @@ impl Checkpoint {
             checkpoint.parts.insert(part, component);
         }
         if checkpoint.parts.is_empty() {
+            architecture::reject_adapter(label, &strays)?;
             let problem = if is_language_model {
                 "this is a language model, and not one that rushlight uses"
             } else {
@@ -88,7 +98,7 @@ impl Checkpoint {
             };
             return Err(Error::model(label, problem));
         }
-        if let Some(json) = &file.metadata {
+        if let Some(json) = &metadata {
             checkpoint.apply_metadata(ModelMetadata::parse(label, json)?);
         }
         Ok(checkpoint)
@@ -98,6 +108,7 @@ impl Checkpoint {
         self.name = metadata.name;
         self.scheduler = metadata.scheduler;
         self.index = metadata.index;
+        self.marks.header = metadata.header;
         for (part, component) in &mut self.parts {
             let (config, vocabulary) = metadata.parts.remove(part.prefix()).unwrap_or_default();
             component.config = config;
@@ -111,15 +122,8 @@ impl Checkpoint {
         parts.join(" and ")
     }
 
-    /// Whether the name contains `word`, ignoring the name's case and punctuation.
-    pub fn is_named(&self, word: &str) -> bool {
-        let mut name = self.name.to_lowercase();
-        name.retain(char::is_alphanumeric);
-        name.contains(word)
-    }
-
     /// Takes the network with the role `part`, or else the only network, whatever its role.
-    pub fn into_part(mut self, part: Part) -> Result<Component> {
+    pub fn take_part(&mut self, part: Part) -> Result<Component> {
         if let Some(component) = self.parts.remove(&part) {
             return Ok(component);
         }
@@ -132,25 +136,24 @@ impl Checkpoint {
         Err(Error::model(&self.label, problem))
     }
 
-    /// Copies the small extras into memory and drops the rest, so that none keeps a file mapped.
-    pub fn unmap_extras(&mut self) -> Result<()> {
-        self.extras
-            .retain(|_, weight| weight.byte_len() < MAX_EXTRA_BYTES);
-        for weight in self.extras.values_mut() {
-            if weight.mapped_len() > 0 {
-                *weight = weight.copy_to_memory()?;
-            }
-        }
-        Ok(())
-    }
-
     /// A copy that applies `loras` to each weight when a network requests it.
-    pub fn with_loras(&self, loras: &Arc<[Lora]>) -> Self {
+    pub fn with_loras(
+        &self,
+        loras: Vec<Lora>,
+        strengths: &[LoraStrength],
+        monitor: &Arc<Monitor>,
+    ) -> Result<(Self, Arc<LoraSet>)> {
+        let resnets = self.parts.get(&Part::Denoiser).map_or(0, |denoiser| {
+            denoiser.count(|index| format!("down_blocks.0.resnets.{index}.conv1"))
+        });
+        let loras = Arc::new(LoraSet::new(loras, strengths, resnets + 1, monitor));
         let mut checkpoint = self.clone();
         for component in checkpoint.parts.values_mut() {
-            component.loras = loras.clone();
+            component.loras = Some(loras.clone());
+            // FLUX.1's Control LoRAs add the control picture's latent to the input.
+            component.widen_for_loras("x_embedder.weight")?;
         }
-        checkpoint
+        Ok((checkpoint, loras))
     }
 }
 

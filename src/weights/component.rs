@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
 
+use super::adapters::LoraSet;
 use super::encoding::Encoding;
-use super::lora::Lora;
 use super::names::{Naming, Slice};
 use super::params::{Params, Store};
 use super::part::Part;
@@ -24,6 +24,24 @@ const IGNORED_PATTERNS: &[&str] = &[
     "model_ema.",
     "loss.",
     "num_batches_tracked",
+    "attn_mask",
+    "rotary_emb.inv_freq",
+    "spiece_model",
+];
+
+/// The starts of the names of training state, which a file without prefixes has beside its network.
+const TRAINING_STATE: &[&str] = &[
+    "alphas_cumprod_prev",
+    "betas",
+    "denoiser.sigmas",
+    "epoch",
+    "global_step",
+    "log_one_minus_alphas_cumprod",
+    "logvar",
+    "model_sampling.",
+    "optimizer",
+    "posterior_",
+    "sqrt_",
 ];
 
 /// How [`Component::prepare`] loads weights.
@@ -50,7 +68,7 @@ pub(crate) struct Component {
     naming: Naming,
     /// Keyed by name without the prefix.
     pub(super) tensors: TensorMap,
-    pub(super) loras: Arc<[Lora]>,
+    pub(super) loras: Option<Arc<LoraSet>>,
     /// The keys of the tensors that a network has requested.
     used: Arc<Mutex<BTreeSet<String>>>,
     /// The prefixes of the modules that a network leaves out on purpose.
@@ -73,7 +91,7 @@ impl Component {
             prefix,
             naming,
             tensors,
-            loras: Arc::default(),
+            loras: None,
             used: Arc::default(),
             skipped: Arc::default(),
         }
@@ -101,8 +119,11 @@ impl Component {
         self.params().dim(name, axis)
     }
 
-    /// Marks `module` as left out on purpose, so that [`Self::unused`] does not list its tensors.
+    /// Marks `module` as left out on purpose, because it cannot change the picture.
     pub fn skip(&self, module: &str) {
+        if let Some(loras) = &self.loras {
+            loras.skip(self.part, module);
+        }
         let mut skipped = lock(&self.skipped);
         for (name, _) in self.naming.candidates(module) {
             skipped.insert(format!("{name}."));
@@ -133,13 +154,15 @@ impl Component {
             .collect()
     }
 
-    /// The names of the tensors that were not requested, skipped, or known to be useless.
-    pub fn unused(&self) -> Vec<&str> {
+    /// Call this after loading the network. It fails unless every tensor was requested, skipped, or
+    /// is known to be useless.
+    pub fn check_all_used(&self) -> Result<()> {
         let used = lock(&self.used);
         let skipped = lock(&self.skipped);
         let mut unused = Vec::new();
         for (name, weight) in &self.tensors {
-            if used.contains(name) || contains_any(name, IGNORED_PATTERNS) {
+            let is_training_state = TRAINING_STATE.iter().any(|start| name.starts_with(start));
+            if used.contains(name) || is_training_state || contains_any(name, IGNORED_PATTERNS) {
                 continue;
             }
             let path = format!("{name}.");
@@ -147,7 +170,40 @@ impl Component {
                 unused.push(weight.name());
             }
         }
-        unused
+        let tensors = match unused[..] {
+            [] => return Ok(()),
+            [only] => format!("the tensor {only}"),
+            [first, ..] => format!("{} tensors, such as {first}", unused.len()),
+        };
+        Err(self.error(format!(
+            "its {} is of a kind that rushlight does not run: it has {tensors}",
+            self.part
+        )))
+    }
+
+    /// Gives the matrix `name` as many inputs as its LoRAs have. The new ones start at zero.
+    pub(super) fn widen_for_loras(&mut self, name: &str) -> Result<()> {
+        const MAX_GROWTH: usize = 16;
+        let candidates = self.naming.candidates(name);
+        let stored = candidates
+            .iter()
+            .find(|(stored, _)| self.tensors.contains_key(stored));
+        if let Some(weight) = stored.and_then(|(stored, _)| self.tensors.get_mut(stored))
+            && let Some(columns) = self
+                .loras
+                .as_ref()
+                .and_then(|set| set.columns(self.part, name))
+            && let [rows, old_columns] = *weight.dims()
+            && (old_columns + 1..=MAX_GROWTH * old_columns).contains(&columns)
+        {
+            let mut values = Vec::new();
+            for row in weight.to_vec()?.chunks(old_columns) {
+                values.extend(row);
+                values.resize(values.len() + columns - old_columns, 0.0);
+            }
+            *weight = Weight::from_f32(weight.name(), &[rows, columns], &values);
+        }
+        Ok(())
     }
 
     /// Fails if a weight contains NaN or infinity. Runs on the current rayon pool.
@@ -255,22 +311,26 @@ impl Store for Component {
         for (stored, slice) in &candidates {
             if let Some(weight) = self.tensors.get(stored) {
                 lock(&self.used).insert(stored.clone());
+                // Some merges hold a weight again, under its older name.
+                let others = candidates.iter().map(|(other, _)| other);
+                let copies =
+                    others.filter(|&other| other != stored && self.tensors.contains_key(other));
+                lock(&self.skipped).extend(copies.map(|copy| format!("{copy}.")));
                 return Ok((weight.clone(), *slice));
             }
         }
         Err(self.missing_tensor(name, &candidates))
     }
 
-    fn adapt(&self, name: &str, mut weight: Weight) -> Result<Weight> {
-        // LoRAs change only matrices and convolution kernels.
-        if self.loras.is_empty() || weight.dims().len() < 2 {
-            return Ok(weight);
+    fn adapt(&self, name: &str, weight: Weight) -> Result<Weight> {
+        match &self.loras {
+            Some(loras) => loras.apply(self.part, name, weight),
+            None => Ok(weight),
         }
-        let resnets = self.count(|index| format!("down_blocks.0.resnets.{index}.conv1"));
-        let blocks_per_level = resnets + 1;
-        for (adapter, lora) in self.loras.iter().enumerate() {
-            weight = lora.apply(adapter, self.part, blocks_per_level, name, weight)?;
-        }
-        Ok(weight)
+    }
+
+    fn is_adapted(&self, name: &str) -> bool {
+        let loras = self.loras.as_ref();
+        loras.is_some_and(|loras| loras.columns(self.part, name).is_some())
     }
 }

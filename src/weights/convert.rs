@@ -18,9 +18,6 @@ use crate::destination::Destination;
 use crate::error::{Error, Result};
 use crate::progress::{Monitor, Stage};
 
-/// The tensors outside any network that affect a model's output.
-const KEPT_EXTRAS: [&str; 3] = ["alphas_cumprod", "v_pred", "edm_vpred.sigma_max"];
-
 #[derive(Clone, Copy)]
 enum FileFormat {
     Gguf,
@@ -55,7 +52,7 @@ struct OutputTensor<'a> {
     name: String,
     encoding: Encoding,
     source: Weight,
-    /// `None` for one of [`KEPT_EXTRAS`].
+    /// `None` for a mark.
     component: Option<&'a Component>,
 }
 
@@ -104,6 +101,7 @@ impl<'a> Conversion<'a> {
     /// pool.
     pub fn write(mut self, checkpoint: &Checkpoint, monitor: &Monitor) -> Result<()> {
         let path = self.path;
+        checkpoint.files.check_not_replaced_by(path)?;
         let tensors = output_tensors(checkpoint, self.target)?;
         let metadata =
             serde_json::to_string(&metadata_of(checkpoint)).map_err(Error::write(path))?;
@@ -128,6 +126,10 @@ impl<'a> Conversion<'a> {
         }
         file.flush().map_err(Error::write(path))?;
         drop(file);
+        checkpoint.files.check_unchanged()?;
+        // Syncing can take long, so a cancel may come during it.
+        self.destination.sync().map_err(Error::write(path))?;
+        monitor.check()?;
         self.destination.finish().map_err(Error::write(path))
     }
 }
@@ -150,17 +152,13 @@ fn output_tensors(checkpoint: &Checkpoint, target: Encoding) -> Result<Vec<Outpu
             });
         }
     }
-    for name in KEPT_EXTRAS {
-        if let Some(weight) = checkpoint.extras.get(name)
-            && weight.unsupported_dtype().is_none()
-        {
-            tensors.push(OutputTensor {
-                name: name.into(),
-                encoding: Encoding::F32,
-                source: weight.clone(),
-                component: None,
-            });
-        }
+    for (&name, weight) in &checkpoint.marks.tensors {
+        tensors.push(OutputTensor {
+            name: name.into(),
+            encoding: Encoding::F32,
+            source: weight.clone(),
+            component: None,
+        });
     }
     Ok(tensors)
 }
@@ -177,6 +175,7 @@ fn metadata_of(checkpoint: &Checkpoint) -> ModelMetadata {
         name: checkpoint.name.clone(),
         scheduler: checkpoint.scheduler.clone(),
         index: checkpoint.index.clone(),
+        header: checkpoint.marks.header.clone(),
         parts,
     }
 }

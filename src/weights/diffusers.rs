@@ -61,11 +61,15 @@ pub(super) fn read(folder: &dyn Folder, wanted: &dyn Fn(Part) -> bool) -> Result
         if !wanted(part) {
             continue;
         }
-        let Some(network) = read_network(folder, subfolder)? else {
+        let Some(mut network) = read_network(folder, subfolder)? else {
             let problem = "the folder has no weight file, such as a .safetensors";
             return Err(Error::model(folder.label(subfolder), problem));
         };
-        let mut component = network.into_part(part)?;
+        let mut component = network.take_part(part)?;
+        checkpoint.files.extend(&network.files);
+        if part == Part::Denoiser {
+            checkpoint.marks = network.marks;
+        }
         // A CLIP in `text_encoder_2` has the role of CLIP-G, whatever its size.
         if part == Part::ClipG && component.part == Part::Clip {
             component.part = Part::ClipG;
@@ -152,9 +156,10 @@ fn read_shards(folder: &dyn Folder, subfolder: &str, index_name: &str) -> Result
             let problem = "this shard is missing: download it";
             return Err(Error::model(folder.label(&name), problem));
         }
-        merged
-            .tensors
-            .extend(read_weight_file(folder, &name)?.tensors);
+        let file = read_weight_file(folder, &name)?;
+        merged.tensors.extend(file.tensors);
+        merged.header.extend(file.header);
+        merged.files.extend(&file.files);
     }
     Ok(merged)
 }
@@ -167,22 +172,15 @@ fn read_vocabulary(folder: &dyn Folder, subfolder: &str) -> Result<Option<Vocabu
     let merges = format!("{tokenizer_folder}merges.txt");
     if folder.contains(&tokens) && folder.contains(&merges) {
         return Ok(Some(Vocabulary::Files {
-            tokens: read_text(folder, &tokens)?,
-            merges: read_text(folder, &merges)?,
+            tokens: folder.read_text(&tokens)?,
+            merges: folder.read_text(&merges)?,
         }));
     }
     let json = format!("{tokenizer_folder}tokenizer.json");
     if folder.contains(&json) {
-        return Ok(Some(Vocabulary::Json(read_text(folder, &json)?)));
+        return Ok(Some(Vocabulary::Json(folder.read_text(&json)?)));
     }
     Ok(None)
-}
-
-/// Reads a UTF-8 file, without its byte order mark.
-fn read_text(folder: &dyn Folder, name: &str) -> Result<String> {
-    let bytes = folder.open(name)?;
-    let text = str::from_utf8(&bytes).map_err(|error| Error::model(folder.label(name), error))?;
-    Ok(text.trim_start_matches('\u{FEFF}').to_owned())
 }
 
 /// Returns `None` if the file does not exist.
@@ -190,7 +188,8 @@ fn read_json(folder: &dyn Folder, name: &str) -> Result<Option<Value>> {
     if !folder.contains(name) {
         return Ok(None);
     }
-    match read_text(folder, name)?.parse() {
+    // Python writes this into the settings of DPM-Solver, although JSON has no such number.
+    match folder.read_text(name)?.replace("-Infinity", "null").parse() {
         Ok(json) => Ok(Some(json)),
         Err(error) => {
             let problem = format!("this is not valid JSON: {error}");

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use super::bytes::Bytes;
 use crate::error::{Error, Result};
+use crate::text_file;
 
 /// The extensions of weight files, in order of preference.
-const WEIGHT_EXTENSIONS: &[&str] = &[
+pub(super) const WEIGHT_EXTENSIONS: &[&str] = &[
     ".safetensors",
     ".sft",
     ".ckpt",
@@ -34,9 +35,15 @@ pub(super) trait Folder {
     fn contains(&self, name: &str) -> bool {
         self.file_names().iter().any(|file| file == name)
     }
+
+    fn read_text(&self, name: &str) -> Result<String> {
+        text_file::decode(&self.open(name)?)
+            .map_err(|problem| Error::model(self.label(name), problem))
+    }
 }
 
 /// `name` without its extension, or `None` if it is not the name of a weight file.
+#[cfg(feature = "hub")]
 pub(super) fn strip_weight_extension(name: &str) -> Option<&str> {
     WEIGHT_EXTENSIONS
         .iter()

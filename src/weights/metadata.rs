@@ -18,6 +18,8 @@ pub(super) struct ModelMetadata {
     pub name: String,
     pub scheduler: Value,
     pub index: Value,
+    /// The entries that describe the model in the header of the file that it came from.
+    pub header: BTreeMap<String, String>,
     /// Each network's config and vocabulary, stored as a JSON pair under its `Part::prefix`.
     pub parts: BTreeMap<String, (Option<Value>, Option<Vocabulary>)>,
 }

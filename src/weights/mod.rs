@@ -3,7 +3,7 @@
 //! Opening a model only parses headers and memory-maps files. No tensor data is read until it is
 //! needed. Networks request weights by their diffusers names, whatever the file calls them.
 
-mod adapter_folder;
+mod adapters;
 mod architecture;
 mod baked;
 mod blocks;
@@ -20,21 +20,26 @@ mod folder;
 mod formats;
 #[cfg(feature = "hub")]
 mod hub;
-mod lora;
+mod mapping;
+mod marks;
 mod metadata;
 mod names;
 mod params;
 mod part;
 mod precision;
+mod schema;
+#[cfg(unix)]
+mod sigbus;
 mod source;
 mod tensor_map;
 #[cfg(test)]
 mod tests;
-mod textual_inversion;
 mod vocabulary;
 mod weight;
 
-pub(crate) use adapter_folder::AdapterFolder;
+pub(crate) use adapters::{
+    AdapterFiles, AdapterFolder, ControlLora, LoraSet, LoraStrength, TextualInversion,
+};
 pub(crate) use baked::{BakedHeader, BakedPrompt, BakedPrompts, BakedTensors};
 #[cfg(test)]
 pub(crate) use bytes::Bytes;
@@ -43,10 +48,11 @@ pub(crate) use component::{Component, LoadOptions};
 pub(crate) use convert::Conversion;
 pub(crate) use encoding::Encoding;
 pub(crate) use fingerprint::fingerprints;
-pub(crate) use lora::Lora;
+pub(crate) use mapping::SourceFiles;
+pub(crate) use marks::Marks;
 pub(crate) use params::Params;
 pub(crate) use part::Part;
+pub(crate) use schema::Schema;
 pub use source::ModelSource;
-pub(crate) use textual_inversion::TextualInversion;
 pub(crate) use vocabulary::Vocabulary;
 pub(crate) use weight::{LoraDelta, StoredMatrix, Weight, WeightId};

@@ -25,6 +25,11 @@ pub(crate) trait Store {
     fn adapt(&self, _name: &str, weight: Weight) -> Result<Weight> {
         Ok(weight)
     }
+
+    /// Whether a LoRA changes the weight `name`, which need not exist.
+    fn is_adapted(&self, _name: &str) -> bool {
+        false
+    }
 }
 
 impl Store for VarBuilder<'_> {
@@ -120,6 +125,16 @@ impl<'a> Params<'a> {
         Err(self.error(format!(
             "the tensor {stored_name} has the shape {found:?}, where {needed}"
         )))
+    }
+
+    /// The bias that LoRAs give a layer that has none, if they do.
+    pub fn added_bias(&self, outputs: usize) -> Result<Option<Weight>> {
+        let name = self.path("bias");
+        if !self.store.is_adapted(&name) {
+            return Ok(None);
+        }
+        let zeros = Weight::from_f32(&name, &[outputs], &vec![0.0; outputs]);
+        self.store.adapt(&name, zeros).map(Some)
     }
 
     /// Whether there is a weight of this name.

@@ -19,6 +19,10 @@ pub(crate) enum Part {
     Taesd,
     #[strum(to_string = "ControlNet")]
     ControlNet,
+    #[strum(to_string = "IP-Adapter")]
+    IpAdapter,
+    #[strum(to_string = "CLIP image encoder")]
+    ClipVision,
 }
 
 impl Part {
@@ -33,6 +37,8 @@ impl Part {
             Self::Vae => "--vae",
             Self::Taesd => "--taesd",
             Self::ControlNet => "--control-net",
+            Self::IpAdapter => "--ip-adapter",
+            Self::ClipVision => "--clip_vision",
         }
     }
 
@@ -47,6 +53,8 @@ impl Part {
             Self::Vae => "first_stage_model.",
             Self::Taesd => "tae.",
             Self::ControlNet => "control_model.",
+            Self::IpAdapter => "image_prompt.",
+            Self::ClipVision => "clip_vision.",
         }
     }
 

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::adapters::Lora;
 use super::baked::BakedPrompts;
 use super::bytes::Bytes;
 use super::checkpoint::Checkpoint;
@@ -11,7 +12,6 @@ use super::demo::DemoModel;
 use super::folder::{Folder, LocalFolder, single_weight_file};
 #[cfg(feature = "hub")]
 use super::hub::{self, HubEntry, HubName};
-use super::lora::Lora;
 use super::part::Part;
 use super::{diffusers, formats};
 use crate::error::Result;
@@ -23,8 +23,8 @@ use crate::progress::Monitor;
 /// `owner/name[@revision][/path]`, is downloaded from the hub (feature `hub`). A file's format is
 /// detected from its contents.
 ///
-/// Files are memory-mapped. While an engine uses one, it may be deleted or replaced by a rename,
-/// but it must not be overwritten in place.
+/// Files are memory-mapped. While an engine uses one, it may be deleted or replaced by a rename.
+/// If it is overwritten in place, the engine's jobs fail from then on.
 #[derive(Clone, Debug)]
 pub struct ModelSource(Source);
 
@@ -109,13 +109,34 @@ impl ModelSource {
         Ok(checkpoint)
     }
 
+    /// A LoRA that PEFT saved has its settings in a file beside its weights.
     pub(crate) fn open_lora(&self, monitor: &Arc<Monitor>) -> Result<Lora> {
-        let (label, bytes) = self.open_single_file(monitor)?;
-        Lora::new(&label, formats::read(&label, &bytes)?.tensors)
+        const PEFT_CONFIG: &str = "adapter_config.json";
+        let resolved = self.resolve(monitor)?;
+        let parent = self.peft_folder().map(|folder| folder.resolve(monitor));
+        let peft_config = match parent.transpose()?.as_ref().unwrap_or(&resolved) {
+            Resolved::Folder(folder) if folder.contains(PEFT_CONFIG) => {
+                Some(folder.read_text(PEFT_CONFIG)?)
+            }
+            _ => None,
+        };
+        let (label, bytes) = resolved.into_single_file()?;
+        let read = || Lora::new(&label, formats::read(&label, &bytes)?, peft_config);
+        bytes.files().while_unchanged(read)
+    }
+
+    /// The folder of a file that has PEFT's name for an adapter's weights.
+    fn peft_folder(&self) -> Option<Self> {
+        let Source::Path(path) = &self.0 else {
+            return None;
+        };
+        let folder = path.parent().filter(|folder| *folder != Path::new(""));
+        let is_peft = path.file_stem()? == "adapter_model" && !path.is_dir();
+        is_peft.then(|| folder.unwrap_or(Path::new(".")).into())
     }
 
     pub(crate) fn open_baked(&self, monitor: &Arc<Monitor>) -> Result<BakedPrompts> {
-        let (label, bytes) = self.open_single_file(monitor)?;
+        let (label, bytes) = self.resolve(monitor)?.into_single_file()?;
         BakedPrompts::read(&label, &bytes)
     }
 
@@ -124,19 +145,6 @@ impl ModelSource {
         match &self.0 {
             Source::Path(path) => path.exists(),
             _ => true,
-        }
-    }
-
-    /// The label and contents of the file, or of a folder's only weight file.
-    fn open_single_file(&self, monitor: &Arc<Monitor>) -> Result<(String, Bytes)> {
-        match self.resolve(monitor)? {
-            Resolved::File { label, bytes } => Ok((label, bytes)),
-            Resolved::Folder(folder) => {
-                let name = single_weight_file(&*folder)?;
-                let bytes = folder.open(name)?;
-                folder.mark_complete();
-                Ok((folder.label(name), bytes))
-            }
         }
     }
 
@@ -182,5 +190,18 @@ impl Resolved {
             label: path.display().to_string(),
             bytes: Bytes::map(path)?,
         })
+    }
+
+    /// The label and contents of the file, or of a folder's only weight file.
+    fn into_single_file(self) -> Result<(String, Bytes)> {
+        match self {
+            Self::File { label, bytes } => Ok((label, bytes)),
+            Self::Folder(folder) => {
+                let name = single_weight_file(&*folder)?;
+                let bytes = folder.open(name)?;
+                folder.mark_complete();
+                Ok((folder.label(name), bytes))
+            }
+        }
     }
 }

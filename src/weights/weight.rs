@@ -31,13 +31,28 @@ enum Data {
 /// `strength · up · down`.
 #[derive(Clone, Debug)]
 pub(crate) struct LoraDelta {
-    /// Which of the request's LoRAs it is from. Its strength is bound with each request.
+    /// The index of its strength among those that are bound with each request.
     pub adapter: usize,
     pub rank: usize,
     /// `[rows, rank]`, with `alpha / rank` multiplied in.
     pub up: Arc<[f32]>,
     /// `[rank, columns]`.
     pub down: Arc<[f32]>,
+}
+
+impl LoraDelta {
+    /// The adapter whose strength is always 1.
+    pub const FIXED_STRENGTH: usize = 0;
+}
+
+/// Where a weight's values come from, apart from its deltas.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Origin {
+    Model,
+    /// It is one of [`LoraFactors`].
+    LoraFactor,
+    /// It is a copy with adapters merged in, or holds one.
+    Merge,
 }
 
 /// All of a weight's LoRAs as one, of their total rank.
@@ -62,8 +77,7 @@ pub(crate) struct Weight {
     deltas: Arc<[LoraDelta]>,
     /// Shared by its clones, so that all graphs that use it as a branch share one copy.
     factors: Arc<OnceLock<LoraFactors>>,
-    /// Whether it has a LoRA, or is a factor of one.
-    is_from_lora: bool,
+    origin: Origin,
 }
 
 /// The same for two weights exactly when their values are, for as long as one of them is kept.
@@ -132,7 +146,7 @@ impl Weight {
             scales: Arc::default(),
             deltas: Arc::default(),
             factors: Arc::default(),
-            is_from_lora: false,
+            origin: Origin::Model,
         }
     }
 
@@ -141,7 +155,7 @@ impl Weight {
         Self::from_data(name, dims, Data::Stored(encoding, bytes))
     }
 
-    fn from_f32(name: &str, dims: &[usize], values: &[f32]) -> Self {
+    pub(super) fn from_f32(name: &str, dims: &[usize], values: &[f32]) -> Self {
         let bytes = Encoding::F32.encode(values).unwrap_or_default();
         Self::new(name, dims, Encoding::F32, Bytes::from_buffer(bytes))
     }
@@ -164,7 +178,13 @@ impl Weight {
         let mut dims = segments[0].dims.to_vec();
         dims[0] = segments.iter().map(|segment| segment.dims[0]).sum();
         let name = segments[0].name.clone();
-        Self::from_data(&name, &dims, Data::Stacked(segments.into()))
+        let mut origins = segments.iter().map(|segment| segment.origin);
+        Self {
+            origin: origins
+                .find(|&origin| origin != Origin::Model)
+                .unwrap_or(Origin::Model),
+            ..Self::from_data(&name, &dims, Data::Stacked(segments.into()))
+        }
     }
 
     /// Rows come in multiples of 8, so that what follows them in a stack stays aligned.
@@ -191,7 +211,6 @@ impl Weight {
     pub fn with_delta(mut self, delta: LoraDelta) -> Self {
         self.deltas = self.deltas.iter().cloned().chain([delta]).collect();
         self.factors = Arc::default();
-        self.is_from_lora = true;
         self
     }
 
@@ -199,7 +218,6 @@ impl Weight {
         Self {
             deltas: Arc::default(),
             factors: Arc::default(),
-            is_from_lora: false,
             ..self.clone()
         }
     }
@@ -221,7 +239,7 @@ impl Weight {
 
     /// The RAM that a LoRA takes for this weight.
     pub fn lora_bytes(&self) -> usize {
-        if self.is_from_lora && self.deltas.is_empty() {
+        if self.origin == Origin::LoraFactor {
             // A factor is a copy, beside the delta that it was made from.
             return 2 * self.byte_len();
         }
@@ -259,7 +277,7 @@ impl Weight {
             }
             let rank = adapters.len();
             let factor = |dims: [usize; 2], values: Vec<f32>| Self {
-                is_from_lora: true,
+                origin: Origin::LoraFactor,
                 ..Self::from_f32(&self.name, &dims, &values)
             };
             LoraFactors {
@@ -345,6 +363,13 @@ impl Weight {
         self.merged(&[])
     }
 
+    /// One step of its first axis, without its LoRAs.
+    pub(super) fn row(&self, row: usize) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.columns()];
+        self.stored()?.read(row * values.len(), &mut values);
+        Ok(values)
+    }
+
     /// Its values, with its LoRAs merged at these strengths.
     pub fn merged(&self, strengths: &[f32]) -> Result<Vec<f32>> {
         let mut values = vec![0.0; self.count()];
@@ -417,7 +442,7 @@ impl Weight {
             ..delta.clone()
         });
         weight.deltas = deltas.collect();
-        weight.is_from_lora = self.is_from_lora;
+        weight.origin = self.origin;
         Ok(weight)
     }
 
@@ -486,6 +511,30 @@ impl Weight {
         Ok(Bytes::from_buffer(bytes))
     }
 
+    /// A copy in `encoding`, with each row replaced by `f(index, row)`. Runs on the current rayon
+    /// pool.
+    pub(super) fn map_rows(
+        &self,
+        encoding: Encoding,
+        f: impl Fn(usize, &[f32]) -> Result<Vec<f32>> + Sync,
+    ) -> Result<Self> {
+        let mut bytes = map_anonymous(encoding.byte_len(self.count()))?;
+        let rows = bytes.par_chunks_mut(encoding.byte_len(self.columns()));
+        rows.enumerate().try_for_each(|(index, out)| {
+            let encoded = encoding.encode(&f(index, &self.row(index)?)?);
+            let Some(encoded) = encoded.filter(|encoded| encoding.is_finite(encoded)) else {
+                let problem = format!("it makes the values of {} too large", self.name);
+                return Err(Error::setting("lora", problem));
+            };
+            out.copy_from_slice(&encoded);
+            Ok(())
+        })?;
+        Ok(Self {
+            origin: Origin::Merge,
+            ..Self::new(&self.name, &self.dims, encoding, Bytes::from_buffer(bytes))
+        })
+    }
+
     /// A copy in anonymous memory, which keeps no file mapped.
     pub(super) fn copy_to_memory(&self) -> Result<Self> {
         let (encoding, bytes) = self.storage()?;
@@ -547,7 +596,8 @@ impl Weight {
 
     /// Whether this is the last clone of a weight that a LoRA made, so that no network has it.
     pub fn is_orphan(&self) -> bool {
-        self.is_from_lora && Arc::strong_count(&self.factors) == 1
+        let is_adapted = self.origin != Origin::Model || !self.deltas.is_empty();
+        is_adapted && Arc::strong_count(&self.factors) == 1
     }
 }
 

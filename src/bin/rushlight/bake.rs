@@ -8,6 +8,7 @@ use rushlight::Request;
 use crate::console::Console;
 use crate::demo::DemoModel;
 use crate::engine_args::EngineArgs;
+use crate::invocation::Invocation;
 use crate::list::read_prompts;
 use crate::output::print_status;
 
@@ -65,7 +66,8 @@ impl BakeArgs {
     }
 }
 
-pub fn run(args: &BakeArgs, console: &Console) -> Result<()> {
+pub fn run(args: &BakeArgs, invocation: &Invocation, console: &Console) -> Result<()> {
+    invocation.check_not_input(&args.output)?;
     let requests = args.requests()?;
     let count = requests.len();
     let name = args.output.display();
@@ -75,7 +77,7 @@ pub fn run(args: &BakeArgs, console: &Console) -> Result<()> {
 
     let builder = args.engine.builder(DemoModel::Textures, console)?;
     let engine = console.wait(builder.spawn())?;
-    console.wait(engine.bake(requests, &args.output))?;
+    console.wait_for_outcome(engine.bake(requests, &args.output))?;
     print_status(&format!("wrote {name} ({count} prompts)"));
     Ok(())
 }

@@ -14,6 +14,7 @@ use crate::console::Console;
 use crate::demo::DemoModel;
 use crate::engine_args::EngineArgs;
 use crate::fit::peak_bytes;
+use crate::invocation::Invocation;
 use crate::request_args::RequestArgs;
 
 const DEFAULT_PROMPT: &str = "a photograph of a lighthouse at dusk";
@@ -50,7 +51,13 @@ fn parse_milliseconds(text: &str) -> Result<f64, &'static str> {
     }
 }
 
-pub fn run(args: &BenchArgs, console: &Console) -> Result<()> {
+pub fn run(args: &BenchArgs, invocation: &Invocation, console: &Console) -> Result<()> {
+    if let Some(output) = &args.output {
+        invocation.check_not_input(output)?;
+        for map in rushlight::MaterialMaps::paths(output) {
+            invocation.check_not_input(&map)?;
+        }
+    }
     let request = args.request.request(Some(DEFAULT_PROMPT))?;
     let builder = args.engine.builder(DemoModel::Textures, console)?;
     let mut engine = console.wait(builder.profiled(args.profile).spawn())?;

@@ -7,10 +7,11 @@ use anyhow::{Context, Result, ensure};
 use rushlight::{Engine, ModelInfo, Task, WeightType};
 use serde_json::{Map, Value, json};
 use uuid::Uuid;
-use walkdir::{DirEntry, WalkDir};
+use walkdir::WalkDir;
 
 use crate::console::Console;
 use crate::demo::DemoModel;
+use crate::invocation::is_hidden;
 use crate::model_args::ModelArgs;
 use crate::parsers::enum_parser;
 
@@ -56,6 +57,11 @@ pub fn run(args: &CardArgs, console: &Console) -> Result<()> {
     let target = parent.join(&guid);
     ensure!(!target.exists(), "{} is already there", target.display());
 
+    ensure!(
+        !args.model.has_ip_adapter(),
+        "the C ABI has no input for an IP-Adapter's picture"
+    );
+
     let demo = if args.materials {
         DemoModel::Materials
     } else {
@@ -83,6 +89,7 @@ pub fn run(args: &CardArgs, console: &Console) -> Result<()> {
         let name = copy_part(main_key, main_path, &folder)?;
         files.insert(main_key.into(), name.into());
         for part in args.model.parts() {
+            console.check_signals()?;
             let name = copy_part(part.key, part.path, &folder)?;
             files.insert(part.key.into(), name.into());
         }
@@ -95,6 +102,7 @@ pub fn run(args: &CardArgs, console: &Console) -> Result<()> {
     }
 
     let card = model_card(args, &model, files);
+    console.check_signals()?;
     std::fs::write(folder.join(CARD_FILE), format!("{card:#}\n"))
         .and_then(|()| std::fs::rename(&folder, &target))
         .with_context(|| format!("cannot write {}", target.display()))?;
@@ -152,8 +160,4 @@ fn copy_recursively(source: &Path, target: &Path) -> Result<()> {
         result.with_context(|| format!("cannot copy {}", path.display()))?;
     }
     Ok(())
-}
-
-fn is_hidden(entry: &DirEntry) -> bool {
-    entry.depth() > 0 && entry.file_name().to_string_lossy().starts_with('.')
 }

@@ -1,20 +1,21 @@
-//! The terminal: log lines, the progress bar, and Ctrl-C.
+//! The terminal: log lines and the progress bar.
 
+use std::collections::HashSet;
 use std::fmt::Debug;
 use std::io::{self, IsTerminal, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use rushlight::{Job, Progress, Stage};
+use rushlight::{DEFAULTS_LOG_TARGET, Job, Progress, Stage};
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use crate::errors::EXIT_INTERRUPTED;
+use crate::output::printable;
+use crate::signals::Signals;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -25,38 +26,42 @@ pub struct Console {
     /// Warnings and notes that are printed when the command ends, so that a failure's output starts
     /// with `error`. `None` at a terminal or with `--verbose`, where they are printed at once.
     deferred: Option<Arc<Mutex<Vec<String>>>>,
-    interrupted: Arc<AtomicBool>,
+    /// Each line is given once, however many requests repeat it.
+    noted: Arc<Mutex<HashSet<String>>>,
+    pub signals: Signals,
 }
 
 impl Console {
-    /// Installs the process's log subscriber and Ctrl-C handler.
+    /// Installs the process's log subscriber and signal handlers.
     pub fn start(verbose: bool) -> Result<Self> {
         let defer_notes = !verbose && !io::stderr().is_terminal();
         let console = Self {
             bars: MultiProgress::new(),
             deferred: defer_notes.then(Arc::default),
-            interrupted: Arc::default(),
+            noted: Arc::default(),
+            signals: Signals::install()?,
         };
 
         let level = if verbose { Level::DEBUG } else { Level::WARN };
-        let filter = Targets::new().with_target("rushlight", level);
+        let filter = Targets::new()
+            .with_target("rushlight", level)
+            .with_target(DEFAULTS_LOG_TARGET, Level::INFO);
         let subscriber = tracing_subscriber::registry()
             .with(console.clone())
             .with(filter);
         tracing::subscriber::set_global_default(subscriber)?;
-
-        let interrupted = console.interrupted.clone();
-        ctrlc::set_handler(move || {
-            // A second Ctrl-C does not wait for the job to stop.
-            if interrupted.swap(true, Ordering::Relaxed) {
-                std::process::exit(EXIT_INTERRUPTED.into());
-            }
-        })?;
         Ok(console)
     }
 
     /// Prints or defers one line for stderr.
     pub fn note(&self, line: &str) {
+        if self
+            .noted
+            .lock()
+            .is_ok_and(|mut noted| !noted.insert(line.into()))
+        {
+            return;
+        }
         if let Some(deferred) = &self.deferred
             && let Ok(mut deferred) = deferred.lock()
         {
@@ -68,7 +73,9 @@ impl Console {
 
     fn print_above_bar(&self, line: &str) {
         // There is nowhere to report a failed write to stderr.
-        let _ = self.bars.suspend(|| writeln!(io::stderr(), "{line}"));
+        let _ = self
+            .bars
+            .suspend(|| writeln!(io::stderr(), "{}", printable(line)));
     }
 
     /// Prints the command's error, if it had one, and then the deferred lines.
@@ -79,26 +86,39 @@ impl Console {
         {
             lines.append(&mut deferred);
         }
-        lines.dedup();
         for line in &lines {
             self.print_above_bar(line);
         }
     }
 
-    /// Waits for a job while showing its progress, and cancels it on Ctrl-C.
-    pub fn wait<T>(&self, mut job: Job<T>) -> Result<T> {
+    /// Fails if a signal has asked the command to stop.
+    pub fn check_signals(&self) -> Result<()> {
+        match self.signals.received() {
+            Some(_) => Err(rushlight::Error::Cancelled.into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Waits for a job while showing its progress. A signal cancels it, and discards its result.
+    pub fn wait<T>(&self, job: Job<T>) -> Result<T> {
+        let result = self.wait_for_outcome(job);
+        self.check_signals()?;
+        result
+    }
+
+    /// The same for a job that writes a file, whose result stands if a signal came too late.
+    pub fn wait_for_outcome<T>(&self, mut job: Job<T>) -> Result<T> {
+        self.signals.defer();
         let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
         let bar = self.bars.add(bar);
         bar.set_style(ProgressStyle::with_template("")?);
         let mut shown = Progress::default();
         loop {
-            let result = job.wait_timeout(POLL_INTERVAL);
-            if self.interrupted.load(Ordering::Relaxed) {
+            if self.signals.received().is_some() {
                 job.cancel();
-                let _ = job.wait();
-                return Err(rushlight::Error::Cancelled.into());
+                return Ok(job.wait()?);
             }
-            if let Some(result) = result {
+            if let Some(result) = job.wait_timeout(POLL_INTERVAL) {
                 return Ok(result?);
             }
             let progress = job.progress();

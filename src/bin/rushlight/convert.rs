@@ -7,6 +7,7 @@ use indicatif::HumanBytes;
 use rushlight::WeightType;
 
 use crate::console::Console;
+use crate::invocation::Invocation;
 use crate::model_args::ModelArgs;
 use crate::output::print_status;
 use crate::parsers::enum_parser;
@@ -28,12 +29,13 @@ pub struct ConvertArgs {
     model: ModelArgs,
 }
 
-pub fn run(args: &ConvertArgs, console: &Console) -> Result<()> {
+pub fn run(args: &ConvertArgs, invocation: &Invocation, console: &Console) -> Result<()> {
+    invocation.check_not_input(&args.output)?;
     let first_part = args.model.parts().first().map(|part| part.path);
     let main_path = args.model.main_path().or(first_part);
     let main_path = main_path.context("name what to convert with -m, or with a part's flag")?;
     let builder = args.model.builder(main_path.into());
-    console.wait(builder.convert(args.weight_type, &args.output))?;
+    console.wait_for_outcome(builder.convert(args.weight_type, &args.output))?;
     let size = HumanBytes(args.output.metadata()?.len());
     print_status(&format!("wrote {} ({size})", args.output.display()));
     Ok(())

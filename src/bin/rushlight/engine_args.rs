@@ -85,10 +85,15 @@ fn parse_side<T: FromStr + PartialOrd + Default>(text: &str) -> Result<T, &'stat
 }
 
 impl EngineArgs {
-    pub fn check_control_image(&self, request: &RequestArgs) -> Result<()> {
+    /// Fails if a network that follows a picture is given none.
+    pub fn check_pictures(&self, request: &RequestArgs) -> Result<()> {
         ensure!(
             request.has_control_image() || !self.model.has_control_net(),
             "--control-net needs a --control-image"
+        );
+        ensure!(
+            request.has_ip_adapter_image() || !self.model.has_ip_adapter(),
+            "--ip-adapter needs an --ip-adapter-image"
         );
         Ok(())
     }

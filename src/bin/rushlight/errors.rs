@@ -1,9 +1,4 @@
-//! Turning an error into a message and an exit status.
-
-use std::process::ExitCode;
-
-/// What shells report for a process that Ctrl-C ended.
-pub const EXIT_INTERRUPTED: u8 = 130;
+//! Turning an error into a message.
 
 pub fn describe(error: &anyhow::Error) -> String {
     match error.downcast_ref() {
@@ -18,14 +13,6 @@ pub fn is_cancelled(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(rushlight::Error::Cancelled))
 }
 
-pub fn exit_code(error: &anyhow::Error) -> ExitCode {
-    if is_cancelled(error) {
-        ExitCode::from(EXIT_INTERRUPTED)
-    } else {
-        ExitCode::FAILURE
-    }
-}
-
 /// The flag for a setting that the library names in an error.
 fn flag_name(setting: &str) -> String {
     match setting {
@@ -35,6 +22,7 @@ fn flag_name(setting: &str) -> String {
         "threads" => "-t/--threads".into(),
         "guidance" => "--cfg-scale".into(),
         "distilled_guidance" => "--guidance".into(),
+        "image_guidance" => "--img-cfg-scale".into(),
         "references" => "-r/--ref-image".into(),
         "model" => "-m/--model".into(),
         "lora" => "a LoRA's strength".into(),

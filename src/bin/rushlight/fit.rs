@@ -39,6 +39,9 @@ pub fn run(args: &FitArgs, console: &Console) -> Result<()> {
         // A placeholder, so that the plan includes the ControlNet.
         request = request.control_image(RgbImage::new(1, 1));
     }
+    if args.engine.model.has_ip_adapter() && !args.request.has_ip_adapter_image() {
+        request = request.ip_adapter_image(RgbImage::new(1, 1));
+    }
     let job = match &args.devices {
         Some(devices) => builder.fit_on(devices, request),
         None => builder.fit(request),

@@ -9,8 +9,9 @@ use rushlight::{Engine, Request, picture};
 use crate::console::Console;
 use crate::demo::DemoModel;
 use crate::engine_args::EngineArgs;
+use crate::invocation::Invocation;
 use crate::list::{ListArgs, ListCommand};
-use crate::output::print_status;
+use crate::output::{Target, print_status, with_stem_suffix};
 use crate::request_args::RequestArgs;
 
 #[derive(Args)]
@@ -19,7 +20,7 @@ pub struct GenerateArgs {
     #[command(flatten)]
     request: RequestArgs,
     /// Where to write. A batch writes out_0.png, out_1.png, ..., or follows a %03d
-    /// [default: output.png]
+    /// [default: output.png, or the first of output-2.png, ... that is free]
     #[arg(short, long, value_name = "FILE", help_heading = None)]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -28,46 +29,46 @@ pub struct GenerateArgs {
     engine: EngineArgs,
 }
 
-pub fn txt2img(args: &GenerateArgs, console: &Console) -> Result<()> {
+pub fn txt2img(args: &GenerateArgs, invocation: &Invocation, console: &Console) -> Result<()> {
     ensure!(
         args.request.init_img.is_none(),
         "-i is for `rushlight img2img`: txt2img takes no starting picture"
     );
-    run(args, console)
+    run(args, invocation, console)
 }
 
-pub fn img2img(args: &GenerateArgs, console: &Console) -> Result<()> {
+pub fn img2img(args: &GenerateArgs, invocation: &Invocation, console: &Console) -> Result<()> {
     ensure!(
         args.request.init_img.is_some(),
         "img2img needs a starting picture: name one with -i"
     );
-    run(args, console)
+    run(args, invocation, console)
 }
 
 /// Generates with or without an initial image.
-pub fn run(args: &GenerateArgs, console: &Console) -> Result<()> {
-    args.engine.check_control_image(&args.request)?;
+pub fn run(args: &GenerateArgs, invocation: &Invocation, console: &Console) -> Result<()> {
+    args.engine.check_pictures(&args.request)?;
     if let Some(list) = args.list.prompt_list() {
         let folder = args.output.as_deref().unwrap_or(Path::new("output"));
-        return list.run(args, &args.request, folder, console);
+        let request = args.request.request(Some(""))?;
+        return list.run(args, &args.request, request, folder, invocation, console);
     }
 
     let request = args.request.request(None)?;
-    let output = args.output.as_deref().unwrap_or(Path::new("output.png"));
-    for path in args.batch_paths(output) {
+    let target = Target::named_or(args.output.as_deref(), "output.png");
+    for path in args.batch_targets(&target).map(|target| target.path()) {
+        invocation.check_not_input(&path)?;
         picture::check_writable(path)?;
     }
     let builder = args.engine.builder(DemoModel::Textures, console)?;
     let engine = console.wait(builder.planned_for(request.clone()).spawn())?;
-    args.generate(&engine, request, output, console)
+    args.generate(&engine, request, &target, console)
 }
 
 impl GenerateArgs {
-    fn batch_paths(&self, output: &Path) -> Vec<PathBuf> {
+    fn batch_targets(&self, target: &Target) -> impl Iterator<Item = Target> {
         let count = self.request.batch_count as usize;
-        (0..count)
-            .map(|index| batch_path(output, index, count))
-            .collect()
+        (0..count).map(move |index| batch_target(target, index, count))
     }
 }
 
@@ -83,12 +84,12 @@ impl ListCommand for GenerateArgs {
         &self,
         engine: &Engine,
         request: Request,
-        output: &Path,
+        target: &Target,
         console: &Console,
     ) -> Result<()> {
         let result = console.wait(engine.spawn(request))?;
-        for (index, path) in self.batch_paths(output).iter().enumerate() {
-            result.save(index, path)?;
+        for (index, target) in self.batch_targets(target).enumerate() {
+            let path = target.write(|path| result.save(index, path))?;
             let image = &result.images()[index];
             let seed = result.settings().seed.wrapping_add(index as u64);
             print_status(&format!(
@@ -102,37 +103,34 @@ impl ListCommand for GenerateArgs {
     }
 }
 
-/// The path of image `index` of `count`. A `%d` or `%03d` in the name is replaced. Without one, a
-/// batch's names end in `_0`, `_1` and so on.
-fn batch_path(path: &Path, index: usize, count: usize) -> PathBuf {
+/// Where image `index` of `count` goes. A `%d` or `%03d` in a name that the user gave is replaced.
+/// Without one, a batch's names end in `_0`, `_1` and so on.
+fn batch_target(target: &Target, index: usize, count: usize) -> Target {
+    let (Target::Named(path) | Target::New(path)) = target;
     if let Some(name) = path.file_name().and_then(|name| name.to_str())
         && let Some(name) = fill_placeholder(name, index)
     {
-        return path.with_file_name(name);
+        return Target::Named(path.with_file_name(name));
     }
-    if let Some(stem) = path.file_stem()
-        && count > 1
-        && !path.is_dir()
-    {
-        let mut name = stem.to_owned();
-        name.push(format!("_{index}"));
-        let extension = path.extension().unwrap_or_default();
-        return path.with_file_name(name).with_added_extension(extension);
+    if count > 1 && path.file_stem().is_some() && !path.is_dir() {
+        return Target::New(with_stem_suffix(path, &format!("_{index}")));
     }
-    path.to_owned()
+    target.clone()
 }
 
-/// `name` with `index` in place of its first `%d` or `%03d`, if it has one.
+/// `name` with `index` in place of its first `%d` or `%03d`, if it has one. In `100%dirt` and
+/// `old%20door` the `d` starts a word.
 fn fill_placeholder(name: &str, index: usize) -> Option<String> {
-    for (position, _) in name.match_indices('%') {
-        let prefix = &name[..position];
+    name.match_indices('%').find_map(|(position, _)| {
         let (digits, suffix) = name[position + 1..].split_once('d')?;
-        let width = match digits.parse::<u8>() {
-            Ok(width) => usize::from(width),
-            Err(_) if digits.is_empty() => 0,
-            Err(_) => continue,
+        if suffix.starts_with(char::is_alphabetic) && !digits.starts_with('0') {
+            return None;
+        }
+        let width = if digits.is_empty() {
+            0
+        } else {
+            usize::from(digits.parse::<u8>().ok()?)
         };
-        return Some(format!("{prefix}{index:0width$}{suffix}"));
-    }
-    None
+        Some(format!("{}{index:0width$}{suffix}", &name[..position]))
+    })
 }

@@ -12,6 +12,7 @@ use rushlight::{DeviceInfo, Error, ModelInfo, Task, picture};
 use crate::console::Console;
 use crate::demo::DemoModel;
 use crate::model_args::ModelArgs;
+use crate::output::printable;
 
 #[derive(clap::Args)]
 pub struct InfoArgs {
@@ -37,7 +38,7 @@ pub fn run(args: &InfoArgs, console: &Console) -> Result<()> {
         }
         // This error says what the file is, which answers the question.
         Err(error) if matches!(error.downcast_ref(), Some(Error::Incomplete { .. })) => {
-            writeln!(stdout(), "{error}")?;
+            writeln!(stdout(), "{}", printable(&error.to_string()))?;
             Ok(())
         }
         Err(error) => Err(error),
@@ -58,13 +59,16 @@ fn print_png_settings(path: &Path) -> Result<()> {
         Some(settings) => settings,
         None => format!("{} is a PNG with no settings in it", path.display()),
     };
-    writeln!(stdout(), "{text}")?;
+    writeln!(stdout(), "{}", printable(&text))?;
     Ok(())
 }
 
 fn print_model(model: &ModelInfo) -> Result<()> {
     let mut out = stdout();
-    writeln!(out, "{}: {}", model.name, model.family)?;
+    writeln!(out, "{}: {}", printable(&model.name), model.family)?;
+    for reason in &model.reasons {
+        writeln!(out, "  ({})", printable(reason))?;
+    }
     for part in &model.parts {
         let millions = part.parameters as f64 / 1e6;
         let size = HumanBytes(part.bytes);
@@ -74,10 +78,6 @@ fn print_model(model: &ModelInfo) -> Result<()> {
             "  {}: {millions:.1} million parameters, {size} as {types}",
             part.role
         )?;
-        if let Some(first) = part.unused_tensors.first() {
-            let count = part.unused_tensors.len();
-            writeln!(out, "    {count} tensors are not used, such as {first}")?;
-        }
     }
     match model.task {
         Task::Editing => writeln!(out, "  It also edits reference pictures (-r).")?,

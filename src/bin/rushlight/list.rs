@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rushlight::{Engine, Request};
+use rushlight::{Engine, Request, read_text};
 
 use crate::console::Console;
 use crate::errors;
-use crate::output::{check_folder_writable, print_status};
+use crate::invocation::Invocation;
+use crate::output::{Target, check_folder_writable, print_status};
 use crate::request_args::RequestArgs;
 
 const MAX_LIST_BYTES: u64 = 64 << 20;
@@ -18,8 +19,8 @@ const MAX_SLUG_LENGTH: usize = 40;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Many at once")]
 pub struct ListArgs {
-    /// A file of prompts, one on each line. -o is then their folder, and what is already there is
-    /// skipped
+    /// A file of prompts, one on each line. -o is then their folder, and what was made there
+    /// with the same settings is skipped
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "prompt_file", "batch_count"])]
     list: Option<PathBuf>,
     /// Do only shard i of n, counting from 1 or from 0
@@ -69,24 +70,28 @@ pub struct PromptLine {
     pub prompt: String,
 }
 
-/// The lines of a list that are not blank.
+/// Whether a line starts with a `#` that is not that of a number or of a colour.
+fn is_comment(line: &str) -> bool {
+    let Some(rest) = line.strip_prefix('#') else {
+        return false;
+    };
+    let word = rest
+        .split(|c: char| !c.is_alphanumeric())
+        .next()
+        .unwrap_or_default();
+    let is_color = word.len() == 6 && word.chars().all(|c| c.is_ascii_hexdigit());
+    !is_color && word.parse::<u32>().is_err()
+}
+
+/// The lines of a list that are neither blank nor comments.
 pub fn read_prompts(path: &Path) -> Result<Vec<PromptLine>> {
     let name = path.display();
-    let too_large = path
-        .metadata()
-        .is_ok_and(|file| file.len() > MAX_LIST_BYTES);
-    ensure!(
-        !too_large,
-        "the list {name} is larger than the limit of 64 MiB"
-    );
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read the list {name}"))?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!malformed, "the list {name} is not UTF-8");
+    let text = read_text(path, MAX_LIST_BYTES)?;
 
     let mut lines = Vec::new();
     for (index, line) in text.lines().enumerate() {
         let prompt = line.trim();
-        if !prompt.is_empty() {
+        if !prompt.is_empty() && !is_comment(prompt) {
             lines.push(PromptLine {
                 number: index + 1,
                 prompt: prompt.to_owned(),
@@ -97,9 +102,9 @@ pub fn read_prompts(path: &Path) -> Result<Vec<PromptLine>> {
     Ok(lines)
 }
 
-/// The prompt's first letters and digits, and a checksum of all of it, so that the name stays the
-/// same when other lines change.
-fn file_stem(prompt: &str, repeat: u32) -> String {
+/// The prompt's first letters and digits, and the checksum of all of it and of the settings, so that
+/// the name stays the same when other lines change.
+fn file_stem(prompt: &str, checksum: &str, repeat: u32) -> String {
     let words: Vec<&str> = prompt
         .split(|c: char| !c.is_alphanumeric())
         .filter(|word| !word.is_empty())
@@ -109,9 +114,7 @@ fn file_stem(prompt: &str, repeat: u32) -> String {
     if !stem.is_empty() {
         stem.push('-');
     }
-    let mut crc = flate2::Crc::new();
-    crc.update(prompt.as_bytes());
-    stem += &format!("{:08x}", crc.sum());
+    stem += checksum;
     if repeat > 0 {
         stem += &format!("-{}", repeat + 1);
     }
@@ -125,12 +128,12 @@ pub trait ListCommand {
 
     fn load_engine(&self, console: &Console) -> Result<Engine>;
 
-    /// Runs one request, and saves its result at `output`.
+    /// Runs one request, and saves its result at `target`.
     fn generate(
         &self,
         engine: &Engine,
         request: Request,
-        output: &Path,
+        target: &Target,
         console: &Console,
     ) -> Result<()>;
 }
@@ -149,17 +152,22 @@ struct PendingLine {
 }
 
 impl PromptList<'_> {
-    /// A repeated prompt gets the next seed. A line that fails does not stop the rest.
+    /// `request` is that of the flags. A repeated prompt gets the next seed. A line that fails does not stop the rest.
     pub fn run<C: ListCommand>(
         &self,
         command: &C,
         request_args: &RequestArgs,
+        request: Request,
         folder: &Path,
+        invocation: &Invocation,
         console: &Console,
     ) -> Result<()> {
-        let pending = self.pending_lines(folder, C::EXTENSION)?;
-        // Validates the flags once, before the model is loaded.
-        let _ = request_args.request(Some(""))?;
+        let digest = invocation.digest_settings()?;
+        let negative_prompt = request_args.negative_prompt()?.unwrap_or_default();
+        let pending = self.pending_lines(|prompt, repeat| {
+            let stem = file_stem(prompt, &digest.checksum(prompt, &negative_prompt)?, repeat);
+            Ok(folder.join(stem).with_extension(C::EXTENSION))
+        })?;
         check_folder_writable(folder)?;
         if pending.is_empty() {
             return Ok(());
@@ -170,11 +178,12 @@ impl PromptList<'_> {
 
         let mut failed = 0;
         for item in &pending {
-            let result = request_args
-                .with_seed_offset(item.repeat)
-                .request(Some(&item.line.prompt))
-                .and_then(|request| command.generate(&engine, request, &item.output, console));
-            if let Err(error) = result {
+            let mut request = request.clone().prompt(&item.line.prompt);
+            if let Some(seed) = request_args.seed() {
+                request = request.seed(seed + u64::from(item.repeat));
+            }
+            let target = Target::Named(item.output.clone());
+            if let Err(error) = command.generate(&engine, request, &target, console) {
                 if errors::is_cancelled(&error) {
                     return Err(error);
                 }
@@ -193,7 +202,11 @@ impl PromptList<'_> {
     }
 
     /// This shard's lines, without those whose results exist, which it reports as skipped.
-    fn pending_lines(&self, folder: &Path, extension: &str) -> Result<Vec<PendingLine>> {
+    /// `path_of` takes a prompt, and how many earlier lines have it.
+    fn pending_lines(
+        &self,
+        path_of: impl Fn(&str, u32) -> Result<PathBuf>,
+    ) -> Result<Vec<PendingLine>> {
         let mut occurrences: HashMap<String, u32> = HashMap::new();
         let mut pending = Vec::new();
         for (position, line) in read_prompts(self.path)?.into_iter().enumerate() {
@@ -203,8 +216,7 @@ impl PromptList<'_> {
             if self.shard.is_some_and(|shard| !shard.contains(position)) {
                 continue;
             }
-            let stem = file_stem(&line.prompt, repeat);
-            let output = folder.join(stem).with_extension(extension);
+            let output = path_of(&line.prompt, repeat)?;
             if output.exists() {
                 print_status(&format!("skipped {}", output.display()));
             } else {

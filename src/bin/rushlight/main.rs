@@ -12,7 +12,9 @@ mod engine_args;
 mod errors;
 mod fit;
 mod generate;
+mod hires_args;
 mod info;
+mod invocation;
 mod list;
 mod material_args;
 mod materials;
@@ -22,6 +24,7 @@ mod parsers;
 mod placement_args;
 mod request_args;
 mod sd_cli;
+mod signals;
 mod texture;
 
 use std::io::{Write, stdout};
@@ -33,6 +36,7 @@ use clap_complete::Shell;
 
 use crate::cli::{Cli, Command};
 use crate::console::Console;
+use crate::invocation::Invocation;
 
 #[allow(unsafe_code, reason = "setting an environment variable")]
 fn main() -> Result<ExitCode> {
@@ -41,35 +45,39 @@ fn main() -> Result<ExitCode> {
         // SAFETY: no other thread has been started.
         unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     }
-    let cli = sd_cli::parse(std::env::args_os().collect());
+    let (cli, invocation) = sd_cli::parse(std::env::args_os().collect());
     let console = Console::start(cli.verbose)?;
-    match run(cli.command, &console) {
+    match run(cli.command, &invocation, &console) {
         Ok(()) => {
             console.finish(None);
             Ok(ExitCode::SUCCESS)
         }
         Err(error) => {
+            let status = console
+                .signals
+                .received()
+                .filter(|_| errors::is_cancelled(&error));
             console.finish(Some(errors::describe(&error)));
-            Ok(errors::exit_code(&error))
+            Ok(status.map_or(ExitCode::FAILURE, ExitCode::from))
         }
     }
 }
 
-fn run(command: Command, console: &Console) -> Result<()> {
+fn run(command: Command, invocation: &Invocation, console: &Console) -> Result<()> {
     match command {
-        Command::Txt2img(args) => generate::txt2img(&args, console),
-        Command::Img2img(args) => generate::img2img(&args, console),
-        Command::Materials(args) => materials::run(&args, console),
-        Command::Texture(args) => texture::run(&args, console),
+        Command::Txt2img(args) => generate::txt2img(&args, invocation, console),
+        Command::Img2img(args) => generate::img2img(&args, invocation, console),
+        Command::Materials(args) => materials::run(&args, invocation, console),
+        Command::Texture(args) => texture::run(&args, invocation, console),
         Command::Fit(args) => fit::run(&args, console),
-        Command::Bake(args) => bake::run(&args, console),
-        Command::Convert(args) => convert::run(&args, console),
+        Command::Bake(args) => bake::run(&args, invocation, console),
+        Command::Convert(args) => convert::run(&args, invocation, console),
         Command::Card(args) => card::run(&args, console),
-        Command::Bench(args) => bench::run(&args, console),
+        Command::Bench(args) => bench::run(&args, invocation, console),
         Command::Info(args) => info::run(&args, console),
         Command::Devices => info::print_devices(),
         Command::Completions { shell } => print_completions(shell),
-        Command::SdCli(args) => generate::run(&args, console),
+        Command::SdCli(args) => generate::run(&args, invocation, console),
     }
 }
 

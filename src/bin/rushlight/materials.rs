@@ -8,8 +8,9 @@ use rushlight::MaterialMaps;
 use crate::console::Console;
 use crate::demo::DemoModel;
 use crate::engine_args::EngineArgs;
+use crate::invocation::Invocation;
 use crate::material_args::MaterialArgs;
-use crate::output::{check_folder_writable, print_status};
+use crate::output::{Target, print_status};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -17,20 +18,28 @@ pub struct MaterialsArgs {
     #[command(flatten)]
     request: MaterialArgs,
     /// The folder for albedo.png, roughness.png and metallic.png; it is made if need be
-    #[arg(short, long, value_name = "DIR", default_value = "materials")]
-    output: PathBuf,
+    /// [default: materials, or the first of materials-2, ... that is free]
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
     #[command(flatten)]
     engine: EngineArgs,
 }
 
-pub fn run(args: &MaterialsArgs, console: &Console) -> Result<()> {
+pub fn run(args: &MaterialsArgs, invocation: &Invocation, console: &Console) -> Result<()> {
     let request = args.request.request()?;
-    check_folder_writable(&args.output)?;
+    let target = Target::named_or(args.output.as_deref(), "materials");
+    let folder = target.path();
+    for path in MaterialMaps::paths(&folder) {
+        invocation.check_not_input(&path)?;
+    }
+    for path in MaterialMaps::check_writable(&folder)? {
+        invocation.check_not_input(&path)?;
+    }
     let builder = args.engine.builder(DemoModel::Materials, console)?;
     let engine = console.wait(builder.spawn())?;
     let maps = console.wait(engine.spawn_materials(request))?;
-    maps.save(&args.output)?;
-    for path in MaterialMaps::paths(&args.output) {
+    let folder = target.write(|folder| maps.save(folder))?;
+    for path in MaterialMaps::paths(folder) {
         print_status(&format!("wrote {} (seed {})", path.display(), maps.seed));
     }
     Ok(())

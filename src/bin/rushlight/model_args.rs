@@ -36,6 +36,12 @@ pub struct ModelArgs {
     /// A ControlNet, for --control-image
     #[arg(long, value_name = "MODEL")]
     control_net: Option<PathBuf>,
+    /// An IP-Adapter, for --ip-adapter-image
+    #[arg(long, value_name = "MODEL")]
+    ip_adapter: Option<PathBuf>,
+    /// The IP-Adapter's CLIP image encoder
+    #[arg(long = "clip_vision", value_name = "MODEL")]
+    clip_vision: Option<PathBuf>,
 }
 
 type PartSetter = fn(EngineBuilder, PathBuf) -> EngineBuilder;
@@ -65,6 +71,10 @@ impl ModelArgs {
         self.control_net.is_some()
     }
 
+    pub fn has_ip_adapter(&self) -> bool {
+        self.ip_adapter.is_some()
+    }
+
     /// The parts that were named beside the main file.
     pub fn parts(&self) -> Vec<Part<'_>> {
         // Without `--model`, the denoiser is the main file.
@@ -81,6 +91,8 @@ impl ModelArgs {
             Part::new("llm", &self.llm, EngineBuilder::llm),
             Part::new("taesd", &self.taesd, EngineBuilder::taesd),
             Part::new("control_net", &self.control_net, EngineBuilder::control_net),
+            Part::new("ip_adapter", &self.ip_adapter, EngineBuilder::ip_adapter),
+            Part::new("clip_vision", &self.clip_vision, EngineBuilder::clip_vision),
         ];
         parts.into_iter().flatten().collect()
     }

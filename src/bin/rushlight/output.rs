@@ -1,22 +1,118 @@
-//! Checking and announcing what a command writes.
+//! Naming, checking and announcing what a command writes.
 
-use std::io::{Write, stdout};
-use std::path::Path;
+use std::io::{self, Write, stdout};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rushlight::{MaterialMaps, picture};
+use tempfile::TempPath;
 
 /// Prints a line about a file. The file is already safe on disk, so a closed pipe is not an error.
 pub fn print_status(line: &str) {
-    let _ = writeln!(stdout(), "{line}");
+    let _ = writeln!(stdout(), "{}", printable(line));
 }
 
-/// Fails if images could not be written in `folder`, without creating it.
-pub fn check_folder_writable(folder: &Path) -> Result<()> {
-    let folder = std::path::absolute(folder)?;
-    let existing = folder.ancestors().find(|path| path.exists());
-    for path in MaterialMaps::paths(existing.unwrap_or(&folder)) {
-        picture::check_writable(path).with_context(|| format!("-o {}", folder.display()))?;
+/// `text` with its control characters escaped, since it may come from a file and go to a terminal.
+pub fn printable(text: &str) -> String {
+    let mut printable = String::new();
+    for c in text.replace("\r\n", "\n").chars() {
+        if c.is_control() && c != '\n' && c != '\t' {
+            printable.extend(c.escape_default());
+        } else {
+            printable.push(c);
+        }
     }
+    printable
+}
+
+/// Fails if nothing could be written in `folder`, without creating it.
+pub fn check_folder_writable(folder: &Path) -> Result<()> {
+    let absolute = std::path::absolute(folder)?;
+    let existing = absolute.ancestors().find(|path| path.exists());
+    tempfile::tempfile_in(existing.unwrap_or(&absolute))
+        .with_context(|| format!("cannot write in {}", folder.display()))?;
     Ok(())
+}
+
+/// A file or folder to write.
+#[derive(Clone)]
+pub enum Target {
+    /// The user gave its name, so it replaces what is there.
+    Named(PathBuf),
+    /// The user did not, so it takes the first of `name`, `name-2`, ... that is free.
+    New(PathBuf),
+}
+
+impl Target {
+    pub fn named_or(path: Option<&Path>, default: &str) -> Self {
+        path.map_or_else(
+            || Self::New(default.into()),
+            |path| Self::Named(path.into()),
+        )
+    }
+
+    /// Where it would be written now.
+    pub fn path(&self) -> PathBuf {
+        match self {
+            Self::Named(path) => path.clone(),
+            Self::New(path) => {
+                let mut number = 1;
+                while is_taken(&numbered(path, number)) {
+                    number += 1;
+                }
+                numbered(path, number)
+            }
+        }
+    }
+
+    /// Has `write` make the file or folder at the path that it is given, and returns where it is.
+    pub fn write(&self, write: impl FnOnce(&Path) -> rushlight::Result<()>) -> Result<PathBuf> {
+        let path = match self {
+            Self::Named(path) => return Ok(write(path).map(|()| path.clone())?),
+            Self::New(path) => path,
+        };
+        let cannot_write = || format!("cannot write {}", path.display());
+        let folder = std::path::absolute(path)?.with_file_name("");
+        let staging = tempfile::Builder::new()
+            .prefix(".rushlight")
+            .tempdir_in(folder);
+        let staging = staging.with_context(cannot_write)?;
+        let staged = staging.path().join(path.file_name().unwrap_or_default());
+        write(&staged)?;
+        loop {
+            let free = self.path();
+            match rename_without_replacing(&staged, &free) {
+                // Another process was quicker.
+                Err(_) if is_taken(&free) => {}
+                result => return result.map(|()| free).with_context(cannot_write),
+            }
+        }
+    }
+}
+
+fn is_taken(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
+fn numbered(path: &Path, number: usize) -> PathBuf {
+    match number {
+        1 => path.into(),
+        _ => with_stem_suffix(path, &format!("-{number}")),
+    }
+}
+
+pub fn with_stem_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.file_stem().unwrap_or_default().to_owned();
+    name.push(suffix);
+    let extension = path.extension().unwrap_or_default();
+    path.with_file_name(name).with_added_extension(extension)
+}
+
+fn rename_without_replacing(from: &Path, to: &Path) -> io::Result<()> {
+    // A folder can only replace an empty one.
+    if from.is_dir() {
+        return std::fs::rename(from, to);
+    }
+    let mut from = TempPath::try_from_path(from)?;
+    from.disable_cleanup(true);
+    from.persist_noclobber(to).map_err(|failure| failure.error)
 }

@@ -1,66 +1,17 @@
 //! The flags that describe an image to generate, and their translation to a [`Request`].
 
-use std::fs::File;
-use std::io::Read;
 use std::num::ParseFloatError;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use rushlight::image::{DynamicImage, GenericImageView};
-use rushlight::{Hires, Request, Rng, Sampler, Scheduler, picture};
+use rushlight::{ControlType, Request, Rng, Sampler, Scheduler, picture, read_text};
 
 use crate::circular_args::CircularArgs;
+use crate::hires_args::HiresArgs;
 use crate::material_args::MaterialArgs;
-use crate::parsers::enum_parser;
-
-#[derive(Args, Clone, Copy, Default, PartialEq)]
-struct HiresArgs {
-    /// Upscale the picture, and denoise it in a second pass. The other --hires flags imply it
-    #[arg(long, help_heading = "Second pass")]
-    hires: bool,
-    /// What each side is multiplied by [default: 2]
-    #[arg(long, value_name = "FACTOR", help_heading = "Second pass")]
-    hires_scale: Option<f32>,
-    /// The final width, in place of the scale
-    #[arg(long, value_name = "WIDTH", help_heading = "Second pass")]
-    hires_width: Option<u32>,
-    /// The final height, likewise
-    #[arg(long, value_name = "HEIGHT", help_heading = "Second pass")]
-    hires_height: Option<u32>,
-    /// Its steps [default: the first pass's]
-    #[arg(long, value_name = "STEPS", help_heading = "Second pass")]
-    hires_steps: Option<u32>,
-    /// Its denoising strength, from 0 to 1 [default: 0.4]
-    #[arg(long, value_name = "STRENGTH", help_heading = "Second pass")]
-    hires_denoising_strength: Option<f32>,
-}
-
-impl HiresArgs {
-    /// `None` if none of the flags was given.
-    fn hires(self) -> Option<Hires> {
-        if self == Self::default() {
-            return None;
-        }
-        let mut hires = Hires::default();
-        if let Some(scale) = self.hires_scale {
-            hires = hires.scale(scale);
-        }
-        if let Some(width) = self.hires_width {
-            hires = hires.width(width);
-        }
-        if let Some(height) = self.hires_height {
-            hires = hires.height(height);
-        }
-        if let Some(steps) = self.hires_steps {
-            hires = hires.steps(steps);
-        }
-        if let Some(strength) = self.hires_denoising_strength {
-            hires = hires.strength(strength);
-        }
-        Some(hires)
-    }
-}
+use crate::parsers::{enum_parser, sampler_parser, scheduler_parser};
 
 #[derive(Args, Clone, Default, PartialEq)]
 pub struct RequestArgs {
@@ -72,7 +23,7 @@ pub struct RequestArgs {
         conflicts_with = "prompt_file"
     )]
     prompt: Option<String>,
-    /// Read the prompt from a UTF-8 file
+    /// Read the prompt from a text file
     #[arg(long, value_name = "FILE")]
     prompt_file: Option<PathBuf>,
     /// What to steer away from
@@ -84,7 +35,7 @@ pub struct RequestArgs {
         conflicts_with = "negative_prompt_file"
     )]
     negative_prompt: Option<String>,
-    /// Read the negative prompt from a UTF-8 file
+    /// Read the negative prompt from a text file
     #[arg(long, value_name = "FILE")]
     negative_prompt_file: Option<PathBuf>,
     /// Take the prompts as plain text, with no weights or other syntax
@@ -111,10 +62,11 @@ pub struct RequestArgs {
     /// The picture to start from
     #[arg(short, long, value_name = "FILE")]
     pub init_img: Option<PathBuf>,
-    /// The denoising strength: how much of that picture to change, from 0 to 1 [default: 0.75]
+    /// The denoising strength: how much of that picture to change, from 0 to 1 [default: the
+    /// model's, usually 0.75]
     #[arg(long)]
     strength: Option<f32>,
-    /// Inpaint only where this picture is white
+    /// Inpaint only where this picture is white, or where a copy of the picture is erased
     #[arg(long, value_name = "FILE")]
     mask: Option<PathBuf>,
     /// A picture for an editing model to work from; it may be given several times
@@ -126,32 +78,45 @@ pub struct RequestArgs {
     /// How closely to follow it [default: 0.9]
     #[arg(long, value_name = "STRENGTH")]
     control_strength: Option<f32>,
+    /// What it shows, for a union ControlNet
+    #[arg(long, value_name = "TYPE", value_parser = enum_parser::<ControlType>(), ignore_case = true)]
+    control_type: Option<ControlType>,
+    /// A picture as a prompt, for the IP-Adapter
+    #[arg(long, value_name = "FILE")]
+    ip_adapter_image: Option<PathBuf>,
+    /// Its weight beside the prompt [default: 1]
+    #[arg(long, value_name = "STRENGTH")]
+    ip_adapter_strength: Option<f32>,
     #[command(flatten)]
     pub circular: CircularArgs,
     #[command(flatten)]
     hires: HiresArgs,
-    /// The guidance that FLUX.1 dev takes as an input [default: 3.5]
+    /// How closely InstructPix2Pix keeps to its picture [default: 1.5]
+    #[arg(long, value_name = "SCALE", help_heading = "Sampling")]
+    img_cfg_scale: Option<f32>,
+    /// The guidance that FLUX.1 dev and LCMs take as an input [default: the model's]
     #[arg(long, value_name = "SCALE", help_heading = "Sampling")]
     guidance: Option<f32>,
     /// A flow model's timestep shift, towards higher sigmas [default: the model's]
     #[arg(long, value_name = "SHIFT", help_heading = "Sampling")]
     flow_shift: Option<f32>,
-    /// The sampler [default: the model's]
+    /// The sampler, also as other programs spell it: "DPM++ 2M Karras" [default: the model's]
     #[arg(
         long,
         value_name = "NAME",
-        value_parser = enum_parser::<Sampler>(),
+        value_parser = sampler_parser(),
         help_heading = "Sampling"
     )]
-    sampling_method: Option<Sampler>,
+    sampling_method: Option<(Sampler, Option<Scheduler>)>,
     /// The sigma schedule [default: the sampler's or the model's]
     #[arg(
         long,
         value_name = "NAME",
-        value_parser = enum_parser::<Scheduler>(),
+        value_parser = scheduler_parser(),
         help_heading = "Sampling"
     )]
-    scheduler: Option<Scheduler>,
+    // The inner `None` is AUTOMATIC1111's "Automatic". The full path makes clap take it as a value.
+    scheduler: Option<std::option::Option<Scheduler>>,
     /// The sigmas themselves, such as 14.6,4,1,0
     #[arg(long, value_name = "LIST", value_parser = parse_sigmas, help_heading = "Sampling")]
     // The full path makes clap treat the list as one value.
@@ -195,25 +160,17 @@ fn parse_sigmas(text: &str) -> Result<Vec<f64>, ParseFloatError> {
 
 /// The prompt in `file` if one is named, or else `text`.
 fn read_prompt(text: Option<&str>, file: Option<&Path>) -> Result<Option<String>> {
-    // A byte-order mark and a final CRLF do not count towards the limit.
-    const MAX_FILE_BYTES: usize = Request::MAX_PROMPT_BYTES + 5;
+    // In UTF-16, and with its marks and line ends, a file is longer than its prompt.
+    const MAX_FILE_BYTES: u64 = 4 * Request::MAX_PROMPT_BYTES as u64;
 
     let Some(path) = file else {
         return Ok(text.map(String::from));
     };
-    let name = path.display();
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read the prompt file {name}"))?;
-    ensure!(
-        bytes.len() <= MAX_FILE_BYTES,
-        "the prompt in {name} is longer than the limit of 64 KiB"
-    );
-    let text =
-        String::from_utf8(bytes).with_context(|| format!("the prompt file {name} is not UTF-8"))?;
-    let text = text.trim_start_matches('\u{FEFF}');
-    Ok(Some(text.trim_end_matches(['\r', '\n']).to_owned()))
+    Ok(Some(
+        read_text(path, MAX_FILE_BYTES)?
+            .trim_end_matches('\n')
+            .to_owned(),
+    ))
 }
 
 impl RequestArgs {
@@ -221,7 +178,7 @@ impl RequestArgs {
     pub fn request(&self, default_prompt: Option<&str>) -> Result<Request> {
         let mut request = self.request_with_prompts(default_prompt)?;
         request = self.with_output_options(request);
-        request = self.with_sampling_options(request);
+        request = self.with_sampling_options(request)?;
         // Before any image is resized to a size that may be absurd.
         request.validate()?;
         request = self.with_images(request)?;
@@ -233,12 +190,8 @@ impl RequestArgs {
         let prompt = read_prompt(self.prompt.as_deref(), self.prompt_file.as_deref())?
             .or(default_prompt.map(String::from))
             .context("a prompt is needed: give one with -p or --prompt-file")?;
-        let negative = read_prompt(
-            self.negative_prompt.as_deref(),
-            self.negative_prompt_file.as_deref(),
-        )?;
         let mut request = Request::new(prompt).literal(self.literal);
-        if let Some(negative) = negative {
+        if let Some(negative) = self.negative_prompt()? {
             request = request.negative_prompt(negative);
         }
         if let Some(layer) = self.clip_skip
@@ -265,8 +218,8 @@ impl RequestArgs {
         request
     }
 
-    fn with_sampling_options(&self, mut request: Request) -> Request {
-        if let Ok(seed) = u64::try_from(self.seed) {
+    fn with_sampling_options(&self, mut request: Request) -> Result<Request> {
+        if let Some(seed) = self.seed() {
             request = request.seed(seed);
         }
         if let Some(steps) = self.steps {
@@ -284,10 +237,13 @@ impl RequestArgs {
         if let Some(strength) = self.control_strength {
             request = request.control_strength(strength);
         }
-        if let Some(sampler) = self.sampling_method {
+        if let Some(scale) = self.img_cfg_scale {
+            request = request.image_guidance(scale);
+        }
+        if let Some((sampler, _)) = self.sampling_method {
             request = request.sampler(sampler);
         }
-        if let Some(scheduler) = self.scheduler {
+        if let Some(scheduler) = self.scheduler()? {
             request = request.scheduler(scheduler);
         }
         if let Some(sigmas) = self.sigmas.clone() {
@@ -308,18 +264,40 @@ impl RequestArgs {
         if let Some(rng) = self.sampler_rng {
             request = request.sampler_rng(rng);
         }
-        request
+        Ok(request)
+    }
+
+    /// The one that `--scheduler` names, or that the sampler's name ends in.
+    fn scheduler(&self) -> Result<Option<Scheduler>> {
+        let with_sampler = self.sampling_method.and_then(|(_, scheduler)| scheduler);
+        let named = self.scheduler.flatten();
+        if let (Some(with_sampler), Some(named)) = (with_sampler, named) {
+            ensure!(
+                with_sampler == named,
+                "--sampling-method names the scheduler {with_sampler}, and --scheduler {named}"
+            );
+        }
+        Ok(named.or(with_sampler))
     }
 
     fn with_images(&self, mut request: Request) -> Result<Request> {
         if let Some(path) = &self.init_img {
-            request = request.image(self.open_resized(path)?);
+            request = request.image(self.resized(picture::open(path)?));
         }
         if let Some(path) = &self.mask {
-            request = request.mask(self.open_resized(path)?);
+            request = request.mask(self.resized(picture::open_data(path)?));
         }
         if let Some(path) = &self.control_image {
-            request = request.control_image(self.open_resized(path)?);
+            request = request.control_image(self.resized(picture::open_data(path)?));
+        }
+        if let Some(kind) = self.control_type {
+            request = request.control_type(kind);
+        }
+        if let Some(path) = &self.ip_adapter_image {
+            request = request.ip_adapter_image(picture::open(path)?);
+        }
+        if let Some(strength) = self.ip_adapter_strength {
+            request = request.ip_adapter_strength(strength);
         }
         for path in &self.ref_image {
             request = request.reference(picture::open(path)?);
@@ -327,25 +305,31 @@ impl RequestArgs {
         Ok(request)
     }
 
-    /// Opens an image, and fits it to `-W` and `-H` if both were given.
-    fn open_resized(&self, path: &Path) -> Result<DynamicImage> {
-        let image = picture::open(path)?;
+    /// Fits an image to `-W` and `-H` if both were given.
+    fn resized(&self, image: DynamicImage) -> DynamicImage {
         if let Some(width) = self.width
             && let Some(height) = self.height
             && image.dimensions() != (width, height)
         {
-            return Ok(picture::crop_and_resize(&image, width, height));
+            return picture::crop_and_resize(&image, width, height);
         }
-        Ok(image)
+        image
     }
 
-    /// The same flags with `offset` added to the seed. A random seed stays random.
-    pub fn with_seed_offset(&self, offset: u32) -> Self {
-        let mut args = self.clone();
-        if args.seed >= 0 {
-            args.seed = args.seed.saturating_add(offset.into());
-        }
-        args
+    /// `None` for a random one.
+    pub fn seed(&self) -> Option<u64> {
+        u64::try_from(self.seed).ok()
+    }
+
+    pub fn negative_prompt(&self) -> Result<Option<String>> {
+        read_prompt(
+            self.negative_prompt.as_deref(),
+            self.negative_prompt_file.as_deref(),
+        )
+    }
+
+    pub fn has_ip_adapter_image(&self) -> bool {
+        self.ip_adapter_image.is_some()
     }
 
     pub fn has_control_image(&self) -> bool {

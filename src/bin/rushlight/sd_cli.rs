@@ -6,14 +6,15 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches};
 
 use crate::cli::{Cli, SD_CLI_COMMAND};
+use crate::invocation::Invocation;
 
 /// Parses the arguments, or prints the error and exits.
-pub fn parse(mut args: Vec<OsString>) -> Cli {
+pub fn parse(mut args: Vec<OsString>) -> (Cli, Invocation) {
     if lacks_subcommand(&args) {
         args.insert(1, SD_CLI_COMMAND.into());
     }
     match try_parse(args) {
-        Ok(cli) => cli,
+        Ok(parsed) => parsed,
         Err(mut error) => {
             if error.kind() == ErrorKind::UnknownArgument {
                 let tip = "docs/stable-diffusion-cpp.md lists the flags of sd-cli that rushlight \
@@ -38,13 +39,19 @@ fn lacks_subcommand(args: &[OsString]) -> bool {
     false
 }
 
-fn try_parse(args: Vec<OsString>) -> Result<Cli, clap::Error> {
+fn try_parse(args: Vec<OsString>) -> Result<(Cli, Invocation), clap::Error> {
     // The mode is only checked, since `-i` already tells txt2img from img2img.
     let mode = clap::arg!(-M --mode <MODE>)
         .value_parser(["img_gen", "txt2img", "img2img"])
         .hide(true);
-    let command = Cli::command().mut_subcommand(SD_CLI_COMMAND, |subcommand| {
+    let mut command = Cli::command().mut_subcommand(SD_CLI_COMMAND, |subcommand| {
         subcommand.arg(mode).override_usage("rushlight [OPTIONS]")
     });
-    Cli::from_arg_matches(&command.try_get_matches_from(args)?)
+    let matches = command.try_get_matches_from_mut(args)?;
+    let (name, sub_matches) = matches.subcommand().unwrap_or(("", &matches));
+    let invocation = Invocation::new(
+        command.find_subcommand(name).unwrap_or(&command),
+        sub_matches,
+    );
+    Ok((Cli::from_arg_matches(&matches)?, invocation))
 }

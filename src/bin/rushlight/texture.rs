@@ -3,22 +3,26 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use rushlight::{Engine, MapFormat, Preset, Request, TextureRequest};
+use rushlight::{Engine, MapFormat, Material, Preset, Request, TextureRequest};
 
 use crate::console::Console;
 use crate::demo::DemoModel;
 use crate::engine_args::EngineArgs;
+use crate::invocation::Invocation;
 use crate::list::{ListArgs, ListCommand};
-use crate::output::{check_folder_writable, print_status};
+use crate::output::{Target, print_status};
 use crate::parsers::enum_parser;
 use crate::request_args::RequestArgs;
+
+const DEFAULT_FOLDER: &str = "material";
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct TextureArgs {
-    /// The folder for the maps; it is made if need be
-    #[arg(short, long, value_name = "DIR", default_value = "material")]
-    output: PathBuf,
+    /// The folder for the maps; it is made if need be [default: material, or the first of
+    /// material-2, ... that is free]
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
     /// The side of a square result. Above the model's own size it takes a second pass
     #[arg(long, value_name = "PIXELS")]
     size: Option<u32>,
@@ -50,7 +54,7 @@ pub struct TextureArgs {
     engine: EngineArgs,
 }
 
-pub fn run(args: &TextureArgs, console: &Console) -> Result<()> {
+pub fn run(args: &TextureArgs, invocation: &Invocation, console: &Console) -> Result<()> {
     let has_photograph = args.request.init_img.is_some();
     let has_named_model = args.engine.model.main_path().is_some();
     if has_photograph || has_named_model {
@@ -60,20 +64,24 @@ pub fn run(args: &TextureArgs, console: &Console) -> Result<()> {
              --materials-model prs-eth/marigold-iid-appearance-v1-1"
         );
     }
-    args.engine.check_control_image(&args.request)?;
+    args.engine.check_pictures(&args.request)?;
 
     if let Some(list) = args.list.prompt_list() {
         let request = args.request.request(Some(""))?;
-        args.texture_request(request).validate()?;
-        return list.run(args, &args.request, &args.output, console);
+        args.texture_request(request.clone()).validate()?;
+        let folder = args.output.as_deref().unwrap_or(Path::new(DEFAULT_FOLDER));
+        return list.run(args, &args.request, request, folder, invocation, console);
     }
 
     let default_prompt = has_photograph.then_some("");
     let request = args.request.request(default_prompt)?;
     args.texture_request(request.clone()).validate()?;
-    check_folder_writable(&args.output)?;
+    let target = Target::named_or(args.output.as_deref(), DEFAULT_FOLDER);
+    for path in Material::check_writable(target.path(), args.preset, args.format)? {
+        invocation.check_not_input(&path)?;
+    }
     let engine = args.load_engine(console)?;
-    args.generate(&engine, request, &args.output, console)
+    args.generate(&engine, request, &target, console)
 }
 
 impl TextureArgs {
@@ -110,18 +118,22 @@ impl ListCommand for TextureArgs {
         &self,
         engine: &Engine,
         request: Request,
-        output: &Path,
+        target: &Target,
         console: &Console,
     ) -> Result<()> {
         let request = self.texture_request(request);
         request.validate()?;
         let material = console.wait(engine.spawn_texture(request))?;
-        let files = material.save(output, self.preset, self.format)?;
+        let mut files = Vec::new();
+        let folder = target.write(|folder| {
+            files = material.save(folder, self.preset, self.format)?;
+            Ok(())
+        })?;
         let (width, height) = material.albedo.dimensions();
         print_status(&format!(
             "wrote {} files in {} ({width}x{height}, seed {})",
             files.len(),
-            output.display(),
+            folder.display(),
             material.seed
         ));
         Ok(())

@@ -63,6 +63,7 @@ impl CandleDevice {
             memory: MemoryInfo {
                 free: free as u64,
                 total: total as u64,
+                is_guess: false,
             },
             ..DeviceProperties::default()
         })

@@ -300,6 +300,7 @@ impl Context {
         Ok(MemoryInfo {
             free: free as u64,
             total: total as u64,
+            is_guess: false,
         })
     }
 }

@@ -169,6 +169,7 @@ impl Adapter {
         Some(MemoryInfo {
             free: info.Budget.saturating_sub(info.CurrentUsage),
             total: info.Budget,
+            is_guess: false,
         })
     }
 
@@ -187,18 +188,19 @@ impl Adapter {
             |heap: &vk::MemoryHeap| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL);
         let (index, heap) = heaps.max_by_key(|(_, heap)| (is_local(heap), heap.size))?;
 
-        let mut free = heap.size;
+        let mut free = None;
         let capabilities = adapter.physical_device_capabilities();
         if capabilities.supports_extension(ash::ext::memory_budget::NAME) {
             let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
             let mut query = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
             // SAFETY: the device has the extension whose struct is chained.
             unsafe { instance.get_physical_device_memory_properties2(device, &mut query) };
-            free = budget.heap_budget[index].saturating_sub(budget.heap_usage[index]);
+            free = Some(budget.heap_budget[index].saturating_sub(budget.heap_usage[index]));
         }
         Some(MemoryInfo {
-            free,
+            free: free.unwrap_or(heap.size / 2),
             total: heap.size,
+            is_guess: free.is_none(),
         })
     }
 }

@@ -1,16 +1,18 @@
-//! FLUX.1 dev and schnell.
+//! FLUX.1 dev and schnell, and Fill, Canny and Depth.
 
+use super::scheduler_config::SchedulerConfig;
 use crate::error::Result;
 use crate::models::autoencoder::{Autoencoders, LatentFormat};
 use crate::models::clip_encoder::{ClipEncoder, ClipOptions};
 use crate::models::conditioning::Conditioning;
-use crate::models::defaults::Defaults;
+use crate::models::defaults::{Concat, Defaults};
 use crate::models::denoiser::Denoiser;
 use crate::models::flux::Flux;
 use crate::models::model::{Model, TextEncoder, text_encoder};
 use crate::models::t5::T5PromptEncoder;
 use crate::sampling::{NoiseModel, Prediction, Sampler, Scheduler};
-use crate::weights::{Checkpoint, Component, Part};
+use crate::text::Syntax;
+use crate::weights::{Checkpoint, Component, Part, Schema};
 
 /// As in stable-diffusion.cpp. The padding is not masked, so this changes the image.
 const T5_TOKENS: usize = 256;
@@ -19,28 +21,76 @@ const LATENT_FORMAT: LatentFormat = LatentFormat::Scaled {
     scale: 0.3611,
 };
 
+/// The keys of FLUX.1's and FLUX.2's configs that say what the shapes show.
+pub(super) const SIZE_KEYS: &str = "attention_head_dim guidance_embeds in_channels \
+    joint_attention_dim mlp_ratio num_attention_heads num_layers num_single_layers out_channels \
+    pooled_projection_dim timestep_guidance_channels";
+
+const SCHEMA: Schema = Schema {
+    fixed: &[("patch_size", "1")],
+    ignored: SIZE_KEYS,
+    ..Schema::EMPTY
+};
+
+/// The channels in which Fill takes a latent pixel's 8×8 pixels of the mask.
+const MASK_CHANNELS: usize = 64;
+
 /// The RoPE axes, if a folder's config states them.
-pub(super) fn axes_dims_rope(weights: &Component) -> Option<Vec<usize>> {
-    serde_json::from_value(weights.config.as_ref()?["axes_dims_rope"].clone()).ok()
+pub(super) fn axes_dims_rope(weights: &Component, schema: &Schema) -> Result<Option<Vec<usize>>> {
+    #[derive(serde::Deserialize)]
+    struct Axes {
+        axes_dims_rope: Option<Vec<usize>>,
+    }
+    let axes: Option<Axes> = schema.read_config(weights)?;
+    Ok(axes.and_then(|axes| axes.axes_dims_rope))
+}
+
+/// A folder shifts its sigmas by an amount that grows with the picture, or by a constant one.
+fn apply_shifts(config: &SchedulerConfig, defaults: &mut Defaults) {
+    let (base_shift, max_shift) = defaults.noise_model.dynamic_shifts;
+    let shifts = match config.use_dynamic_shifting {
+        None => return,
+        Some(true) => (
+            config.base_shift.unwrap_or(base_shift),
+            config.max_shift.unwrap_or(max_shift),
+        ),
+        Some(false) => {
+            let mu = config.shift.unwrap_or(1.0).ln();
+            (mu, mu)
+        }
+    };
+    if shifts == (0.0, 0.0) {
+        defaults.scheduler = Scheduler::Linear;
+    } else {
+        defaults.scheduler = Scheduler::Flux1;
+        defaults.noise_model.dynamic_shifts = shifts;
+    }
 }
 
 pub(super) fn load(_: &'static str, checkpoint: &Checkpoint) -> Result<Model> {
     let weights = &checkpoint.parts[&Part::Denoiser];
     let mut flux = Flux::load(&weights.params())?;
-    if let Some(axes_dim) = axes_dims_rope(weights) {
+    if let Some(axes_dim) = axes_dims_rope(weights, &SCHEMA)? {
         flux = flux
             .with_axes_dim(&axes_dim)
             .map_err(|error| weights.error(error))?;
     }
     let config = &flux.config;
-    if config.in_channels != config.out_channels || !config.in_channels.is_multiple_of(4) {
-        let problem = "this is FLUX.1 Fill, Canny or Depth, which rushlight does not run";
-        return Err(weights.error(problem));
-    }
+    // Each token is a 2×2 patch.
+    let channels = config.out_channels / 4;
+    let concat = match config.in_channels {
+        inputs if inputs == 4 * channels => None,
+        inputs if inputs == 4 * 2 * channels => Some(Concat::Control),
+        inputs if inputs == 4 * (2 * channels + MASK_CHANNELS) => Some(Concat::Fill),
+        inputs => {
+            let problem = format!("its {inputs} inputs are those of no FLUX.1 that rushlight runs");
+            return Err(weights.error(problem));
+        }
+    };
     let text_encoder = text_encoder(checkpoint, || load_text_encoders(checkpoint, &flux))?;
-    let channels = config.in_channels / 4;
     let autoencoders = Autoencoders::load(checkpoint, channels, LATENT_FORMAT)?;
     let mut defaults = Defaults {
+        concat,
         size: 1024,
         steps: 4,
         guidance: 1.0,
@@ -61,20 +111,32 @@ pub(super) fn load(_: &'static str, checkpoint: &Checkpoint) -> Result<Model> {
         defaults.scheduler = Scheduler::Flux1;
         defaults.noise_model = defaults.noise_model.with_flow_shift_unchecked(1.15);
     }
-    Ok(Model {
+    match concat {
+        Some(Concat::Fill) => {
+            defaults.family = "FLUX.1 Fill";
+            defaults.steps = 50;
+            defaults.strength = 1.0;
+            defaults.distilled_guidance = defaults.distilled_guidance.map(|_| 30.0);
+        }
+        Some(_) => defaults.family = "FLUX.1 Canny or Depth",
+        None => {}
+    }
+    let scheduler = SchedulerConfig::of(checkpoint, true)?;
+    apply_shifts(&scheduler, &mut defaults);
+    scheduler.apply(&mut defaults);
+    Ok(Model::new(
         defaults,
-        probe: None,
         text_encoder,
-        denoiser: Denoiser::new(flux),
+        Denoiser::new(flux),
         autoencoders,
-    })
+    ))
 }
 
 fn load_text_encoders(checkpoint: &Checkpoint, flux: &Flux) -> Result<TextEncoder> {
     let clip_weights = &checkpoint.parts[&Part::Clip];
     let t5_weights = &checkpoint.parts[&Part::T5];
     let options = ClipOptions {
-        allow_break: false,
+        syntax: Syntax::Prose,
         ..ClipOptions::SD1
     };
     let clip = ClipEncoder::load(clip_weights, options)?;

@@ -1,6 +1,8 @@
 //! FLUX.2 Klein, which also edits images.
 
-use super::flux1::axes_dims_rope;
+use super::flux1::{SIZE_KEYS, axes_dims_rope};
+use super::scheduler_config::{SchedulerConfig, unsupported};
+use super::variant::Variant;
 use crate::error::Result;
 use crate::models::autoencoder::{Autoencoders, LatentFormat};
 use crate::models::conditioning::Conditioning;
@@ -10,18 +12,25 @@ use crate::models::flux2::Flux2;
 use crate::models::model::{Model, text_encoder};
 use crate::models::qwen3::Qwen3PromptEncoder;
 use crate::sampling::{NoiseModel, Prediction, Sampler, Scheduler};
-use crate::weights::{Checkpoint, Part};
+use crate::weights::{Checkpoint, Part, Schema};
 
-/// The base model's single file differs from the distilled one's only in its name.
-fn is_distilled(checkpoint: &Checkpoint) -> bool {
-    let stated = checkpoint.index["is_distilled"].as_bool();
-    stated.unwrap_or(checkpoint.index.is_null() && !checkpoint.is_named("base"))
-}
+const SCHEMA: Schema = Schema {
+    fixed: &[("eps", "1e-6"), ("patch_size", "1"), ("rope_theta", "2000")],
+    ignored: SIZE_KEYS,
+    ..Schema::EMPTY
+};
+
+const BASE: Variant = Variant {
+    assumption: "nothing marks it as the base model",
+    header_words: &["base"],
+    contrary_header_words: &["distilled", "klein"],
+    name_words: &["base", "kleinbase"],
+};
 
 pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Model> {
     let weights = &checkpoint.parts[&Part::Denoiser];
     let mut flux = Flux2::load(&weights.params())?;
-    if let Some(axes_dim) = axes_dims_rope(weights) {
+    if let Some(axes_dim) = axes_dims_rope(weights, &SCHEMA)? {
         flux = flux
             .with_axes_dim(&axes_dim)
             .map_err(|error| weights.error(error))?;
@@ -52,16 +61,26 @@ pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Mode
         noise_model: NoiseModel::new(Prediction::FluxFlow),
         ..Defaults::new(family, autoencoders.best()?.scale_factor(), channels)
     };
-    if !is_distilled(checkpoint) {
+    let scheduler = SchedulerConfig::of(checkpoint, true)?;
+    if scheduler.use_dynamic_shifting == Some(false) {
+        return Err(unsupported(checkpoint, "use_dynamic_shifting"));
+    }
+    let index = &checkpoint.index;
+    let base = BASE.judge(
+        checkpoint,
+        index.is_object().then(|| index["is_distilled"] != true),
+    );
+    defaults.reasons.push(base.reason);
+    scheduler.apply(&mut defaults);
+    if base.is_variant {
         defaults.family = "FLUX.2 Klein base";
         defaults.steps = 50;
         defaults.guidance = 4.0;
     }
-    Ok(Model {
+    Ok(Model::new(
         defaults,
-        probe: None,
         text_encoder,
-        denoiser: Denoiser::new(flux),
+        Denoiser::new(flux),
         autoencoders,
-    })
+    ))
 }

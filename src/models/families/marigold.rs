@@ -1,7 +1,9 @@
 //! Marigold (Ke et al. 2025): albedo, roughness and metallic from an image, or its normals.
 
+use super::scheduler_config::unsupported;
 use super::sd1::{SCALING_FACTOR, load_clip};
-use super::unet_family::{LATENT_CHANNELS, UNetModel, checkpoint_alphas};
+use super::unet_family::{LATENT_CHANNELS, UNetModel};
+use super::unet_noise::alphas_cumprod;
 use crate::error::{Error, Result};
 use crate::models::clip_encoder::ClipOptions;
 use crate::models::conditioning::Conditioning;
@@ -28,7 +30,8 @@ pub(super) fn recognizes(checkpoint: &Checkpoint, denoiser: &Component) -> bool 
     predicts_normals(checkpoint) || UNetConfig::of(denoiser).is_ok_and(has_several_targets)
 }
 
-fn check_supported(checkpoint: &Checkpoint, config: &UNetConfig) -> Result<()> {
+fn check_supported(checkpoint: &Checkpoint, model: &UNetModel) -> Result<()> {
+    let config = &model.config;
     let error = |problem| Err(Error::model(&checkpoint.label, problem));
     let second_target = checkpoint.index["target_properties"]["target_names"][1].as_str();
     if predicts_normals(checkpoint) {
@@ -44,25 +47,29 @@ fn check_supported(checkpoint: &Checkpoint, config: &UNetConfig) -> Result<()> {
             "this Marigold model does not predict albedo and material: use an appearance model",
         );
     }
-    match checkpoint.scheduler["timestep_spacing"].as_str() {
-        None | Some("trailing") => Ok(()),
-        _ => error("its scheduler's timestep_spacing is not \"trailing\", which is not supported"),
+    let scheduler = &model.scheduler;
+    if scheduler.timestep_spacing.is_some() && !scheduler.is_trailing() {
+        return Err(unsupported(checkpoint, "timestep_spacing"));
     }
+    if !matches!(scheduler.class.as_str(), "" | "DDIMScheduler") {
+        return Err(unsupported(checkpoint, "_class_name"));
+    }
+    Ok(())
 }
 
 pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Model> {
     let mut model = UNetModel::load(family, checkpoint, SCALING_FACTOR)?;
-    check_supported(checkpoint, &model.config)?;
+    check_supported(checkpoint, &model)?;
     let index = &checkpoint.index;
-    let scheduler = &checkpoint.scheduler;
+    let scheduler = &model.scheduler;
     // A single file has no JSON, and gets the published model's settings.
-    let is_single_file = scheduler.is_null();
+    let is_single_file = checkpoint.scheduler.is_null();
     if is_single_file {
         model.defaults.noise_model.prediction = Prediction::V;
     }
     let options = DdimOptions {
-        rescale_zero_snr: is_single_file || scheduler["rescale_betas_zero_snr"] == true,
-        set_alpha_to_one: scheduler["set_alpha_to_one"] == true,
+        rescale_zero_snr: is_single_file || scheduler.rescale_betas_zero_snr,
+        set_alpha_to_one: scheduler.set_alpha_to_one,
     };
     let size = index["default_processing_resolution"].as_u64();
     let steps = index["default_denoising_steps"].as_u64();
@@ -77,7 +84,7 @@ pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Mode
         guidance: 1.0,
         sampler: Sampler::DdimTrailing,
         scheduler: Scheduler::Simple,
-        ddim: Some(Ddim::new(&checkpoint_alphas(checkpoint), options)),
+        ddim: Some(Ddim::new(&alphas_cumprod(checkpoint, scheduler)?, options)),
         linear_albedo: index["target_properties"]["albedo"]["prediction_space"] == "linear",
         ..model.defaults
     };

@@ -4,11 +4,14 @@
 mod flux1;
 mod klein;
 mod marigold;
+mod scheduler_config;
 mod sd1;
 mod sd2;
 mod sd3;
 mod sdxl;
 mod table;
 mod unet_family;
+mod unet_noise;
+mod variant;
 
 pub(crate) use table::{family_name, load, load_each_network};

@@ -1,5 +1,7 @@
 //! Stable Diffusion 3 and 3.5. Any of the three text encoders may be left out, and counts as zeros.
 
+use super::scheduler_config::{SchedulerConfig, unsupported};
+use super::variant::Variant;
 use crate::error::Result;
 use crate::models::autoencoder::{Autoencoders, LatentFormat};
 use crate::models::clip_encoder::{ClipEncoder, ClipOptions};
@@ -12,8 +14,8 @@ use crate::models::t5::T5PromptEncoder;
 use crate::ops::Array;
 use crate::plan::Runtime;
 use crate::sampling::{NoiseModel, Prediction, Sampler};
-use crate::text::{ClipChunker, Prompt};
-use crate::weights::{Checkpoint, Part};
+use crate::text::{ClipChunker, Prompt, Syntax};
+use crate::weights::{Checkpoint, Part, Schema};
 
 /// As in stable-diffusion.cpp.
 const T5_TOKENS: usize = 77;
@@ -24,8 +26,36 @@ const LATENT_FORMAT: LatentFormat = LatentFormat::Scaled {
     scale: 1.5305,
 };
 
+const SCHEMA: Schema = Schema {
+    fixed: &[("patch_size", "2"), ("qk_norm", "\"rms_norm\"")],
+    ignored: "caption_projection_dim dual_attention_layers in_channels joint_attention_dim \
+              num_attention_heads num_layers out_channels pooled_projection_dim \
+              pos_embed_max_size sample_size",
+    ..Schema::EMPTY
+};
+
+const TURBO: Variant = Variant {
+    assumption: "nothing marks it as Turbo",
+    header_words: &["turbo"],
+    contrary_header_words: &["base"],
+    name_words: &["largeturbo", "mediumturbo"],
+};
+
+/// Without norms of the queries and keys, no shape shows this.
+#[derive(serde::Deserialize)]
+struct Heads {
+    attention_head_dim: Option<usize>,
+}
+
 pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Model> {
-    let mmdit = Mmdit::load(&checkpoint.parts[&Part::Denoiser].params())?;
+    let weights = &checkpoint.parts[&Part::Denoiser];
+    let mmdit = Mmdit::load(&weights.params())?;
+    let heads: Option<Heads> = SCHEMA.read_config(weights)?;
+    if let Some(head_dim) = heads.and_then(|heads| heads.attention_head_dim)
+        && head_dim != mmdit.head_dim
+    {
+        return Err(weights.error(format!("attention_head_dim = {head_dim} is not supported")));
+    }
     let text_encoder = text_encoder(checkpoint, || {
         let encoders = TextEncoders::load(checkpoint, &mmdit)?;
         Ok(Box::new(move |runtime, prompt| {
@@ -34,9 +64,15 @@ pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Mode
     })?;
     let channels = mmdit.latent_channels();
     let autoencoders = Autoencoders::load(checkpoint, channels, LATENT_FORMAT)?;
-    let is_turbo = checkpoint.is_named("largeturbo");
-    let shift = checkpoint.scheduler["shift"].as_f64().unwrap_or(3.0);
-    let defaults = Defaults {
+    let scheduler = SchedulerConfig::of(checkpoint, true)?;
+    if scheduler.use_dynamic_shifting == Some(true) {
+        return Err(unsupported(checkpoint, "use_dynamic_shifting"));
+    }
+    let shift = scheduler.shift.unwrap_or(3.0);
+    let turbo = TURBO.judge(checkpoint, None);
+    let is_turbo = turbo.is_variant;
+    let mut defaults = Defaults {
+        reasons: vec![turbo.reason],
         size: 1024,
         steps: if is_turbo { 4 } else { 28 },
         guidance: if is_turbo { 1.0 } else { 4.5 },
@@ -45,13 +81,16 @@ pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Mode
         noise_model: NoiseModel::new(Prediction::Flow).with_flow_shift_unchecked(shift),
         ..Defaults::new(family, autoencoders.best()?.scale_factor(), channels)
     };
-    Ok(Model {
+    if is_turbo {
+        defaults.family = "Stable Diffusion 3 Turbo";
+    }
+    scheduler.apply(&mut defaults);
+    Ok(Model::new(
         defaults,
-        probe: None,
         text_encoder,
-        denoiser: Denoiser::new(mmdit),
+        Denoiser::new(mmdit),
         autoencoders,
-    })
+    ))
 }
 
 struct PlacedClip {
@@ -82,7 +121,7 @@ impl TextEncoders {
             };
             let options = ClipOptions {
                 text_projection: true,
-                allow_break: false,
+                syntax: Syntax::Weights,
                 ..sdxl
             };
             let encoder = ClipEncoder::load(weights, options)?;

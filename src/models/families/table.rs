@@ -1,12 +1,14 @@
 //! The table of families, through which every checkpoint is recognised and loaded.
 
+use super::unet_family::load_control_net;
 use super::{flux1, klein, marigold, sd1, sd2, sd3, sdxl};
 use crate::error::{Error, Result};
 use crate::models::clip_encoder::{ClipEncoder, ClipOptions};
+use crate::models::clip_vision::ClipVision;
 use crate::models::config::Config;
-use crate::models::control_net::ControlNet;
 use crate::models::flux::Flux;
 use crate::models::flux2::Flux2;
+use crate::models::ip_adapter::IpAdapter;
 use crate::models::mmdit::Mmdit;
 use crate::models::model::Model;
 use crate::models::qwen3::Qwen3PromptEncoder;
@@ -28,6 +30,8 @@ struct Family {
     /// Loads the denoiser alone.
     load_denoiser: fn(&Component) -> Result<()>,
 }
+
+const UNET_ADAPTERS: &[Part] = &[Part::ControlNet, Part::IpAdapter, Part::ClipVision];
 
 const FAMILIES: &[Family] = &[
     Family {
@@ -55,10 +59,18 @@ const FAMILIES: &[Family] = &[
         load_denoiser: |weights| Mmdit::load(&weights.params()).map(drop),
     },
     Family {
+        name: "SDXL refiner",
+        recognizes: |_, denoiser| sdxl::is_refiner(denoiser),
+        required: &[Part::ClipG],
+        optional: &[],
+        load: sdxl::load_refiner,
+        load_denoiser: load_unet,
+    },
+    Family {
         name: "SDXL",
         recognizes: |_, denoiser| denoiser.has("add_embedding.linear_1"),
         required: &[Part::Clip, Part::ClipG],
-        optional: &[Part::ControlNet],
+        optional: UNET_ADAPTERS,
         load: sdxl::load,
         load_denoiser: load_unet,
     },
@@ -74,7 +86,7 @@ const FAMILIES: &[Family] = &[
         name: "Stable Diffusion 2",
         recognizes: |_, denoiser| sd2::recognizes(denoiser),
         required: &[Part::Clip],
-        optional: &[Part::ControlNet],
+        optional: UNET_ADAPTERS,
         load: sd2::load,
         load_denoiser: load_unet,
     },
@@ -82,7 +94,7 @@ const FAMILIES: &[Family] = &[
         name: "Stable Diffusion 1",
         recognizes: |_, denoiser| denoiser.has("down_blocks.0.resnets.0"),
         required: &[Part::Clip],
-        optional: &[Part::ControlNet],
+        optional: UNET_ADAPTERS,
         load: sd1::load,
         load_denoiser: load_unet,
     },
@@ -146,8 +158,8 @@ pub(crate) fn family_name(checkpoint: &Checkpoint) -> Result<&'static str> {
     Ok(Family::of(checkpoint)?.name)
 }
 
-/// Builds the model that a checkpoint holds. This checks every name and shape, and reads next to no
-/// weights.
+/// Builds the model that a checkpoint holds. This checks every name and shape, fails if a tensor is
+/// left over, and reads next to no weights.
 pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Model> {
     let family = Family::of(checkpoint)?;
     let name = family.name;
@@ -166,7 +178,12 @@ pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Model> {
             return Err(weights.error(format!("this is a {part}, which {name} has no use for")));
         }
     }
-    (family.load)(name, checkpoint)
+    let model = (family.load)(name, checkpoint)?;
+    checkpoint
+        .parts
+        .values()
+        .try_for_each(Component::check_all_used)?;
+    Ok(model)
 }
 
 /// Loads each network by itself, whether or not they make a whole model, so that its weights count
@@ -181,8 +198,11 @@ pub(crate) fn load_each_network(checkpoint: &Checkpoint) -> Result<()> {
             Part::Llm => drop(Qwen3PromptEncoder::load(weights)?),
             Part::Vae => drop(Vae::load(&VaeConfig::of(weights)?, params)?),
             Part::Taesd => drop(Taesd::load(params)?),
-            Part::ControlNet => drop(ControlNet::load(&UNetConfig::of(weights)?, params)?),
+            Part::ControlNet => drop(load_control_net(checkpoint)?),
+            Part::IpAdapter => drop(IpAdapter::load(weights)?),
+            Part::ClipVision => drop(ClipVision::load(weights)?),
         }
+        weights.check_all_used()?;
     }
     Ok(())
 }

@@ -1,32 +1,78 @@
 //! What the families with a UNet have in common.
 
+use super::scheduler_config::SchedulerConfig;
+use super::unet_noise;
+use super::variant::Variant;
 use crate::error::{Error, Result};
 use crate::models::autoencoder::{Autoencoders, LatentFormat};
-use crate::models::conditioning::{Conditions, DenoiserInputs};
 use crate::models::config::Config;
 use crate::models::control_net::ControlNet;
-use crate::models::defaults::Defaults;
-use crate::models::denoiser::{Denoiser, DenoiserNetwork};
-use crate::models::embeddings::timestep_embedding;
+use crate::models::controlled_unet::ControlledUNet;
+use crate::models::defaults::{Concat, Defaults, Task};
+use crate::models::denoiser::Denoiser;
+use crate::models::ip_adapter::{ImagePromptEncoder, IpAdapter};
 use crate::models::model::{Model, TextEncoder};
-use crate::models::unet::{UNet, UNetInputs};
+use crate::models::unet::UNet;
 use crate::models::unet_config::UNetConfig;
-use crate::ops::{Array, Ops, Size};
-use crate::plan::{Module, Runtime, Traced, Tracer};
-use crate::sampling::{
-    NoiseModel, Prediction, Sampler, Scheduler, TRAIN_TIMESTEPS, alphas_cumprod,
-};
-use crate::weights::{Checkpoint, Part};
+use crate::sampling::{Prediction, Sampler, Scheduler};
+use crate::weights::{Checkpoint, ControlLora, Part};
 
 /// A UNet's further inputs and outputs are more latents, or a mask.
 pub(super) const LATENT_CHANNELS: usize = 4;
 
+/// From adversarial diffusion distillation (Sauer et al. 2023).
+pub(super) const TURBO: Variant = Variant {
+    assumption: "nothing marks it as Turbo",
+    header_words: &["turbo"],
+    contrary_header_words: &["base"],
+    name_words: &["sdturbo", "sdxlturbo"],
+};
+
 /// A model that lacks only its text encoder.
 pub(super) struct UNetModel {
     pub config: UNetConfig,
+    pub scheduler: SchedulerConfig,
     pub defaults: Defaults,
-    denoiser: ControlledUNet,
+    pub denoiser: ControlledUNet,
     autoencoders: Autoencoders,
+    image_prompt_encoder: Option<ImagePromptEncoder>,
+}
+
+/// The checkpoint must have a ControlNet. A Control LoRA takes its sizes from the UNet.
+pub(super) fn load_control_net(checkpoint: &Checkpoint) -> Result<ControlNet> {
+    let weights = &checkpoint.parts[&Part::ControlNet];
+    if let Some(unet) = checkpoint.parts.get(&Part::Denoiser)
+        && let Some(control_lora) = ControlLora::new(weights, unet)
+    {
+        let mut config = UNetConfig::of(unet)?;
+        config.in_channels = LATENT_CHANNELS;
+        config.time_cond_proj_dim = None;
+        return ControlNet::load(&config, &control_lora.params());
+    }
+    ControlNet::load(&UNetConfig::of(weights)?, &weights.params())
+}
+
+/// Gives `unet` the layers of the checkpoint's IP-Adapter, if it has one.
+fn load_ip_adapter(
+    family: &str,
+    checkpoint: &Checkpoint,
+    unet: &mut UNet,
+) -> Result<Option<ImagePromptEncoder>> {
+    let part = |part| checkpoint.parts.get(&part);
+    let (weights, vision) = match (part(Part::IpAdapter), part(Part::ClipVision)) {
+        (None, None) => return Ok(None),
+        (Some(weights), Some(vision)) => (weights, vision),
+        (Some(alone), None) | (None, Some(alone)) => {
+            let problem = "an IP-Adapter (--ip-adapter) and its CLIP image encoder (--clip_vision) \
+                           go together";
+            return Err(alone.error(problem));
+        }
+    };
+    let mut adapter = IpAdapter::load(weights)?;
+    if !unet.add_image_attention(std::mem::take(&mut adapter.attentions)) {
+        return Err(weights.error(format!("this IP-Adapter is not for {family}")));
+    }
+    adapter.into_encoder(vision).map(Some)
 }
 
 impl UNetModel {
@@ -37,10 +83,11 @@ impl UNetModel {
     ) -> Result<Self> {
         let weights = &checkpoint.parts[&Part::Denoiser];
         let config = UNetConfig::of(weights)?;
-        let unet = UNet::load(&config, &weights.params())?;
+        let mut unet = UNet::load(&config, &weights.params())?;
+        let image_prompt_encoder = load_ip_adapter(family, checkpoint, &mut unet)?;
         let mut control_net = None;
         if let Some(weights) = checkpoint.parts.get(&Part::ControlNet) {
-            let network = ControlNet::load(&UNetConfig::of(weights)?, &weights.params())?;
+            let network = load_control_net(checkpoint)?;
             if !network.encoder.matches(&unet.encoder) {
                 return Err(weights.error(format!("this ControlNet is not for {family}")));
             }
@@ -53,31 +100,29 @@ impl UNetModel {
         let autoencoders = Autoencoders::load(checkpoint, LATENT_CHANNELS, format)?;
         let vae_scale_factor = autoencoders.best()?.scale_factor();
         let downsamplers = config.block_out_channels.len() - 1;
-        let scheduler = &checkpoint.scheduler;
         let mut defaults = Defaults {
             size: (config.sample_size.at(0) * vae_scale_factor).clamp(64, 4096) as u32,
-            guidance: scheduler["_guidance"].as_f64().unwrap_or(7.0) as f32,
-            noise_model: noise_model(checkpoint)?,
             size_multiple: (vae_scale_factor << downsamplers.clamp(3, 8)) as u32,
-            is_inpainting: config.in_channels == 2 * LATENT_CHANNELS + 1,
             has_control_net: control_net.is_some(),
+            needs_control_type: control_net.as_ref().is_some_and(|net| net.union.is_some()),
+            has_ip_adapter: image_prompt_encoder.is_some(),
             ..Defaults::new(family, vae_scale_factor, LATENT_CHANNELS)
         };
-        if scheduler["timestep_spacing"] == "trailing" {
-            defaults.scheduler = Scheduler::Simple;
-            if scheduler["_class_name"] == "EulerDiscreteScheduler" {
-                defaults.sampler = Sampler::Euler;
-            }
-        }
+        let scheduler = SchedulerConfig::of(checkpoint, false)?;
+        unet_noise::apply(checkpoint, &scheduler, &mut defaults)?;
         Ok(Self {
             config,
+            scheduler,
             defaults,
             denoiser: ControlledUNet {
                 unet,
                 control_net,
                 vae_scale_factor,
+                is_refiner: false,
+                concat_scale: 1.0,
             },
             autoencoders,
+            image_prompt_encoder,
         })
     }
 
@@ -87,19 +132,74 @@ impl UNetModel {
         checkpoint: &Checkpoint,
         scaling_factor: f32,
     ) -> Result<Self> {
-        let model = Self::load(family, checkpoint, scaling_factor)?;
+        let mut model = Self::load(family, checkpoint, scaling_factor)?;
         let inputs = model.config.in_channels;
         let outputs = model.config.out_channels;
-        if outputs == LATENT_CHANNELS && (inputs == outputs || model.defaults.is_inpainting) {
-            return Ok(model);
+        let is_marigold = checkpoint.index["_class_name"]
+            .as_str()
+            .is_some_and(|class| class.starts_with("Marigold"));
+        match (inputs, outputs) {
+            (4, LATENT_CHANNELS) => {}
+            (9, LATENT_CHANNELS) => model.defaults.concat = Some(Concat::Inpaint),
+            (8, LATENT_CHANNELS) if !is_marigold => model.use_pix2pix_defaults(scaling_factor),
+            _ => {
+                return Err(Error::model(
+                    &checkpoint.parts[&Part::Denoiser].label,
+                    format!(
+                        "its UNet takes {inputs} channels and gives {outputs}, as for depth or \
+                         upscaling, which rushlight does not run"
+                    ),
+                ));
+            }
         }
-        Err(checkpoint.parts[&Part::Denoiser].error(format!(
-            "its UNet takes {inputs} channels and gives {outputs}, as for pix2pix or depth, \
-             which rushlight does not run"
-        )))
+        if model.config.time_cond_proj_dim.is_some() {
+            model.use_lcm_defaults();
+        }
+        model.scheduler.apply(&mut model.defaults);
+        Ok(model)
     }
 
-    /// The defaults of a model from adversarial diffusion distillation (Sauer et al. 2023).
+    /// InstructPix2Pix (Brooks et al. 2023).
+    fn use_pix2pix_defaults(&mut self, scaling_factor: f32) {
+        let defaults = &mut self.defaults;
+        defaults.task = Task::Editing;
+        defaults.concat = Some(Concat::Edit);
+        defaults.guidance = 7.5;
+        defaults.image_guidance = Some(1.5);
+        defaults
+            .reasons
+            .push("edits as InstructPix2Pix, by its 8 input channels".into());
+        // It takes the picture's latent unscaled, but for CosXL Edit.
+        if defaults.noise_model.prediction != Prediction::EdmV {
+            let vae = self.autoencoders.vae.as_ref();
+            self.denoiser.concat_scale =
+                vae.map_or(scaling_factor, |vae| vae.latent_scale()).recip();
+        }
+    }
+
+    /// A latent consistency model (Luo et al. 2023).
+    fn use_lcm_defaults(&mut self) {
+        let defaults = &mut self.defaults;
+        defaults.steps = 4;
+        defaults.guidance = 1.0;
+        defaults.distilled_guidance = Some(8.5);
+        defaults.sampler = Sampler::Lcm;
+        defaults
+            .reasons
+            .push("an LCM, since it takes guidance as an input".into());
+    }
+
+    /// What a folder says of whether this is a Turbo model. One predicts noise on trailing
+    /// timesteps, which `is_conclusive` says to be enough.
+    pub fn configured_as_turbo(&self, is_conclusive: bool) -> Option<bool> {
+        if self.scheduler.class.is_empty() {
+            return None;
+        }
+        let predicts_noise = self.defaults.noise_model.prediction == Prediction::Eps;
+        let could_be = self.scheduler.is_trailing() && predicts_noise;
+        (!could_be || is_conclusive).then_some(could_be)
+    }
+
     pub fn use_turbo_defaults(&mut self, family: &'static str) {
         self.defaults.family = family;
         self.defaults.size = 512;
@@ -110,139 +210,13 @@ impl UNetModel {
 
     pub fn with_text_encoder(self, text_encoder: TextEncoder) -> Model {
         Model {
-            defaults: self.defaults,
-            probe: None,
-            text_encoder,
-            denoiser: Denoiser::new(self.denoiser),
-            autoencoders: self.autoencoders,
+            image_prompt_encoder: self.image_prompt_encoder,
+            ..Model::new(
+                self.defaults,
+                text_encoder,
+                Denoiser::new(self.denoiser),
+                self.autoencoders,
+            )
         }
-    }
-}
-
-/// ᾱ as a single file holds it, or as a folder's scheduler states it.
-pub(super) fn checkpoint_alphas(checkpoint: &Checkpoint) -> Vec<f64> {
-    if let Some(stored) = checkpoint.extras.get("alphas_cumprod")
-        && stored.dims() == [TRAIN_TIMESTEPS]
-        && let Ok(alphas) = stored.to_vec()
-        && alphas.iter().all(|&alpha| alpha > 0.0 && alpha <= 1.0)
-    {
-        return alphas.into_iter().map(f64::from).collect();
-    }
-    let beta = |key, default| checkpoint.scheduler[key].as_f64().unwrap_or(default);
-    alphas_cumprod(beta("beta_start", 0.00085), beta("beta_end", 0.012))
-}
-
-/// A folder states its prediction type. A single file may hold a tensor that marks it.
-fn noise_model(checkpoint: &Checkpoint) -> Result<NoiseModel> {
-    let option = |key: &str| checkpoint.scheduler[key].as_str();
-    let unsupported = |key: &str| {
-        let value = &checkpoint.scheduler[key];
-        let problem = format!("its scheduler's {key} = {value} is not supported");
-        Error::model(&checkpoint.label, problem)
-    };
-    let prediction = match option("prediction_type") {
-        Some("v_prediction") => Prediction::V,
-        None if checkpoint.extras.contains_key("v_pred") => Prediction::V,
-        None if checkpoint.extras.contains_key("edm_vpred.sigma_max") => Prediction::EdmV,
-        Some("epsilon") | None => Prediction::Eps,
-        Some(_) => return Err(unsupported("prediction_type")),
-    };
-    if option("beta_schedule").is_some_and(|schedule| schedule != "scaled_linear") {
-        return Err(unsupported("beta_schedule"));
-    }
-    if option("_class_name").is_some_and(|name| name.starts_with("EDM")) {
-        return Err(unsupported("_class_name"));
-    }
-    Ok(NoiseModel::new(prediction).with_alphas_cumprod_unchecked(&checkpoint_alphas(checkpoint)))
-}
-
-/// A UNet, and any ControlNet that runs within its graph.
-struct ControlledUNet {
-    unet: UNet,
-    control_net: Option<ControlNet>,
-    vae_scale_factor: usize,
-}
-
-impl ControlledUNet {
-    /// SDXL's micro-conditioning: the pooled text, then the original size, the crop's corner and
-    /// the target size (Podell et al. 2023).
-    fn add_time_ids(&self, pooled: Array, latent_size: Size) -> Option<Array> {
-        let dim = self
-            .unet
-            .encoder
-            .vector_dim()?
-            .checked_sub(pooled.width())?
-            / 6;
-        let batch = pooled.dims[0];
-        let Size { height, width, .. } = latent_size.map_sides(|side| side * self.vae_scale_factor);
-        let mut parts = vec![pooled];
-        for value in [height, width, 0, 0, height, width] {
-            parts.push(timestep_embedding(value as f64, dim).repeated(batch));
-        }
-        Some(Array::concat(&parts, 1))
-    }
-}
-
-impl DenoiserNetwork for ControlledUNet {
-    fn latent_channels(&self) -> usize {
-        self.unet.out_channels()
-    }
-
-    fn embed_timestep(&self, timestep: f64) -> Array {
-        self.unet.encoder.embed_timestep(timestep)
-    }
-
-    fn add_conditions(
-        &self,
-        _: &dyn Runtime,
-        inputs: &DenoiserInputs,
-        conditions: &mut Conditions<Array>,
-    ) -> Result<()> {
-        if let Some(pooled) = conditions.pooled.take() {
-            conditions.pooled = self.add_time_ids(pooled, inputs.latent_size);
-        }
-        conditions.references.clone_from(&inputs.references);
-        conditions.inpaint.clone_from(&inputs.inpaint);
-        if let (Some(control_net), Some(control)) = (&self.control_net, &inputs.control) {
-            conditions.control_image = Some(control.image.clone());
-            conditions.control_strength = Some(control_net.strength_row(control.strength));
-        }
-        Ok(())
-    }
-
-    fn trace(
-        &self,
-        tracer: &Tracer,
-        latent: &Traced,
-        timestep: &Traced,
-        conditions: &Conditions<Traced>,
-    ) -> Result<Traced> {
-        tracer.set_circular(conditions.circular);
-        let control_inputs = UNetInputs {
-            latent: latent.clone(),
-            timestep: timestep.clone(),
-            context: conditions.context.clone(),
-            vector: conditions.pooled.clone(),
-        };
-        let mut inputs = control_inputs.clone();
-        let batch = latent.dims()[0];
-        for reference in &conditions.references {
-            inputs.latent = Traced::concat(&[&reference.repeat_batch(batch)?, &inputs.latent], 3)?;
-        }
-        if let Some(inpaint) = &conditions.inpaint {
-            inputs.latent = Traced::concat(&[&inputs.latent, &inpaint.repeat_batch(batch)?], 3)?;
-        }
-        let control = conditions
-            .control_image
-            .as_ref()
-            .zip(conditions.control_strength.clone());
-        let (Some(control_net), Some((image, strength))) = (&self.control_net, control) else {
-            return self.unet.predict(&inputs, Ok);
-        };
-        let strength = strength.keep_f32();
-        self.unet.predict(&inputs, |skips| {
-            let add_residuals = || control_net.residuals(&control_inputs, image, &strength, &skips);
-            tracer.in_module(Module::CONTROL_NET, add_residuals)
-        })
     }
 }

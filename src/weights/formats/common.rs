@@ -1,6 +1,9 @@
 //! The types that the file formats share.
 
+use std::collections::BTreeMap;
+
 use crate::weights::encoding::Encoding;
+use crate::weights::mapping::SourceFiles;
 use crate::weights::tensor_map::TensorMap;
 use crate::weights::vocabulary::Vocabulary;
 
@@ -18,8 +21,9 @@ pub(super) type ParseResult<T> = Result<T, String>;
 pub(crate) struct WeightFile {
     pub tensors: TensorMap,
     pub vocabulary: Option<Vocabulary>,
-    /// The value stored under [`METADATA_KEY`].
-    pub metadata: Option<String>,
+    /// The header's entries that are text.
+    pub header: BTreeMap<String, String>,
+    pub files: SourceFiles,
 }
 
 /// A tensor's entry in a header that is being written.

@@ -8,9 +8,7 @@ use std::collections::HashMap;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::common::{
-    METADATA_KEY, ParseResult, TRUNCATED, TensorSpec, WeightFile, checked_element_count,
-};
+use super::common::{ParseResult, TRUNCATED, TensorSpec, WeightFile, checked_element_count};
 use crate::weights::blocks::QUANTIZED_DTYPES;
 use crate::weights::bytes::Bytes;
 use crate::weights::encoding::Encoding;
@@ -198,7 +196,11 @@ pub(super) fn read(bytes: &Bytes) -> ParseResult<WeightFile> {
         let weight = read_tensor(bytes, data_start, &info, &dims)?;
         file.tensors.insert(info.name, weight);
     }
-    file.metadata = take(&mut metadata, METADATA_KEY);
+    for (key, value) in &metadata {
+        if let Some(text) = value.as_str() {
+            file.header.insert(key.clone(), text.to_owned());
+        }
+    }
     if let Some(tokens) = take(&mut metadata, "tokenizer.ggml.tokens") {
         file.vocabulary = Some(Vocabulary::Gguf {
             tokens,

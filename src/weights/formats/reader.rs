@@ -11,6 +11,7 @@ const UTF8_BOM: &[u8] = b"\xEF\xBB\xBF";
 pub(crate) fn read(label: &str, bytes: &Bytes) -> Result<WeightFile> {
     let mut file = parse(bytes).map_err(|problem| Error::model(label, problem))?;
     scales::attach(&mut file.tensors).map_err(|problem| Error::model(label, problem))?;
+    file.files = bytes.files();
     Ok(file)
 }
 

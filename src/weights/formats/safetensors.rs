@@ -67,9 +67,8 @@ pub(super) fn read(bytes: &Bytes) -> ParseResult<WeightFile> {
         };
         file.tensors.insert(name, weight);
     }
-    if let Some(entries) = header.metadata() {
-        file.metadata = entries.get(METADATA_KEY).cloned();
-    }
+    file.header
+        .extend(header.metadata().clone().unwrap_or_default());
     Ok(file)
 }
 

@@ -19,6 +19,8 @@ pub(super) const LEGACY_MAGIC: &[u8] = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x2
 
 /// The keys under which checkpoints and textual inversions nest their tensors.
 const NESTED_DICT_KEYS: [&str; 2] = ["state_dict", "string_to_param"];
+/// The keys of dictionaries whose tensors are named after them, as in an IP-Adapter.
+const PREFIX_DICT_KEYS: [&str; 2] = ["image_proj", "ip_adapter"];
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_RANK: usize = 8;
 
@@ -270,8 +272,17 @@ fn read_state_dict(
     {
         entries = dict_entries(pickle, nested);
     }
+    let mut named: Vec<_> = entries.iter().map(|&(key, id)| ("", key, id)).collect();
+    for prefix in PREFIX_DICT_KEYS {
+        if let Some(&(_, nested)) = entries.iter().find(|(key, _)| *key == prefix) {
+            let nested = dict_entries(pickle, nested).into_iter();
+            named.extend(nested.map(|(key, id)| (prefix, key, id)));
+        }
+    }
     let mut file = WeightFile::default();
-    for (name, id) in entries {
+    for (prefix, key, id) in named {
+        let separator = if prefix.is_empty() { "" } else { "." };
+        let name = &format!("{prefix}{separator}{key}");
         let Some(view) = TensorView::parse(pickle, id) else {
             continue;
         };

@@ -6,6 +6,8 @@
 mod naming;
 mod slice;
 mod tables;
+mod taesd;
 
 pub(crate) use naming::Naming;
 pub(crate) use slice::Slice;
+pub(super) use taesd::rename_original_taesd;

@@ -32,6 +32,7 @@ pub(super) const VARIANTS: Replacements = &[
     ("to_v", "value"),
     ("to_out.0", "proj_attn"),
     ("text_model", ""),
+    ("vision_model", ""),
 ];
 
 /// CompVis's UNet, outside its down and up blocks.

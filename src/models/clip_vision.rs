@@ -1,0 +1,148 @@
+//! CLIP's image encoder, a vision transformer (Dosovitskiy et al. 2021).
+
+use super::clip::{ClipConfig, EncoderLayer};
+use super::config::Config;
+use crate::error::Result;
+use crate::ops::{Array, Linear, Norm, Ops};
+use crate::plan::Runtime;
+use crate::weights::{Component, Params, Weight};
+
+/// Of each colour in CLIP's training pictures, from 0 to 1.
+const MEAN: [f32; 3] = [0.481_454_66, 0.457_827_5, 0.408_210_73];
+const STD: [f32; 3] = [0.268_629_54, 0.261_302_6, 0.275_777_1];
+
+pub(super) struct ClipVision {
+    patch_size: usize,
+    /// The patches along each side.
+    grid: usize,
+    patch_embedding: Linear,
+    class_embedding: Weight,
+    position_embedding: Weight,
+    pre_layernorm: Norm,
+    layers: Vec<EncoderLayer>,
+    post_layernorm: Norm,
+    visual_projection: Linear,
+}
+
+impl ClipVision {
+    pub fn load(weights: &Component) -> Result<Self> {
+        let params = weights.params().at("vision_model");
+        let config = match ClipConfig::SCHEMA.read_config(weights)? {
+            Some(config) => config,
+            None => config_from_shapes(&params)?,
+        };
+        let dim = config.hidden_size;
+        let embeddings = params.at("embeddings");
+        let patch_size = embeddings.dim("patch_embedding.weight", 2)?;
+        let grid = (embeddings.dim("position_embedding.weight", 0)? - 1).isqrt();
+        let kernel = embeddings.get("patch_embedding.weight", &[dim, 3, patch_size, patch_size])?;
+        let norm = |name| Norm::layer(&params.at(name), dim, config.layer_norm_eps);
+        let layer = |params: &Params, _| EncoderLayer::load(&config, params, false);
+        let projection = weights.params().at("visual_projection");
+        Ok(Self {
+            patch_size,
+            grid,
+            patch_embedding: Linear {
+                weight: kernel.reshaped(&[dim, 3 * patch_size * patch_size]),
+                bias: None,
+            },
+            class_embedding: embeddings.get("class_embedding", &[dim])?,
+            position_embedding: embeddings
+                .get("position_embedding.weight", &[1 + grid.max(1).pow(2), dim])?,
+            // The misspelling is transformers'.
+            pre_layernorm: norm("pre_layrnorm")?,
+            layers: params.list("encoder.layers", config.num_hidden_layers.max(1), layer)?,
+            post_layernorm: norm("post_layernorm")?,
+            visual_projection: Linear::load_no_bias(
+                &projection,
+                dim,
+                projection.dim("weight", 0)?,
+            )?,
+        })
+    }
+
+    /// The side of the picture that it takes.
+    pub fn image_size(&self) -> usize {
+        self.grid * self.patch_size
+    }
+
+    pub fn hidden_size(&self) -> usize {
+        self.patch_embedding.outputs()
+    }
+
+    pub fn embedding_size(&self) -> usize {
+        self.visual_projection.outputs()
+    }
+
+    /// The patches of a picture whose every colour is the mean, `[1, tokens, values]`. The first is
+    /// the class token's, and is always zero.
+    pub fn blank_patches(&self) -> Array {
+        let dims = [1, 1 + self.grid * self.grid, self.patch_embedding.inputs()];
+        Array::filled(&dims, 0.0)
+    }
+
+    /// Those of `pixels`, `[1, side, side, 3]` in [0, 1].
+    pub fn patches(&self, pixels: &Array) -> Array {
+        let size = self.patch_size;
+        let mut patches = self.blank_patches();
+        let width = patches.width();
+        for (index, color) in pixels.data.chunks(3).enumerate() {
+            let (y, x) = (index / self.image_size(), index % self.image_size());
+            let token = 1 + y / size * self.grid + x / size;
+            for (channel, value) in color.iter().enumerate() {
+                let column = (channel * size + y % size) * size + x % size;
+                patches.data[token * width + column] = (value - MEAN[channel]) / STD[channel];
+            }
+        }
+        patches
+    }
+
+    /// What is added to the embedded patches: their positions, and the class token.
+    pub fn positions(&self, runtime: &dyn Runtime) -> Result<Array> {
+        let rows = Vec::from_iter(0..self.position_embedding.dims()[0]);
+        let mut positions = runtime.gather_rows(&self.position_embedding, &rows)?;
+        for (value, class) in positions
+            .data
+            .iter_mut()
+            .zip(self.class_embedding.to_vec()?)
+        {
+            *value += class;
+        }
+        Ok(positions)
+    }
+
+    /// The output of the last layer but one, `[1, tokens, hidden size]`.
+    pub fn penultimate<T: Ops>(&self, patches: &T, positions: &T) -> Result<T> {
+        let embedded = patches.linear_add(&self.patch_embedding, positions)?;
+        let mut x = embedded.norm(&self.pre_layernorm)?.keep_f32();
+        for layer in &self.layers[..self.layers.len() - 1] {
+            x = layer.forward(&x)?;
+        }
+        Ok(x)
+    }
+
+    /// The embedding of the whole picture, `[1, 1, embedding size]`.
+    pub fn embedding<T: Ops>(&self, penultimate: &T) -> Result<T> {
+        let last = self.layers[self.layers.len() - 1].forward(penultimate)?;
+        let class_token = last.narrow(1, 0..1)?.norm(&self.post_layernorm)?;
+        class_token.linear(&self.visual_projection)
+    }
+}
+
+fn config_from_shapes(params: &Params) -> Result<ClipConfig> {
+    let hidden_size = params.dim("pre_layrnorm.weight", 0)?;
+    // OpenCLIP's ViT-H and ViT-bigG are the wider ones, and keep ViT-L's 16 heads.
+    let hidden_act = if hidden_size > 1024 {
+        "gelu"
+    } else {
+        "quick_gelu"
+    };
+    Ok(ClipConfig {
+        hidden_size,
+        intermediate_size: params.dim("encoder.layers.0.mlp.fc1.weight", 0)?,
+        num_hidden_layers: params.count("encoder.layers", &["mlp.fc1.weight"]),
+        num_attention_heads: hidden_size.div_ceil(64).min(16),
+        hidden_act: hidden_act.into(),
+        ..ClipConfig::default()
+    })
+}
