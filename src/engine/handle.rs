@@ -67,10 +67,8 @@ impl Engine {
     /// Says at once whether this model can take the request's settings. It opens no file that the
     /// request names.
     pub fn check(&self, request: &Request) -> Result<()> {
-        let mut defaults = self.core.models.main.defaults.clone();
-        // A Control LoRA may be among them.
-        defaults.has_control_net |= request.has_loras()?;
-        Settings::checked(request, &defaults).map(drop)
+        let defaults = &self.core.models.main.defaults;
+        Settings::checked(&request.before_loras(defaults)?, defaults).map(drop)
     }
 
     /// Queues a request, and returns at once.

@@ -155,7 +155,11 @@ impl EngineBuilder {
         machine.start()?;
         let mut models = self.open_models(monitor)?;
         let smallest = Request::new("").size(64, 64).guidance(1.0);
-        let request = self.planned_request.as_ref().unwrap_or(&smallest);
+        let planned = self.planned_request.as_ref();
+        let planned = planned
+            .map(|request| request.before_loras(&models.main.defaults))
+            .transpose()?;
+        let request = planned.as_ref().unwrap_or(&smallest);
         self.plan(&machine, &models, request, Loras::Ignored, monitor)?
             .check()?;
         machine.forget_dropped_graphs();
@@ -184,7 +188,7 @@ impl EngineBuilder {
             machine,
         };
         if self.eager_load {
-            core.preload(&self.planned_request.unwrap_or_default(), monitor)?;
+            core.preload(&planned.unwrap_or_default(), monitor)?;
         }
         Engine::start(core)
     }

@@ -111,7 +111,10 @@ fn decode_with_image_crate(bytes: &[u8], format: ImageFormat) -> DecodeResult<De
     }
     Ok(Decoded {
         orientation: decoder.orientation()?,
-        icc_profile: decoder.icc_profile()?,
+        icc_profile: match format {
+            ImageFormat::Tiff => tiff_profile(bytes),
+            _ => decoder.icc_profile()?,
+        },
         samples: match decoder.original_color_type() {
             ExtendedColorType::Cmyk8 | ExtendedColorType::Cmyk16 => {
                 Samples::Inks(decode_tiff_inks(bytes, width, height)?)
@@ -119,6 +122,12 @@ fn decode_with_image_crate(bytes: &[u8], format: ImageFormat) -> DecodeResult<De
             _ => Samples::Light(DynamicImage::from_decoder(decoder)?),
         },
     })
+}
+
+/// `image` drops a TIFF's profile if it is large beside the pixels.
+fn tiff_profile(bytes: &[u8]) -> Option<Vec<u8>> {
+    let mut decoder = tiff::decoder::Decoder::new(Cursor::new(bytes)).ok()?;
+    decoder.get_tag_u8_vec(tiff::tags::Tag::IccProfile).ok()
 }
 
 /// `image` gives a CMYK TIFF's pixels only as RGB, without regard to its profile.

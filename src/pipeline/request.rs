@@ -6,7 +6,7 @@ use image::DynamicImage;
 
 use super::hires::Hires;
 use crate::error::Result;
-use crate::models::ControlType;
+use crate::models::{ControlType, Defaults};
 use crate::ops::Circular;
 use crate::plan::Surface;
 use crate::sampling::{Rng, Sampler, Scheduler};
@@ -313,6 +313,16 @@ impl Request {
             source: Some(source),
             ..self
         }
+    }
+
+    /// The request as far as `model` can take it without its LoRAs, of which one may be what follows
+    /// the control picture.
+    pub(crate) fn before_loras(&self, model: &Defaults) -> Result<Self> {
+        let mut request = self.clone();
+        if !model.has_control_net && self.has_loras()? {
+            request.control_image = None;
+        }
+        Ok(request)
     }
 
     pub(crate) fn has_loras(&self) -> Result<bool> {

@@ -207,10 +207,23 @@ fn lora_tags_are_removed_from_the_text() -> Result<()> {
         "moss<lora:a b:0.5>, <b> <LyCo:c><Lora:d:0:-1><lora:e:unet=2> <3 <https://x.y>",
     )?;
     assert_eq!(text, "moss, <b>  <3 <https://x.y>");
-    let fields = loras.iter().map(|tag| (&*tag.name, tag.strength.text, tag.strength.denoiser));
-    let expected = [("a b", 0.5, 0.5), ("c", 1.0, 1.0), ("d", 0.0, -1.0), ("e", 1.0, 2.0)];
+    let fields = loras
+        .iter()
+        .map(|tag| (&*tag.name, tag.strength.text, tag.strength.denoiser));
+    let expected = [
+        ("a b", 0.5, 0.5),
+        ("c", 1.0, 1.0),
+        ("d", 0.0, -1.0),
+        ("e", 1.0, 2.0),
+    ];
     assert_eq!(Vec::from_iter(fields), expected);
-    for text in ["<lora:a:0,5>", "<lora:a", "<lora:a:1:1:8>", "<lora:a:1:lbw=IN>", "<hypernet:a:1>"] {
+    for text in [
+        "<lora:a:0,5>",
+        "<lora:a",
+        "<lora:a:1:1:8>",
+        "<lora:a:1:lbw=IN>",
+        "<hypernet:a:1>",
+    ] {
         assert!(take_loras(text).is_err(), "{text}");
     }
     Ok(())
@@ -218,14 +231,19 @@ fn lora_tags_are_removed_from_the_text() -> Result<()> {
 
 #[test]
 fn embedding_references_are_cut_down_to_their_names() {
-    let references = EmbeddingReferences::of("(embedding:a/b.pt:1.2), Embedding:c. word-embedding:d");
+    let references =
+        EmbeddingReferences::of("(embedding:a/b.pt:1.2), Embedding:c. word-embedding:d");
     assert_eq!(references.names, ["a/b.pt", "c"]);
     assert_eq!(references.text, "(a/b.pt:1.2), c. word-embedding:d");
 }
 
 #[test]
 fn syntax_that_is_not_carried_out_is_an_error() {
-    for text in ["a cat AND a dog", "a {red|blue} wall", "a __colors/warm__ wall"] {
+    for text in [
+        "a cat AND a dog",
+        "a {red|blue} wall",
+        "a __colors/warm__ wall",
+    ] {
         assert!(check_syntax(text).is_err(), "{text}");
     }
     assert!(check_syntax("cats and dogs, SAND, {{best}}, a | b, snake__case, ____").is_ok());
@@ -256,7 +274,10 @@ fn prompts_change_between_steps() -> Result<()> {
     ] {
         assert_eq!(texts(text, 4, None)?, expected, "{text}");
     }
-    assert_eq!(texts("[a:b:0.5][c:d:1.5][e:f:5]", 2, Some(4))?, ["bce", "bdf"]);
+    assert_eq!(
+        texts("[a:b:0.5][c:d:1.5][e:f:5]", 2, Some(4))?,
+        ["bce", "bdf"]
+    );
     assert!(texts("[a:b:c:0.5]", 4, None).is_err());
     assert!(texts("[a|b:0.5]", 4, None).is_err());
     Ok(())
@@ -264,14 +285,35 @@ fn prompts_change_between_steps() -> Result<()> {
 
 #[test]
 fn any_text_is_scheduled_or_refused_and_gains_nothing() {
-    let pieces = ["(", ")", "[", "[", "]", "]", "\\", ":", "|", "2", ".5", "é", "embedding:", "<", ">"];
+    let pieces = [
+        "(",
+        ")",
+        "[",
+        "[",
+        "]",
+        "]",
+        "\\",
+        ":",
+        "|",
+        "2",
+        ".5",
+        "é",
+        "embedding:",
+        "<",
+        ">",
+    ];
     let mut rng = fastrand::Rng::with_seed(2);
     for _ in 0..20_000 {
-        let text: String = (0..rng.usize(..16)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
+        let text: String = (0..rng.usize(..16))
+            .map(|_| pieces[rng.usize(..pieces.len())])
+            .collect();
         assert!(EmbeddingReferences::of(&text).text.len() <= text.len());
         for step_text in texts(&text, 3, None).unwrap_or_default() {
             let mut original = text.chars();
-            assert!(step_text.chars().all(|c| original.any(|other| other == c)), "{text}");
+            assert!(
+                step_text.chars().all(|c| original.any(|other| other == c)),
+                "{text}"
+            );
         }
     }
 }
@@ -279,7 +321,10 @@ fn any_text_is_scheduled_or_refused_and_gains_nothing() {
 #[test]
 fn a_prompt_has_at_most_64_chunks() -> Result<()> {
     let tokenizer = Tokenizer::clip("", None)?;
-    assert_eq!(clip_chunks(&tokenizer, &prompt(&"a BREAK ".repeat(64)), 0)?.len(), 64);
+    assert_eq!(
+        clip_chunks(&tokenizer, &prompt(&"a BREAK ".repeat(64)), 0)?.len(),
+        64
+    );
     let error = clip_chunks(&tokenizer, &prompt(&"a BREAK ".repeat(65)), 0).unwrap_err();
     assert!(error.to_string().contains("64 chunks"), "{error}");
     Ok(())
