@@ -1,19 +1,19 @@
 //! One named tensor of a model, unread until a kernel needs it.
 
+mod copies;
+mod lora;
+
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{Device, Tensor};
-use memmap2::MmapMut;
-use rayon::prelude::*;
 
 use super::bytes::Bytes;
 use super::encoding::Encoding;
 use crate::error::{Error, Result};
-
-/// Elements that one thread checks or converts at a time: a whole number of any encoding's blocks.
-const CHUNK: usize = 1 << 18;
+pub(crate) use lora::LoraDelta;
+use lora::LoraFactors;
 
 #[derive(Clone, Debug)]
 enum Data {
@@ -27,24 +27,6 @@ enum Data {
     Unsupported(String),
 }
 
-/// A LoRA's change to a weight, which is seen as a matrix of its first axis by all the others:
-/// `strength · up · down`.
-#[derive(Clone, Debug)]
-pub(crate) struct LoraDelta {
-    /// The index of its strength among those that are bound with each request.
-    pub adapter: usize,
-    pub rank: usize,
-    /// `[rows, rank]`, with `alpha / rank` multiplied in.
-    pub up: Arc<[f32]>,
-    /// `[rank, columns]`.
-    pub down: Arc<[f32]>,
-}
-
-impl LoraDelta {
-    /// The adapter whose strength is always 1.
-    pub const FIXED_STRENGTH: usize = 0;
-}
-
 /// Where a weight's values come from, apart from its deltas.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Origin {
@@ -53,17 +35,6 @@ enum Origin {
     LoraFactor,
     /// It is a copy with adapters merged in, or holds one.
     Merge,
-}
-
-/// All of a weight's LoRAs as one, of their total rank.
-#[derive(Debug)]
-pub(crate) struct LoraFactors {
-    /// `[rows, rank]`.
-    pub up: Weight,
-    /// `[rank, columns]`.
-    pub down: Weight,
-    /// The adapter that each unit of the rank is from.
-    pub adapters: Vec<usize>,
 }
 
 /// Its values are the stored ones, times its scales, plus its deltas. Cloning copies none of them.
@@ -208,84 +179,9 @@ impl Weight {
         self
     }
 
-    pub fn with_delta(mut self, delta: LoraDelta) -> Self {
-        self.deltas = self.deltas.iter().cloned().chain([delta]).collect();
-        self.factors = Arc::default();
-        self
-    }
-
-    pub fn without_deltas(&self) -> Self {
-        Self {
-            deltas: Arc::default(),
-            factors: Arc::default(),
-            ..self.clone()
-        }
-    }
-
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub fn scales(&self) -> &[f32] {
         &self.scales
-    }
-
-    pub fn deltas(&self) -> &[LoraDelta] {
-        &self.deltas
-    }
-
-    /// The strength of each of its LoRAs, given those of the request's.
-    pub fn lora_strengths(&self, adapter_strengths: &[f32]) -> Vec<f32> {
-        let adapters = self.deltas.iter().map(|delta| delta.adapter);
-        adapters.map(|adapter| adapter_strengths[adapter]).collect()
-    }
-
-    /// The RAM that a LoRA takes for this weight.
-    pub fn lora_bytes(&self) -> usize {
-        if self.origin == Origin::LoraFactor {
-            // A factor is a copy, beside the delta that it was made from.
-            return 2 * self.byte_len();
-        }
-        let deltas = self.deltas.iter();
-        deltas
-            .map(|delta| 4 * (delta.up.len() + delta.down.len()))
-            .sum()
-    }
-
-    /// The `up` matrices of its LoRAs side by side, each times `strength(adapter)`.
-    pub fn lora_up(&self, strength: impl Fn(usize) -> f32) -> Vec<f32> {
-        let mut up = Vec::new();
-        for row in 0..self.dims[0] {
-            for delta in self.deltas() {
-                let factors = &delta.up[row * delta.rank..][..delta.rank];
-                let strength = strength(delta.adapter);
-                up.extend(factors.iter().map(|factor| factor * strength));
-            }
-        }
-        up
-    }
-
-    /// The `down` matrices of its LoRAs, one below another.
-    pub fn lora_down(&self) -> Vec<f32> {
-        let rows = self.deltas.iter().flat_map(|delta| &*delta.down);
-        rows.copied().collect()
-    }
-
-    /// Its LoRAs at strength 1, as weights of their own.
-    pub fn lora_factors(&self) -> &LoraFactors {
-        self.factors.get_or_init(|| {
-            let mut adapters = Vec::new();
-            for delta in self.deltas() {
-                adapters.extend(std::iter::repeat_n(delta.adapter, delta.rank));
-            }
-            let rank = adapters.len();
-            let factor = |dims: [usize; 2], values: Vec<f32>| Self {
-                origin: Origin::LoraFactor,
-                ..Self::from_f32(&self.name, &dims, &values)
-            };
-            LoraFactors {
-                up: factor([self.dims[0], rank], self.lora_up(|_| 1.0)),
-                down: factor([rank, self.columns()], self.lora_down()),
-                adapters,
-            }
-        })
     }
 
     /// The name that its file gives it.
@@ -461,101 +357,6 @@ impl Weight {
         Ok(Self::stack(parts))
     }
 
-    /// A transposed copy of a matrix.
-    pub(super) fn transposed(&self) -> Result<Self> {
-        if let Data::Candle(tensor) = &self.data {
-            return Ok(Self::from_tensor(&self.name, tensor.t()?.contiguous()?));
-        }
-        let values = self.to_vec()?;
-        let columns = self.columns();
-        let mut transposed = Vec::with_capacity(values.len());
-        for column in 0..columns {
-            transposed.extend(values[column..].iter().step_by(columns));
-        }
-        let dims = [columns, self.dims[0]];
-        Ok(Self::from_f32(&self.name, &dims, &transposed))
-    }
-
-    /// Whether it is free of NaN and infinity. Runs on the current rayon pool.
-    pub(super) fn is_finite(&self) -> Result<bool> {
-        let (encoding, bytes) = self.storage()?;
-        let chunks = bytes.par_chunks(encoding.byte_len(CHUNK));
-        Ok(self.scales.iter().all(|scale| scale.is_finite())
-            && chunks.all(|chunk| encoding.is_finite(chunk)))
-    }
-
-    /// Its bytes in the encoding `to`, with its scales applied. Runs on the current rayon pool.
-    pub(super) fn encoded(&self, to: Encoding) -> Result<Bytes> {
-        let stored = self.stored()?;
-        if stored.encoding == to && self.scales.is_empty() {
-            return Ok(self.storage()?.1.clone());
-        }
-        let len = to.byte_len(self.count());
-        let mut bytes = Vec::new();
-        if bytes.try_reserve_exact(len).is_err() {
-            return Err(Error::OutOfMemory { bytes: len as u64 });
-        }
-        bytes.resize(len, 0);
-        let chunks = bytes.par_chunks_mut(to.byte_len(CHUNK)).enumerate();
-        let converted = chunks.try_for_each(|(index, out)| {
-            let mut values = vec![0.0; CHUNK.min(self.count() - index * CHUNK)];
-            stored.read(index * CHUNK, &mut values);
-            let encoded = to.encode(&values).filter(|encoded| to.is_finite(encoded))?;
-            out.copy_from_slice(&encoded);
-            Some(())
-        });
-        if converted.is_none() {
-            let problem = format!("the values of {} do not fit in {to}", self.name);
-            return Err(Error::setting("type", problem));
-        }
-        Ok(Bytes::from_buffer(bytes))
-    }
-
-    /// A copy in `encoding`, with each row replaced by `f(index, row)`. Runs on the current rayon
-    /// pool.
-    pub(super) fn map_rows(
-        &self,
-        encoding: Encoding,
-        f: impl Fn(usize, &[f32]) -> Result<Vec<f32>> + Sync,
-    ) -> Result<Self> {
-        let mut bytes = map_anonymous(encoding.byte_len(self.count()))?;
-        let rows = bytes.par_chunks_mut(encoding.byte_len(self.columns()));
-        rows.enumerate().try_for_each(|(index, out)| {
-            let encoded = encoding.encode(&f(index, &self.row(index)?)?);
-            let Some(encoded) = encoded.filter(|encoded| encoding.is_finite(encoded)) else {
-                let problem = format!("it makes the values of {} too large", self.name);
-                return Err(Error::setting("lora", problem));
-            };
-            out.copy_from_slice(&encoded);
-            Ok(())
-        })?;
-        Ok(Self {
-            origin: Origin::Merge,
-            ..Self::new(&self.name, &self.dims, encoding, Bytes::from_buffer(bytes))
-        })
-    }
-
-    /// A copy in anonymous memory, which keeps no file mapped.
-    pub(super) fn copy_to_memory(&self) -> Result<Self> {
-        let (encoding, bytes) = self.storage()?;
-        let mut copy = map_anonymous(encoding.byte_len(self.count()))?;
-        copy.copy_from_slice(bytes);
-        Ok(Self {
-            data: Data::Stored(encoding, Bytes::from_buffer(copy)),
-            ..self.clone()
-        })
-    }
-
-    /// A stand-in for a dry run, of its size in `encoding`. The memory is only reserved, and reads
-    /// as zeros.
-    pub(super) fn placeholder(&self, encoding: Encoding) -> Result<Self> {
-        let zeros = map_anonymous(encoding.byte_len(self.count()))?;
-        Ok(Self {
-            data: Data::Stored(encoding, Bytes::from_buffer(zeros)),
-            ..self.clone()
-        })
-    }
-
     /// See [`Bytes::prefetch`].
     pub fn prefetch(&self) {
         for bytes in self.all_bytes() {
@@ -599,8 +400,4 @@ impl Weight {
         let is_adapted = self.origin != Origin::Model || !self.deltas.is_empty();
         is_adapted && Arc::strong_count(&self.factors) == 1
     }
-}
-
-fn map_anonymous(len: usize) -> Result<MmapMut> {
-    MmapMut::map_anon(len).map_err(|_| Error::OutOfMemory { bytes: len as u64 })
 }
