@@ -628,7 +628,7 @@ typedef struct NvigiRushlightRuntimeParameters {
     void* progressUserData;
     const RushlightLora* loras; /* Up to 1,024. */
     size_t numLoras;
-    /* The input image is inpainted only where this is white. */
+    /* The input image is inpainted where this is white, and blended where it is grey. */
     const NvigiInferenceDataImage* mask;
     /* Needs a model card with a `control_net`. */
     const NvigiInferenceDataImage* controlImage;

@@ -70,8 +70,8 @@ impl EngineBuilder {
     }
 
     /// Writes the model's networks, in the background, to one `.gguf` or `.safetensors` file of the
-    /// given type. They need not make a whole model. Tensors that cannot change the picture are left
-    /// out. The file may not be one of the model's own.
+    /// given type. They need not make a whole model. Tensors that cannot change the picture are
+    /// left out. The file may not be one of the model's own.
     pub fn convert(self, weight_type: WeightType, path: impl Into<PathBuf>) -> Job<()> {
         let path = path.into();
         Job::on_new_thread(move |monitor| {

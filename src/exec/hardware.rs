@@ -77,3 +77,26 @@ pub(crate) trait Hardware: Send + Sync {
 
     fn start(&self, options: ExecutorOptions) -> Result<Arc<dyn Executor>>;
 }
+
+#[cfg(test)]
+mod tests {
+    use super::MemoryInfo;
+
+    #[test]
+    fn a_stated_budget_replaces_a_guess_but_not_the_drivers_figure() {
+        let reported = MemoryInfo {
+            free: 3,
+            total: 8,
+            is_guess: false,
+        };
+        assert_eq!(reported.available(2, false), 5);
+        assert_eq!(reported.available(2, true), 5);
+
+        let guessed = MemoryInfo {
+            is_guess: true,
+            ..reported
+        };
+        assert_eq!(guessed.available(2, false), 3);
+        assert_eq!(guessed.available(2, true), 8);
+    }
+}

@@ -160,7 +160,7 @@ impl InterfaceVector {
 #[repr(C)]
 pub struct VaeTiling {
     pub enabled: u8,
-    temporal_tiling: u8,
+    pub temporal_tiling: u8,
     pub tile_size_x: i32,
     pub tile_size_y: i32,
     pub target_overlap: f32,

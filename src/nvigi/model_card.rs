@@ -199,6 +199,13 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_unknown_key_under_model_is_refused_by_name() {
+        let card = r#"{"model":{"diffusion":"a","controlnet":"b"}}"#;
+        let error = ModelCard::parse(card, vec!["/".into()]).err().unwrap();
+        assert!(error.contains("model.controlnet"), "{error}");
+    }
+
+    #[test]
     fn a_corrupted_card_is_rejected_or_read_and_never_panics() {
         let valid = concat!(
             r#"{"name":"é","vram":6000,"mode":"x","#,

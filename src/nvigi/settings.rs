@@ -51,19 +51,20 @@ impl CreationSettings {
                 .eager_load(sd.eager_load != 0)
                 .mmap(sd.enable_mmap != 0);
             if sd.flash_attention == 0 {
-                // Every device has the fused kernels. What a host can gain without them is precision.
+                // Every device has the fused kernels. What a host can gain without them is
+                // precision.
                 tracing::warn!(
                     "flashAttention is off, so all arithmetic is f32, which is slower on a GPU"
                 );
                 builder = builder.weight_type(WeightType::F32);
             }
             if sd.vae_tiling.enabled != 0 {
-                if let Some(args) =
-                    chain::string("extraTilingArgs", sd.vae_tiling.extra_tiling_args)?
-                {
-                    return Err(invalid_parameter(format!(
-                        "extraTilingArgs {args:?} is not supported"
-                    )));
+                let extra_args = chain::string("extraTilingArgs", sd.vae_tiling.extra_tiling_args)?;
+                if sd.vae_tiling.temporal_tiling != 0 || extra_args.is_some() {
+                    tracing::warn!(
+                        "temporalTiling and extraTilingArgs are for video, and this model makes \
+                         pictures"
+                    );
                 }
                 builder = builder.vae_tiling(tiling(&sd.vae_tiling));
             }

@@ -37,7 +37,8 @@ impl Pipeline<'_> {
             check_complete(request, self.defaults)?;
         }
         settings.warn_of_unused(request);
-        tracing::info!(target: DEFAULTS_LOG_TARGET, "{}", settings.describe_defaults(request, self.defaults));
+        let defaults = settings.describe_defaults(request, self.defaults);
+        tracing::info!(target: DEFAULTS_LOG_TARGET, "{defaults}");
         let batch = settings.batch as usize;
         let first_pass = self.pass(request, &mut settings, batch)?;
         let Some(hires) = request.hires else {

@@ -139,8 +139,8 @@ impl<'a> Inputs<'a> {
         self.mask.is_some()
     }
 
-    /// `[1, height, width, pixels]`: for each latent pixel, 1 for each of its pixels that is redrawn
-    /// at all.
+    /// `[1, height, width, pixels]`: for each latent pixel, 1 for each of its pixels that is
+    /// redrawn at all.
     pub fn pixel_mask(&self) -> Array {
         let scale = self.model.vae_scale_factor;
         let size = self.size.map_sides(|side| side / scale);

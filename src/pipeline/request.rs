@@ -315,8 +315,8 @@ impl Request {
         }
     }
 
-    /// The request as far as `model` can take it without its LoRAs, of which one may be what follows
-    /// the control picture.
+    /// The request as far as `model` can take it without its LoRAs, of which one may be what
+    /// follows the control picture.
     pub(crate) fn before_loras(&self, model: &Defaults) -> Result<Self> {
         let mut request = self.clone();
         if !model.has_control_net && self.has_loras()? {

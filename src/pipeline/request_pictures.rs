@@ -44,8 +44,8 @@ impl Request {
     }
 
     /// Inpaints the [starting picture](Request::image) where `mask`, stretched over it, is white,
-    /// and blends the two where it is grey. A copy of the picture with a hole erased in it marks the
-    /// hole.
+    /// and blends the two where it is grey. A copy of the picture with a hole erased in it marks
+    /// the hole.
     ///
     /// The other pixels come back exact, and unless a size is set the result has the picture's own.
     /// If the mask reaches a wholly transparent part of the picture, what is drawn is opaque.

@@ -116,11 +116,11 @@ fn a_merged_adapter_follows_its_strength_and_counts_towards_the_memory() -> Resu
         weak
     );
 
+    // A merged copy takes its original's place, but cannot be left in the file.
+    let from_disk = builder.clone().params_backend("disk").build()?;
     let promise = |request| {
-        engine
-            .fit(request)
-            .wait()
-            .map(|fit| fit.devices[0].peak_bytes)
+        let fit = from_disk.fit(request).wait();
+        fit.map(|fit| fit.devices[0].peak_bytes)
     };
     assert!(promise(at(0.2))? > promise(quick("sand"))?);
 

@@ -211,9 +211,10 @@ fn a_folders_scheduler_sets_the_defaults() -> Result<()> {
     );
     assert!((stock.sigmas[0] - ZERO_SNR_SIGMA).abs() < 0.1, "{stock:?}");
 
-    // ᾱ is 0.99^1000 at the last timestep.
+    let last_alpha_bar = 0.99_f64.powi(1000);
+    let sigma_max = ((1.0 - last_alpha_bar) / last_alpha_bar).sqrt();
     let trained = of(&json!({"trained_betas": vec![0.01; 1000]}).to_string())?;
-    assert!((trained.sigmas[0] - 152.207).abs() < 0.01, "{trained:?}");
+    assert!((trained.sigmas[0] - sigma_max).abs() < 0.01, "{trained:?}");
     Ok(())
 }
 

@@ -301,18 +301,19 @@ fn ideal_network(
     input: &Tensor,
     timestep: f64,
 ) -> rushlight::Result<Tensor> {
+    const EDM_SIGMA_DATA: f64 = 0.5;
     let sigma = match prediction {
-        Prediction::EdmV => (4.0 * timestep).exp(),
+        Prediction::Edm | Prediction::EdmV => (4.0 * timestep).exp(),
         Prediction::Flow => timestep / 1000.0,
         Prediction::FluxFlow => timestep,
         _ => model.sigma(timestep),
     };
     // input = signal_scale * data + noise_scale * eps
     let is_flow = matches!(prediction, Prediction::Flow | Prediction::FluxFlow);
-    let signal_scale = if is_flow {
-        1.0 - sigma
-    } else {
-        1.0 / sigma.hypot(1.0)
+    let signal_scale = match prediction {
+        _ if is_flow => 1.0 - sigma,
+        Prediction::Edm => 1.0 / sigma.hypot(EDM_SIGMA_DATA),
+        _ => 1.0 / sigma.hypot(1.0),
     };
     let noise_scale = if is_flow { sigma } else { sigma * signal_scale };
     let x = input.to_dtype(DType::F64)?;
@@ -321,6 +322,11 @@ fn ideal_network(
     let output = match prediction {
         Prediction::Eps => eps,
         Prediction::V | Prediction::EdmV => ((eps * signal_scale)? - (data * noise_scale)?)?,
+        // The training target of Karras et al. 2022, equation 8, with table 1's c_skip and c_out.
+        Prediction::Edm => {
+            let data_term = (data * (noise_scale / EDM_SIGMA_DATA))?;
+            (data_term - (eps * (signal_scale * EDM_SIGMA_DATA))?)?
+        }
         _ => (eps - data)?,
     };
     Ok(output.to_dtype(input.dtype())?)

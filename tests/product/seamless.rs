@@ -70,8 +70,8 @@ fn the_circular_flags_reach_every_kind_of_denoiser() {
     for model in models {
         let mut images = Vec::new();
         for flag in ["", "--circularx", "--circulary", "--circular"] {
-            sandbox.run(&format!("-m {model} -p moss -W 64 -H 64 --steps 2 {flag}"));
-            let image = sandbox.image("output.png");
+            let args = format!("-m {model} -p moss -W 64 -H 64 --steps 2 {flag}");
+            let image = sandbox.generate(&args);
             assert!(!images.contains(&image), "{model} {flag}");
             images.push(image);
         }

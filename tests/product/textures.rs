@@ -14,15 +14,6 @@ fn mean(map: &DynamicImage) -> f64 {
     sum / f64::from(map.width() * map.height())
 }
 
-fn file_names(sandbox: &Sandbox, folder: &str) -> Vec<String> {
-    let mut names = Vec::new();
-    for entry in sandbox.path(folder).read_dir().unwrap() {
-        names.push(entry.unwrap().file_name().into_string().unwrap());
-    }
-    names.sort();
-    names
-}
-
 /// `name` is a PNG's path without the extension.
 fn open_map(sandbox: &Sandbox, name: &str) -> DynamicImage {
     sandbox.image(&format!("{name}.png"))
@@ -41,7 +32,7 @@ fn cobblestone_is_seamless_in_every_map_and_metal_is_more_metallic() {
     let stone = |name: &str| open_map(&sandbox, &format!("deep/stone/{name}"));
     let metal = |name: &str| open_map(&sandbox, &format!("deep/metal/{name}"));
     assert_eq!(
-        file_names(&sandbox, "deep/stone").join(" "),
+        sandbox.list("deep/stone").join(" "),
         "albedo.png ao.png height.png material.glb metallic.png normal.png orm.png preview.png \
          roughness.png"
     );
@@ -207,24 +198,24 @@ fn compressed_maps_decode_to_the_pngs() -> Result<()> {
     let sandbox = Sandbox::new();
     for format in ["png", "dds", "ktx2"] {
         sandbox.run(&format!(
-            "texture -p red+brick+wall {SMALL} --format {format} -o out"
+            "texture -p red+brick+wall {SMALL} --format {format} -o {format}"
         ));
     }
     // Vulkan's and DXGI's numbers for BC7 in sRGB, BC7 and BC5.
     for (name, vulkan, dxgi) in [("albedo", 146, 99), ("orm", 145, 98), ("normal", 141, 83)] {
-        let dds = std::fs::read(sandbox.path(&format!("out/{name}.dds")))?;
+        let dds = std::fs::read(sandbox.path(&format!("dds/{name}.dds")))?;
         assert_eq!(read_u32(&dds, DDS_FORMAT_OFFSET), dxgi);
         assert_eq!(read_u32(&dds, DDS_MIPMAP_COUNT_OFFSET), 7);
         let blocks = &dds[DDS_DATA_OFFSET..];
 
-        let ktx2 = std::fs::read(sandbox.path(&format!("out/{name}.ktx2")))?;
+        let ktx2 = std::fs::read(sandbox.path(&format!("ktx2/{name}.ktx2")))?;
         let ktx2 = ktx2::Reader::new(ktx2).unwrap();
         assert_eq!(ktx2.header().format.unwrap().value(), vulkan);
         assert_eq!(ktx2.levels().len(), 7);
         assert!(ktx2.levels().flat_map(|level| level.data).eq(blocks));
 
         let is_bc5 = name == "normal";
-        let mut expected = open_map(&sandbox, &format!("out/{name}")).into_rgb8();
+        let mut expected = open_map(&sandbox, &format!("png/{name}")).into_rgb8();
         if is_bc5 {
             for Rgb([_, _, blue]) in expected.pixels_mut() {
                 *blue = 0;
@@ -245,7 +236,7 @@ fn a_list_is_sharded_resumed_and_not_stopped_by_a_failing_line() {
     );
     let command = format!("texture --list list.txt {SMALL} -o out");
     sandbox.run(&format!("{command} --shard 2/2"));
-    assert_eq!(file_names(&sandbox, "out").len(), 2);
+    assert_eq!(sandbox.list("out").len(), 2);
     let output = sandbox.command(&command).output().unwrap();
     let stdout = String::from_utf8_lossy(&output.stdout);
     assert_eq!(stdout.matches("skipped").count(), 2);
@@ -253,20 +244,23 @@ fn a_list_is_sharded_resumed_and_not_stopped_by_a_failing_line() {
         assert_failure(output),
         &["1 of 2 lines", "line 4", "absent"],
     );
-    // The checksums are zlib's CRC-32.
-    assert_eq!(
-        file_names(&sandbox, "out"),
-        ["lava-5a71b90e", "lava-5a71b90e-2", "up-and-out-3de27177"]
-    );
-    let first = sandbox.image("out/lava-5a71b90e/albedo.png");
-    let repeat = sandbox.image("out/lava-5a71b90e-2/albedo.png");
+    let names = sandbox.list("out");
+    let [lava, lava_again, other] = &names[..] else {
+        panic!("{names:?}");
+    };
+    assert_eq!(lava.strip_prefix("lava-").map(str::len), Some(16));
+    assert_eq!(*lava_again, format!("{lava}-2"));
+    assert!(other.starts_with("up-and-out-"), "{other}");
+    let first = sandbox.image(&format!("out/{lava}/albedo.png"));
+    let repeat = sandbox.image(&format!("out/{lava_again}/albedo.png"));
     assert!(first != repeat);
 
     sandbox.write("two.txt", "lava\nsand");
     sandbox.run("txt2img --list two.txt -W 64 -H 64 --steps 2 -o pictures");
     sandbox.run("txt2img -p lava -W 64 -H 64 --steps 2");
-    assert!(sandbox.image("pictures/lava-5a71b90e.png") == sandbox.image("output.png"));
-    assert_eq!(file_names(&sandbox, "pictures").len(), 2);
+    let names = sandbox.list("pictures");
+    assert_eq!(names.len(), 2);
+    assert!(sandbox.image(&format!("pictures/{}", names[0])) == sandbox.image("output.png"));
     sandbox.assert_fails("texture --list two.txt --shard 3/2", &["--shard"]);
     sandbox.assert_fails("texture -p lava -o output.png", &["output.png"]);
 }

@@ -23,6 +23,7 @@ fn assert_matches_cpu(sandbox: &Sandbox, args: &str, output: &str, min_psnr: f64
     std::fs::remove_file(sandbox.path(output)).unwrap();
     sandbox.run(&format!("{args} --backend vulkan0"));
     assert_psnr_above(&sandbox.image(output), &expected, min_psnr, args);
+    std::fs::remove_file(sandbox.path(output)).unwrap();
 }
 
 #[test]

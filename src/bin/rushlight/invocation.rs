@@ -104,7 +104,8 @@ impl Invocation {
                 add(&mut digest.hasher, value);
             }
             for path in &flag.paths {
-                // A model's name can decide its defaults, and is all that is known of one on the hub.
+                // A model's name can decide its defaults, and is all that is known of one on the
+                // hub.
                 let name = path.file_name().filter(|_| path.exists());
                 add(
                     &mut digest.hasher,

@@ -102,8 +102,8 @@ pub fn read_prompts(path: &Path) -> Result<Vec<PromptLine>> {
     Ok(lines)
 }
 
-/// The prompt's first letters and digits, and the checksum of all of it and of the settings, so that
-/// the name stays the same when other lines change.
+/// The prompt's first letters and digits, and the checksum of all of it and of the settings, so
+/// that the name stays the same when other lines change.
 fn file_stem(prompt: &str, checksum: &str, repeat: u32) -> String {
     let words: Vec<&str> = prompt
         .split(|c: char| !c.is_alphanumeric())
@@ -152,7 +152,8 @@ struct PendingLine {
 }
 
 impl PromptList<'_> {
-    /// `request` is that of the flags. A repeated prompt gets the next seed. A line that fails does not stop the rest.
+    /// `request` is that of the flags. A repeated prompt gets the next seed. A line that fails does
+    /// not stop the rest.
     pub fn run<C: ListCommand>(
         &self,
         command: &C,

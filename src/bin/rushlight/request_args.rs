@@ -79,7 +79,8 @@ pub struct RequestArgs {
     #[arg(long, value_name = "STRENGTH")]
     control_strength: Option<f32>,
     /// What it shows, for a union ControlNet
-    #[arg(long, value_name = "TYPE", value_parser = enum_parser::<ControlType>(), ignore_case = true)]
+    #[arg(long, value_name = "TYPE", ignore_case = true)]
+    #[arg(value_parser = enum_parser::<ControlType>())]
     control_type: Option<ControlType>,
     /// A picture as a prompt, for the IP-Adapter
     #[arg(long, value_name = "FILE")]
@@ -166,11 +167,14 @@ fn read_prompt(text: Option<&str>, file: Option<&Path>) -> Result<Option<String>
     let Some(path) = file else {
         return Ok(text.map(String::from));
     };
-    Ok(Some(
-        read_text(path, MAX_FILE_BYTES)?
-            .trim_end_matches('\n')
-            .to_owned(),
-    ))
+    let text = read_text(path, MAX_FILE_BYTES)?;
+    let prompt = text.trim_end_matches('\n');
+    ensure!(
+        prompt.len() <= Request::MAX_PROMPT_BYTES,
+        "the prompt in {} is longer than the limit of 64 KiB",
+        path.display()
+    );
+    Ok(Some(prompt.to_owned()))
 }
 
 impl RequestArgs {
