@@ -50,16 +50,17 @@ mod text_file;
 mod weights;
 
 pub use engine::{
-    Engine, EngineBuilder, Job, MaterialMaps, ModelInfo, Output, PartInfo, Report, WeightType,
+    DeviceCheck, Doctor, Engine, EngineBuilder, Job, MaterialMaps, ModelInfo, Output, PartInfo,
+    Report, Timing, WeightType,
 };
 pub use error::{Error, Result};
 #[cfg(feature = "cuda")]
 pub use exec::cuda::CudaHost;
 #[cfg(feature = "wgpu")]
 pub use exec::wgpu::WgpuHost;
-pub use exec::{Created, OpTime};
+pub use exec::{Created, KernelCheck, OpTime, StepCost};
 pub use material::{MapFormat, Material, Preset};
-pub use models::{ControlType, Task};
+pub use models::{ControlType, Task, Workload};
 pub use pace::{FrameBudget, Scheduling};
 pub use pipeline::{
     DEFAULTS_LOG_TARGET, Hires, MaterialRequest, Mode, Request, Settings, TextureRequest, Tiling,

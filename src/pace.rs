@@ -109,6 +109,11 @@ impl FrameBudget {
         self.set(Policy::Unlimited);
     }
 
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub(crate) fn is_unlimited(&self) -> bool {
+        matches!(*self.lock_policy(), Policy::Unlimited)
+    }
+
     fn set(&self, policy: Policy) {
         *self.lock_policy() = policy;
         self.0.changed.notify_all();

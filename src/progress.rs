@@ -103,6 +103,12 @@ impl Monitor {
         }
     }
 
+    /// Whether it has a frame budget now.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn is_paced(&self) -> bool {
+        !self.budget.is_unlimited()
+    }
+
     /// The allowance of the active slice.
     pub fn slice(&self) -> Option<Duration> {
         lock(&self.slices).active.map(|slice| slice.allowance)

@@ -7,6 +7,7 @@ python tools/vocabularies.py open_clip_torch-*.whl dashscope-*.whl
 import base64
 import gzip
 import json
+import lzma
 import sys
 import zipfile
 from pathlib import Path
@@ -23,19 +24,20 @@ def read(wheel: str, name: str) -> bytes:
 
 
 def write(name: str, table: bytes) -> None:
-    (FOLDER / name).write_bytes(gzip.compress(table, mtime=0))
+    options = {"id": lzma.FILTER_LZMA1, "preset": 9 | lzma.PRESET_EXTREME, "dict_size": 2 << 20, "pb": 0}
+    (FOLDER / name).write_bytes(lzma.compress(table, lzma.FORMAT_ALONE, filters=[options]))
 
 
 def main() -> None:
-    lines = gzip.decompress(read(sys.argv[1], "open_clip/bpe_simple_vocab_16e6.txt.gz")).split(b"\n")
-    write("clip.txt.gz", b"\n".join(lines[1 : 1 + CLIP_MERGES]))
+    lines = gzip.decompress(read(sys.argv[1], "open_clip/bpe_simple_vocab_16e6.txt.lzma")).split(b"\n")
+    write("clip.txt.lzma", b"\n".join(lines[1 : 1 + CLIP_MERGES]))
 
     t5 = json.loads(Path(hf_hub_download("google/flan-t5-small", "tokenizer.json")).read_bytes())
-    write("t5.json.gz", json.dumps(t5, ensure_ascii=False, separators=(",", ":")).encode())
+    write("t5.json.lzma", json.dumps(t5, ensure_ascii=False, separators=(",", ":")).encode())
 
     ranked = read(sys.argv[2], "dashscope/resources/qwen.tiktoken").splitlines()
     tokens = [base64.b64decode(line.split()[0]) for line in ranked]
-    write("qwen3.bin.gz", b"".join(bytes([len(token)]) + token for token in tokens))
+    write("qwen3.bin.lzma", b"".join(bytes([len(token)]) + token for token in tokens))
 
 
 if __name__ == "__main__":

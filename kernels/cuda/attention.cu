@@ -1,271 +1,300 @@
-// Flash attention (Dao 2023): out = softmax(scale * q * k^T + mask) * v for each head, 64 keys at a
-// time, without ever holding the scores. Operands are [batch][positions][heads * head_dim], and
-// keys may have fewer heads than queries.
-//
-// A block of four warps owns 64 queries, whose fragments stay in registers. V is fetched while the
-// scores are computed, and the next K while V is used. A kernel holds heads of up to HEAD_DIM, in
-// at most 42 KiB of shared memory. A larger head, such as the VAE's 512, is split: the scores are
-// summed over the splits, and each split of the output has a block that computes them again.
-//
-// Any sizes. Needs sm_80. Reference: `ops::reference`.
-#include "common.cuh"
+// Flash attention on the tensor cores, after FlashAttention-2 (Dao 2023). A warp keeps its queries,
+// scores and sums in registers. V is fetched while the scores are computed, and the next K while V
+// is used.
+#include "attention_problem.cuh"
 
-constexpr float MASKED = -1e30f;
+// KEYS rows of COLUMNS in shared memory. The 16 bytes of padding put ldmatrix's eight rows in
+// different banks.
+template <int KEYS_, int COLUMNS, int THREADS, class T> struct KeyTile {
+    static constexpr int KEYS = KEYS_;
+    static constexpr int STRIDE = 2 * COLUMNS + 16;
+    static constexpr int BYTES = KEYS * STRIDE;
 
-struct AttentionParams {
-    int batch, queries, keys, heads, kv_heads, head_dim, causal;
-    float scale;
-    int has_mask, mask_batch_stride, mask_head_stride, mask_query_stride;
-};
-
-// One head of one batch item.
-template <class T> struct Head {
-    const T* data;
-    int row_stride;
-    int rows;
-};
-
-template <class T> struct AttentionArguments {
-    Tensor<T> out, query, key, value, mask;
-    AttentionParams p;
-
-    // blockIdx.y counts the heads through the batch.
-    DEVICE i64 item() const { return blockIdx.y / p.heads; }
-    DEVICE int head() const { return blockIdx.y % p.heads; }
-
-    DEVICE Head<T> query_head() const {
-        return {query.at(item() * p.queries, head() * p.head_dim), query.row_stride, p.queries};
-    }
-
-    DEVICE Head<T> kv_head(const Tensor<T>& tensor) const {
-        const int column = head() / (p.heads / p.kv_heads) * p.head_dim;
-        return {tensor.at(item() * p.keys, column), tensor.row_stride, p.keys};
-    }
-
-    // A dot product of a query and a key as a score, in units of log2.
-    DEVICE float score(float dot, int query_index, int key_index) const {
-        if (key_index >= p.keys || (p.causal && key_index > query_index)) return MASKED;
-        float term = 0.f;
-        if (p.has_mask && query_index < p.queries) {
-            const i64 row = item() * p.mask_batch_stride + head() * p.mask_head_stride +
-                            query_index * p.mask_query_stride;
-            term = fmaxf(mask.load(row, key_index), MASKED);
+    // Starts fetching the first `columns` of some rows of a head. The rest of the tile is zeros.
+    DEVICE static void fetch_aligned(u32 tile, const Head<T>& head, int first_row, int columns) {
+        const int own_row = threadIdx.x / 8;
+        const int own_column = threadIdx.x % 8 * 8;
+        UNROLL for (int row = 0; row < KEYS; row += THREADS / 8) {
+            const int key = first_row + own_row + row;
+            const T* from = head.data + (i64)min(key, head.rows - 1) * head.row_stride + own_column;
+            UNROLL for (int column = 0; column < COLUMNS; column += 64) {
+                if (column + 64 > COLUMNS && own_column + column >= COLUMNS) continue;
+                const u32 to = tile + (own_row + row) * STRIDE + 2 * (own_column + column);
+                cp_async(to, from + column, key < head.rows && own_column + column < columns);
+            }
         }
-        return (dot * p.scale + term) * LOG2_E;
+        cp_async_commit();
+    }
+
+    // The same at any alignment, from `first_column` on.
+    DEVICE static void fetch(u32 tile, const Head<T>& head, int first_row, int first_column,
+                             int columns) {
+        NO_UNROLL for (u32 i = threadIdx.x; i < KEYS * COLUMNS / 8; i += THREADS) {
+            const int row = i / (COLUMNS / 8);
+            const int column = i % (COLUMNS / 8) * 8;
+            const i64 start = (i64)(first_row + row) * head.row_stride;
+            const T* from = head.data + start + first_column + column;
+            const int count = first_row + row < head.rows ? columns - first_column - column : 0;
+            const u32 to = tile + row * STRIDE + 2 * column;
+            if (count >= 8 && (size_t)from % 16 == 0) {
+                cp_async(to, from, true);
+            } else {
+                store_shared(to, pack8<T>(load8(from, count)));
+            }
+        }
+        cp_async_commit();
     }
 };
-
-// 64 rows of a head from `first_row`, and from `first_column` on. The rest of the tile is zeros.
-// The 16 bytes of padding put ldmatrix's eight rows in different banks.
-template <int HEAD_DIM, class T>
-DEVICE void fetch_tile(T* tile, const Head<T>& head, int first_row, int first_column, int columns) {
-    NO_UNROLL for (int i = threadIdx.x; i < 8 * HEAD_DIM; i += 128) {
-        const int row = i / (HEAD_DIM / 8);
-        const int column = i % (HEAD_DIM / 8) * 8;
-        const i64 row_start = (i64)(first_row + row) * head.row_stride;
-        const T* from = head.data + row_start + first_column + column;
-        const int count = first_row + row < head.rows ? columns - first_column - column : 0;
-        fetch8(tile + row * (HEAD_DIM + 8) + column, from, count, head.data);
-    }
-    cp_async_commit();
-}
 
 DEVICE void wait_for_tiles() {
     cp_async_wait<0>();
     __syncthreads();
 }
 
-template <class T> DEVICE u32 pack_pair(float low, float high) {
-    T a, b;
-    from_float(low, a);
-    from_float(high, b);
-    return a.bits | (u32)b.bits << 16;
-}
+// A warp's M fragments of 16 queries, and FEATURES of their head. A lane has two queries of each
+// fragment, 8 apart, and two neighbouring columns of every 8.
+template <class Tile, int M, int FEATURES, class T> struct WarpQueries {
+    static constexpr int DEPTH = (FEATURES + 15) / 16;
+    static constexpr int N = Tile::KEYS / 8;
 
-// scores += q * k^T.
-template <int HEAD_DIM, class T>
-DEVICE void mma_scores(float (&scores)[8][4], const u32 (&q)[HEAD_DIM / 16][4], const T* key_tile) {
-    const int lane = threadIdx.x % 32;
-    UNROLL for (int d = 0; d < HEAD_DIM / 16; d++) {
-        UNROLL for (int j = 0; j < 4; j++) {
-            const int row = 16 * j + lane / 16 * 8 + lane % 8;
-            u32 b[4];
-            ldmatrix(b, key_tile + row * (HEAD_DIM + 8) + 16 * d + lane / 8 % 2 * 8);
-            mma(T(), scores[2 * j], q[d], b[0], b[1]);
-            mma(T(), scores[2 * j + 1], q[d], b[2], b[3]);
+    u32 q[M][DEPTH][4];
+    float scores[M][N][4];
+    float sums[M][FEATURES / 8][4] = {};
+    float row_max[M][2];
+    float row_sum[M][2] = {};
+
+    DEVICE WarpQueries() {
+        UNROLL for (int i = 0; i < 2 * M; i++) row_max[i / 2][i % 2] = MASKED;
+    }
+
+    // Calls `change(score, query, key)` for each score, with indices from the tile's start.
+    template <class F> DEVICE void each_score(F change) {
+        UNROLL for (int i = 0; i < M; i++) {
+            UNROLL for (int j = 0; j < 4 * N; j++) {
+                const int query = 16 * i + j % 4 / 2 * 8 + lane_id() / 4;
+                change(scores[i][j / 4][j % 4], query, j / 4 * 8 + lane_id() % 4 * 2 + j % 2);
+            }
+        }
+    }
+
+    DEVICE void clear_scores() {
+        each_score([](float& score, int, int) { score = 0.f; });
+    }
+
+    // scores += q * k^T.
+    DEVICE void add_scores(u32 keys) {
+        const int lane = lane_id();
+        const u32 first = keys + (lane / 16 * 8 + lane % 8) * Tile::STRIDE + lane / 8 % 2 * 16;
+        UNROLL for (int d = 0; d < DEPTH; d++) {
+            UNROLL for (int j = 0; j < N; j += 2) {
+                u32 b[4];
+                ldmatrix(b, first + 8 * j * Tile::STRIDE + 32 * d);
+                UNROLL for (int i = 0; i < M; i++) {
+                    mma(T(), scores[i][j], q[i][d], b[0], b[1]);
+                    mma(T(), scores[i][j + 1], q[i][d], b[2], b[3]);
+                }
+            }
+        }
+    }
+
+    // The online softmax (Milakov and Gimelshein 2018): turns scores into weights relative to the
+    // highest so far, and rescales the earlier sums to match. `scale` gives powers of two.
+    DEVICE void softmax(float scale) {
+        UNROLL for (int query = 0; query < 2 * M; query++) {
+            const int i = query / 2;
+            const int row = query % 2;
+            float highest = row_max[i][row];
+            UNROLL for (int j = 0; j < 2 * N; j++) {
+                highest = fmaxf(highest, scores[i][j / 2][2 * row + j % 2]);
+            }
+            UNROLL for (int mask = 1; mask < 4; mask *= 2) {
+                highest = fmaxf(highest, shuffle_xor(highest, mask));
+            }
+            const float correction = fast_exp2((row_max[i][row] - highest) * scale);
+            row_max[i][row] = highest;
+            row_sum[i][row] *= correction;
+            UNROLL for (int j = 0; j < 2 * N; j++) {
+                float& score = scores[i][j / 2][2 * row + j % 2];
+                score = fast_exp2(fmaf(score, scale, -highest * scale));
+                row_sum[i][row] += score;
+            }
+            UNROLL for (int j = 0; j < FEATURES / 4; j++) {
+                sums[i][j / 2][2 * row + j % 2] *= correction;
+            }
+        }
+    }
+
+    // sums += weights * v. Two fragments of weights, as mma leaves them, are its next left operand.
+    DEVICE void add_values(u32 values) {
+        const u32 first = values + lane_id() % 16 * Tile::STRIDE + lane_id() / 16 * 16;
+        UNROLL for (int j = 0; j < N; j += 2) {
+            u32 weights[M][4];
+            UNROLL for (int i = 0; i < 4 * M; i++) {
+                const float* pair = &scores[i / 4][j + i % 4 / 2][i % 2 * 2];
+                weights[i / 4][i % 4] = pack_pair(T(), pair[0], pair[1]);
+            }
+            UNROLL for (int d = 0; d < FEATURES / 8; d += 2) {
+                u32 b[4];
+                ldmatrix_trans(b, first + 8 * j * Tile::STRIDE + 16 * d);
+                UNROLL for (int i = 0; i < M; i++) {
+                    mma(T(), sums[i][d], weights[i], b[0], b[1]);
+                    if (d + 1 < FEATURES / 8) mma(T(), sums[i][d + 1], weights[i], b[2], b[3]);
+                }
+            }
+        }
+    }
+
+    // Calls `store(query, column, first, second)` for each two neighbours of the result.
+    template <class F> DEVICE void each_result(F store) {
+        UNROLL for (int query = 0; query < 2 * M; query++) {
+            float total = row_sum[query / 2][query % 2];
+            UNROLL for (int mask = 1; mask < 4; mask *= 2) total += shuffle_xor(total, mask);
+            const float factor = 1.f / total;
+            UNROLL for (int j = 0; j < FEATURES / 8; j++) {
+                const float* pair = &sums[query / 2][j][query % 2 * 2];
+                const int column = 8 * j + lane_id() % 4 * 2;
+                store(8 * query + lane_id() / 4, column, pair[0] * factor, pair[1] * factor);
+            }
+        }
+    }
+};
+
+// Sums the scores of the SLICES warps that share some queries, in a fixed order. It has a barrier.
+template <int SLICES, int N> DEVICE void sum_slices(float (&scores)[N][4], u32 scratch) {
+    const auto slot = [&](int warp, int j) {
+        return scratch + 16 * (32 * (N * warp + j) + lane_id());
+    };
+    UNROLL for (int j = 0; j < N; j++) {
+        const float* own = scores[j];
+        store_shared(slot(warp_id(), j), Float4{{own[0], own[1], own[2], own[3]}});
+    }
+    wait_for_tiles();
+    UNROLL for (int j = 0; j < N; j++) {
+        UNROLL for (int slice = 0; slice < SLICES; slice++) {
+            const Float4 part = load_shared<Float4>(slot(warp_id() / SLICES * SLICES + slice, j));
+            UNROLL for (int e = 0; e < 4; e++) {
+                scores[j][e] = (slice ? scores[j][e] : 0.f) + part.v[e];
+            }
         }
     }
 }
 
-// sums += weights * v. Two fragments of weights, as mma leaves them, are its next left operand.
-template <int HEAD_DIM, class T>
-DEVICE void mma_values(
-    float (&sums)[HEAD_DIM / 8][4], const float (&weights)[8][4], const T* tile) {
-    const int lane = threadIdx.x % 32;
-    UNROLL for (int j = 0; j < 4; j++) {
-        u32 a[4];
-        UNROLL for (int i = 0; i < 4; i++) {
-            const float* pair = &weights[2 * j + i / 2][i % 2 * 2];
-            a[i] = pack_pair<T>(pair[0], pair[1]);
-        }
-        UNROLL for (int d = 0; d < HEAD_DIM / 16; d++) {
-            u32 b[4];
-            const int key = 16 * j + lane % 16;
-            ldmatrix_trans(b, tile + key * (HEAD_DIM + 8) + 16 * d + lane / 16 * 8);
-            mma(T(), sums[2 * d], a, b[0], b[1]);
-            mma(T(), sums[2 * d + 1], a, b[2], b[3]);
-        }
-    }
-}
-
-// The online softmax (Milakov and Gimelshein 2018) for one of a lane's two queries: turns its
-// scores into weights relative to the highest so far, and rescales the earlier sums to match.
-template <int FRAGMENTS>
-DEVICE void online_softmax(float (&scores)[8][4], float (&sums)[FRAGMENTS][4], int row,
-                           float& row_max, float& row_sum) {
-    float new_max = row_max;
-    UNROLL for (int j = 0; j < 16; j++) new_max = fmaxf(new_max, scores[j / 2][2 * row + j % 2]);
-    UNROLL for (int mask = 1; mask < 4; mask *= 2) {
-        new_max = fmaxf(new_max, shuffle_xor(new_max, mask));
-    }
-    const float correction = fast_exp2(row_max - new_max);
-    row_max = new_max;
-    row_sum *= correction;
-    UNROLL for (int j = 0; j < 16; j++) {
-        float& score = scores[j / 2][2 * row + j % 2];
-        score = fast_exp2(score - new_max);
-        row_sum += score;
-    }
-    UNROLL for (int j = 0; j < 2 * FRAGMENTS; j++) sums[j / 2][2 * row + j % 2] *= correction;
-}
-
-template <int HEAD_DIM, class T>
+// Aligned tensors in T, with no mask. SLICES warps share a head of up to SLICES * FEATURES, such as
+// the VAE's 512, and each computes a part of the scores and of the result.
+template <int FEATURES, int SLICES, int M, int KEYS, int WARPS, class T>
 DEVICE void flash_attention(const AttentionArguments<T>& a, int first_block) {
-    constexpr int STRIDE = HEAD_DIM + 8;
-    SHARED T key_tile[64 * STRIDE];
-    SHARED T value_tile[64 * STRIDE];
+    using Tile = KeyTile<KEYS, (FEATURES + 15) / 16 * 16 * SLICES, 32 * WARPS, T>;
+    using Warp = WarpQueries<Tile, M, FEATURES, T>;
     const AttentionParams& p = a.p;
-    const int lane = threadIdx.x % 32;
-    const int warp_row = threadIdx.x / 32 * 16;
-    const int splits = gridDim.z;
-    const int first_query = (first_block + blockIdx.x) * 64;
-    const int visible_keys = p.causal ? min(p.keys, first_query + 64) : p.keys;
+    const int first_query = ((first_block + blockIdx.x) * WARPS + warp_id()) / SLICES * 16 * M;
+    const int first_feature = warp_id() % SLICES * FEATURES;
+    const Head<T> queries = a.query_head();
     const Head<T> keys = a.kv_head(a.key);
     const Head<T> values = a.kv_head(a.value);
+    Tile::fetch_aligned(0, keys, 0, p.head_dim);
 
-    // A lane has two queries, 8 apart, and two neighbouring columns of each fragment.
-    const int query = first_query + warp_row + lane / 4;
-    u32 q[HEAD_DIM / 16][4];
-    float sums[HEAD_DIM / 8][4] = {};
-    float row_max[2] = {MASKED, MASKED};
-    float row_sum[2] = {};
-    for (int first_key = 0; first_key < visible_keys; first_key += 64) {
-        float scores[8][4] = {};
-        for (int split = 0; split < splits; split++) {
-            if (first_key == 0 || splits > 1) {
-                // The queries pass through the values' tile.
-                const int column = split * HEAD_DIM;
-                __syncthreads();
-                fetch_tile<HEAD_DIM>(value_tile, a.query_head(), first_query, column, p.head_dim);
-                fetch_tile<HEAD_DIM>(key_tile, keys, first_key, column, p.head_dim);
-                wait_for_tiles();
-                const T* row = value_tile + (warp_row + lane % 16) * STRIDE + lane / 16 * 8;
-                UNROLL for (int d = 0; d < HEAD_DIM / 16; d++) ldmatrix(q[d], row + 16 * d);
-            }
-            wait_for_tiles();
-            if (split == splits - 1) {
-                const int column = blockIdx.z * HEAD_DIM;
-                fetch_tile<HEAD_DIM>(value_tile, values, first_key, column, p.head_dim);
-            }
-            mma_scores<HEAD_DIM>(scores, q, key_tile);
+    Warp warp;
+    UNROLL for (int i = 0; i < 2 * M; i++) {
+        const int query = min(first_query + 8 * i + lane_id() / 4, p.queries - 1);
+        const T* row = queries.data + (i64)query * queries.row_stride;
+        UNROLL for (int j = 0; j < 2 * Warp::DEPTH; j++) {
+            const int feature = first_feature + 8 * j + lane_id() % 4 * 2;
+            const u32 pair = feature < p.head_dim ? *(const u32*)(row + feature) : 0;
+            warp.q[i / 2][j / 2][j % 2 * 2 + i % 2] = pair;
         }
+    }
+    NO_UNROLL for (int first_key = 0; first_key < p.keys; first_key += KEYS) {
         wait_for_tiles();
-        if (splits == 1 && first_key + 64 < visible_keys) {
-            fetch_tile<HEAD_DIM>(key_tile, keys, first_key + 64, 0, p.head_dim);
-        }
-
-        if (p.has_mask || p.causal || first_key + 64 > p.keys) {
-            UNROLL for (int j = 0; j < 32; j++) {
-                const int key = first_key + j / 4 * 8 + lane % 4 * 2 + j % 2;
-                scores[j / 4][j % 4] = a.score(scores[j / 4][j % 4], query + j % 4 / 2 * 8, key);
-            }
+        Tile::fetch_aligned(Tile::BYTES, values, first_key, p.head_dim);
+        warp.clear_scores();
+        warp.add_scores(2 * first_feature);
+        if constexpr (SLICES > 1) {
+            sum_slices<SLICES>(warp.scores[0], 2 * Tile::BYTES);
         } else {
-            UNROLL for (int j = 0; j < 32; j++) scores[j / 4][j % 4] *= p.scale * LOG2_E;
+            wait_for_tiles();
         }
-        UNROLL for (int row = 0; row < 2; row++) {
-            online_softmax(scores, sums, row, row_max[row], row_sum[row]);
+        const int keys_left = p.keys - first_key;
+        if (keys_left > KEYS) {
+            Tile::fetch_aligned(0, keys, first_key + KEYS, p.head_dim);
+        } else {
+            warp.each_score([&](float& score, int, int key) {
+                score = key < keys_left ? score : MASKED;
+            });
         }
-        mma_values<HEAD_DIM>(sums, scores, value_tile);
+        warp.softmax(p.scale * LOG2_E);
+        warp.add_values(Tile::BYTES + 2 * first_feature);
     }
-
-    UNROLL for (int row = 0; row < 2; row++) {
-        UNROLL for (int mask = 1; mask < 4; mask *= 2) {
-            row_sum[row] += shuffle_xor(row_sum[row], mask);
-        }
-        const float factor = 1.f / row_sum[row];
-        const i64 out_row = a.item() * p.queries + query + 8 * row;
-        UNROLL for (int j = 0; j < HEAD_DIM / 4; j++) {
-            const int column = blockIdx.z * HEAD_DIM + j / 2 * 8 + lane % 4 * 2 + j % 2;
-            if (query + 8 * row < p.queries && column < p.head_dim) {
-                const float value = sums[j / 2][2 * row + j % 2] * factor;
-                a.out.store(out_row, a.head() * p.head_dim + column, value);
-            }
-        }
-    }
+    T* out = a.out.at(a.item() * p.queries + first_query, a.head() * p.head_dim + first_feature);
+    warp.each_result([&](int query, int column, float first, float second) {
+        if (first_query + query >= p.queries || first_feature + column >= p.head_dim) return;
+        *(u32*)(out + (i64)query * a.out.row_stride + column) = pack_pair(T(), first, second);
+    });
 }
 
-// The same in plain f32. A warp owns a query; each lane scores one key of 32, and then sums every
-// 32nd column, in `out` itself.
-DEVICE void attention_in_f32(const AttentionArguments<float>& a, int first_block) {
-    SHARED float block_weights[4][32];
+// Any sizes, alignment and mask. Four warps own 64 queries. A head past 128 is split: the scores
+// are summed over the splits, and each split of the result has a block that computes them again.
+template <class T> DEVICE void general_attention(const AttentionArguments<T>& a, int first_block) {
+    constexpr int FEATURES = 128;
+    using Tile = KeyTile<64, FEATURES, 128, T>;
     const AttentionParams& p = a.p;
-    const int lane = threadIdx.x % 32;
-    const int query = (first_block + blockIdx.x) * 4 + threadIdx.x / 32;
-    if (query >= p.queries) return;
-    const i64 row = a.item() * p.queries + query;
-    const float* q = a.query.at(row, a.head() * p.head_dim);
-    float* out = a.out.at(row, a.head() * p.head_dim);
-    const Head<float> keys = a.kv_head(a.key);
-    const Head<float> values = a.kv_head(a.value);
+    const int splits = gridDim.z;
+    const int block_query = (first_block + blockIdx.x) * 64;
+    const int first_query = block_query + 16 * warp_id();
+    const int visible_keys = p.causal ? min(p.keys, block_query + 64) : p.keys;
+    const Head<T> queries = a.query_head();
+    const Head<T> keys = a.kv_head(a.key);
+    const Head<T> values = a.kv_head(a.value);
+    const i64 mask_row = a.mask_row();
 
-    float* weights = block_weights[threadIdx.x / 32];
-    float row_max = MASKED;
-    float row_sum = 0.f;
-    for (int first_key = 0; first_key < p.keys; first_key += 32) {
-        const int count = min(32, p.keys - first_key);
-        float dot = 0.f;
-        if (lane < count) {
-            const float* k = keys.data + (i64)(first_key + lane) * keys.row_stride;
-            for (int d = 0; d < p.head_dim; d++) dot += q[d] * k[d];
-        }
-        const float score = a.score(dot, query, first_key + lane);
-        float new_max = fmaxf(row_max, score);
-        UNROLL for (int mask = 16; mask > 0; mask /= 2) {
-            new_max = fmaxf(new_max, shuffle_xor(new_max, mask));
-        }
-        const float correction = exp2f(row_max - new_max);
-        weights[lane] = exp2f(score - new_max);
-        row_max = new_max;
-        row_sum = row_sum * correction + warp_sum(weights[lane]);
-        __syncwarp();
-        const bool is_last = first_key + 32 >= p.keys;
-        for (int d = lane; d < p.head_dim; d += 32) {
-            float sum = first_key == 0 ? 0.f : out[d] * correction;
-            for (int j = 0; j < count; j++) {
-                sum += weights[j] * values.data[(i64)(first_key + j) * values.row_stride + d];
+    WarpQueries<Tile, 1, FEATURES, T> warp;
+    NO_UNROLL for (int first_key = 0; first_key < visible_keys; first_key += 64) {
+        warp.clear_scores();
+        NO_UNROLL for (int column = 0; column < splits * FEATURES; column += FEATURES) {
+            __syncthreads();
+            const bool needs_queries = first_key == 0 || splits > 1;
+            // The queries pass through the values' tile.
+            if (needs_queries) Tile::fetch(Tile::BYTES, queries, block_query, column, p.head_dim);
+            Tile::fetch(0, keys, first_key, column, p.head_dim);
+            wait_for_tiles();
+            if (needs_queries) {
+                const int row = 16 * warp_id() + lane_id() % 16;
+                const u32 first = Tile::BYTES + row * Tile::STRIDE + lane_id() / 16 * 16;
+                UNROLL for (int d = 0; d < FEATURES / 16; d++) {
+                    ldmatrix(warp.q[0][d], first + 32 * d);
+                }
             }
-            out[d] = is_last ? sum / row_sum : sum;
+            warp.add_scores(0);
         }
-        __syncwarp();
+        __syncthreads();
+        Tile::fetch(Tile::BYTES, values, first_key, blockIdx.z * FEATURES, p.head_dim);
+        warp.each_score([&](float& score, int query, int key) {
+            score = a.score(score, mask_row, first_query + query, first_key + key);
+        });
+        warp.softmax(1.f);
+        wait_for_tiles();
+        warp.add_values(Tile::BYTES);
     }
+    warp.each_result([&](int query, int column, float first, float second) {
+        const int feature = blockIdx.z * FEATURES + column;
+        if (first_query + query >= p.queries || feature >= p.head_dim) return;
+        const i64 row = a.item() * p.queries + first_query + query;
+        a.out.store(row, a.head() * p.head_dim + feature, first);
+        if (feature + 1 < p.head_dim) a.out.store(row, a.head() * p.head_dim + feature + 1, second);
+    });
 }
 
-#define ATTENTION_KERNELS(DIM)                                                          \
-    KERNEL(attention_##DIM##_f16, 128, AttentionArguments<f16>, flash_attention<DIM>)   \
-    KERNEL(attention_##DIM##_bf16, 128, AttentionArguments<bf16>, flash_attention<DIM>)
-ATTENTION_KERNELS(48)
-ATTENTION_KERNELS(64)
-ATTENTION_KERNELS(80)
-ATTENTION_KERNELS(128)
-ATTENTION_KERNELS(160)
-KERNEL(attention_f32, 128, AttentionArguments<float>, attention_in_f32)
+#define ATTENTION_KERNELS(T)                                                                      \
+    KERNEL(attention_40_##T, 128, 2, AttentionArguments<T>, flash_attention<40, 1, 2, 64, 4>)     \
+    KERNEL(attention_64_##T, 128, 2, AttentionArguments<T>, flash_attention<64, 1, 2, 64, 4>)     \
+    KERNEL(attention_80_##T, 128, 2, AttentionArguments<T>, flash_attention<80, 1, 1, 64, 4>)     \
+    KERNEL(attention_128_##T, 256, 1, AttentionArguments<T>, flash_attention<128, 1, 1, 64, 8>)   \
+    KERNEL(attention_160_##T, 128, 2, AttentionArguments<T>, flash_attention<160, 1, 1, 32, 4>)   \
+    KERNEL(attention_general_##T, 128, 2, AttentionArguments<T>, general_attention)
+#if FOR_SM(75) || FOR_SM(80)
+ATTENTION_KERNELS(f16)
+#endif
+#if FOR_SM(80)
+ATTENTION_KERNELS(bf16)
+KERNEL(attention_512_f16, 256, 1, AttentionArguments<f16>, flash_attention<128, 4, 1, 32, 8>)
+KERNEL(attention_512_bf16, 256, 1, AttentionArguments<bf16>, flash_attention<128, 4, 1, 32, 8>)
+#endif

@@ -8,56 +8,96 @@
 typedef long long i64;
 constexpr float LOG2_E = 1.4426950408889634f;
 
-// A kernel for each compute dtype.
-#define KERNELS(name, threads, Arguments, function)        \
-    KERNEL(name##_f16, threads, Arguments<f16>, function)  \
-    KERNEL(name##_bf16, threads, Arguments<bf16>, function) \
-    KERNEL(name##_f32, threads, Arguments<float>, function)
+// A kernel for each compute dtype. Turing has no bf16.
+#if FOR_SM(75)
+#define TURING_KERNEL KERNEL
+#else
+#define TURING_KERNEL(...)
+#endif
+#if FOR_SM(80)
+#define AMPERE_KERNEL KERNEL
+#else
+#define AMPERE_KERNEL(...)
+#endif
+#define KERNELS(name, threads, Arguments, function)                  \
+    TURING_KERNEL(name##_f16, threads, 1, Arguments<f16>, function)   \
+    TURING_KERNEL(name##_f32, threads, 1, Arguments<float>, function) \
+    AMPERE_KERNEL(name##_bf16, threads, 1, Arguments<bf16>, function)
 
 DEVICE float to_float(float x) { return x; }
 DEVICE float to_float(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
 DEVICE void from_float(float x, float& y) { y = x; }
 DEVICE i64 global_thread() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
 DEVICE int div_ceil(int count, int size) { return (count + size - 1) / size; }
-DEVICE int padded8(int count) { return 8 * div_ceil(count, 8); }
+DEVICE int padded8(int count) { return (count + 7) & ~7; }
+DEVICE int lane_id() { return threadIdx.x % 32; }
+DEVICE int warp_id() { return threadIdx.x / 32; }
 
-struct Float8 { float v[8]; };
-template <class T> struct alignas(16) Vector8 { T v[8]; };
+struct alignas(8) Float2 { float x, y; };
+struct alignas(16) Float4 { float v[4]; };
+struct alignas(16) Float8 { float v[8]; };
 
-// Up to eight values, then zeros. Eight aligned ones are one vector access.
-template <class T> DEVICE Float8 load8(const T* from, int count) {
+template <class T> DEVICE Float2 unpack_pair(u32 pair) {
+    return {to_float(T{(u16)pair}), to_float(T{(u16)(pair >> 16)})};
+}
+
+template <class T> DEVICE Float8 unpack8(const Bytes16& packed) {
     Float8 x;
-    if (count >= 8 && (size_t)from % 16 == 0) {
-        const Vector8<T> vector = *(const Vector8<T>*)from;
-        UNROLL for (int i = 0; i < 8; i++) x.v[i] = to_float(vector.v[i]);
-    } else {
-        UNROLL for (int i = 0; i < 8; i++) x.v[i] = i < count ? to_float(from[i]) : 0.f;
+    UNROLL for (int i = 0; i < 4; i++) {
+        const Float2 pair = unpack_pair<T>(packed.words[i]);
+        x.v[2 * i] = pair.x;
+        x.v[2 * i + 1] = pair.y;
     }
     return x;
 }
 
+template <class T> DEVICE Bytes16 pack8(const Float8& x) {
+    Bytes16 packed;
+    UNROLL for (int i = 0; i < 4; i++) packed.words[i] = pack_pair(T(), x.v[2 * i], x.v[2 * i + 1]);
+    return packed;
+}
+
+DEVICE void add(Float8& y, const Float8& x) {
+    UNROLL for (int i = 0; i < 8; i++) y.v[i] += x.v[i];
+}
+
+DEVICE void multiply(Float8& y, const Float8& x) {
+    UNROLL for (int i = 0; i < 8; i++) y.v[i] *= x.v[i];
+}
+
+// Eight values at an address that is aligned to 16 bytes.
+DEVICE Float8 load_aligned(const float* from) { return *(const Float8*)from; }
+DEVICE void store_aligned(float* to, const Float8& x) { *(Float8*)to = x; }
+
+template <class T> DEVICE Float8 load_aligned(const T* from) {
+    return unpack8<T>(*(const Bytes16*)from);
+}
+
+template <class T> DEVICE void store_aligned(T* to, const Float8& x) {
+    *(Bytes16*)to = pack8<T>(x);
+}
+
+// Up to eight values at any address, then zeros.
+template <class T> DEVICE Float8 load8(const T* from, int count) {
+    if (count >= 8 && (size_t)from % 16 == 0) return load_aligned(from);
+    Float8 x;
+    UNROLL for (int i = 0; i < 8; i++) x.v[i] = i < count ? to_float(from[i]) : 0.f;
+    return x;
+}
+
 template <class T> DEVICE void store8(T* to, int count, const Float8& x) {
-    Vector8<T> vector;
-    UNROLL for (int i = 0; i < 8; i++) from_float(x.v[i], vector.v[i]);
-    if (count >= 8 && (size_t)to % 16 == 0) {
-        *(Vector8<T>*)to = vector;
-    } else {
-        UNROLL for (int i = 0; i < 8; i++) {
-            if (i < count) to[i] = vector.v[i];
-        }
+    if (count >= 8 && (size_t)to % 16 == 0) return store_aligned(to, x);
+    UNROLL for (int i = 0; i < 8; i++) {
+        if (i < count) from_float(x.v[i], to[i]);
     }
 }
 
-// Up to eight values into shared memory, then zeros, asynchronously where it can. `valid_address`
-// is what cp.async is given when it reads nothing; it may be unaligned.
-template <class T> DEVICE void fetch8(T* to, const T* from, int count, const T* valid_address) {
-    if (count <= 0) {
-        cp_async(to, (const void*)((size_t)valid_address / 16 * 16), false);
-    } else if (count >= 8 && (size_t)from % 16 == 0) {
-        cp_async(to, from, true);
-    } else {
-        store8(to, 8, load8(from, count));
-    }
+// `cp_async_wait` for a count that is only known at run time.
+DEVICE void wait_for_copies(int pending) {
+    cp_async_wait<3>();
+    if (pending < 3) cp_async_wait<2>();
+    if (pending < 2) cp_async_wait<1>();
+    if (pending < 1) cp_async_wait<0>();
 }
 
 // A matrix in the compute dtype, or in f32. The operands of a GEMM are never f32 unless T is.
@@ -93,6 +133,25 @@ template <class T> struct Tensor {
             ::store8(f32_at(row, column), count, x);
         } else {
             ::store8(at(row, column), count, x);
+        }
+    }
+
+    // Several aligned vectors, whose loads are all in flight together.
+    template <int COUNT>
+    DEVICE void gather(Float8 (&x)[COUNT], const int (&rows)[COUNT],
+                       const int (&columns)[COUNT]) const {
+        if (holds_f32()) {
+            UNROLL for (int i = 0; i < COUNT; i++) x[i] = load_aligned(f32_at(rows[i], columns[i]));
+        } else {
+            UNROLL for (int i = 0; i < COUNT; i++) x[i] = load_aligned(at(rows[i], columns[i]));
+        }
+    }
+
+    DEVICE void store_aligned(i64 row, i64 column, const Float8& x) const {
+        if (holds_f32()) {
+            ::store_aligned(f32_at(row, column), x);
+        } else {
+            ::store_aligned(at(row, column), x);
         }
     }
 };
@@ -131,19 +190,10 @@ template <class T> struct Epilogue {
 
     // Applies it to up to eight values of a row, and stores them.
     DEVICE void store(const EpilogueParams& p, Float8 y, int row, int column, int count) const {
-        if (p.has_bias) {
-            const Float8 b = load8(bias + column, count);
-            UNROLL for (int i = 0; i < 8; i++) y.v[i] += b.v[i];
-        }
+        if (p.has_bias) add(y, load8(bias + column, count));
         activate(y, p.activation);
-        if (p.gate_repeat) {
-            const Float8 g = gate.load8(row / p.gate_repeat, column, count);
-            UNROLL for (int i = 0; i < 8; i++) y.v[i] *= g.v[i];
-        }
-        if (p.residual_repeat) {
-            const Float8 r = residual.load8(row / p.residual_repeat, column, count);
-            UNROLL for (int i = 0; i < 8; i++) y.v[i] += r.v[i];
-        }
+        if (p.gate_repeat) multiply(y, gate.load8(row / p.gate_repeat, column, count));
+        if (p.residual_repeat) add(y, residual.load8(row / p.residual_repeat, column, count));
         out.store8(row, column, count, y);
     }
 };

@@ -82,6 +82,29 @@ template <class T> DEVICE void rope(const RopeArguments<T>& a, int) {
     a.out.store(row, second, x0 * sin + x1 * cos);
 }
 
+// The same for eight interleaved pairs, in heads of a multiple of 16.
+template <class T> DEVICE void rope_vectors(const RopeArguments<T>& a, int) {
+    const RopeParams& p = a.p;
+    const int threads_per_row = p.heads * p.head_dim / 16;
+    if (global_thread() / threads_per_row >= p.rows) return;
+    const int row = global_thread() / threads_per_row;
+    const int column = global_thread() % threads_per_row * 16;
+    const int pair = column % p.head_dim / 2;
+    const Float8 cos = a.table.load8(row % p.positions, pair, 8);
+    const Float8 sin = a.table.load8(row % p.positions, p.head_dim / 2 + pair, 8);
+    UNROLL for (int half = 0; half < 2; half++) {
+        const Float8 x = a.x.load8(row, column + 8 * half, 8);
+        Float8 y;
+        UNROLL for (int i = 0; i < 8; i += 2) {
+            const int angle = 4 * half + i / 2;
+            y.v[i] = x.v[i] * cos.v[angle] - x.v[i + 1] * sin.v[angle];
+            y.v[i + 1] = x.v[i] * sin.v[angle] + x.v[i + 1] * cos.v[angle];
+        }
+        a.out.store8(row, column + 8 * half, 8, y);
+    }
+}
+
 KERNELS(elementwise, 256, ElementwiseArguments, elementwise)
 KERNELS(copy, 256, CopyArguments, copy)
 KERNELS(rope, 256, RopeArguments, rope)
+KERNELS(rope_vectors, 256, RopeArguments, rope_vectors)

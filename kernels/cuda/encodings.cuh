@@ -17,6 +17,14 @@ DEVICE float fp8_to_float(int encoding, u32 code) {
     return 256.f * to_float(f16{(u16)((code & 0x80) << 8 | (code & 0x7F) << 7)});
 }
 
+DEVICE Float8 fp8_to_float8(int encoding, const u32* codes) {
+    Float8 x;
+    UNROLL for (int j = 0; j < 8; j++) {
+        x.v[j] = fp8_to_float(encoding, codes[j / 4] >> j % 4 * 8 & 255);
+    }
+    return x;
+}
+
 // Eight neighbouring values of a block, which share their scale. Value j is scale * q - offset,
 // where q has bits from low[j], and more from high[j] or from bit j of `fifth_bits`.
 struct Quants {
@@ -35,7 +43,7 @@ struct Quants {
 };
 
 // Q4_0 to Q8_0, in blocks of 32.
-DEVICE Quants legacy_quants(int encoding, const u8* data, i64 index) {
+DEVICE Quants legacy_quants(int encoding, const u8* data, u64 index) {
     const bool has_min = encoding == Q4_1 || encoding == Q5_1;
     const bool has_fifth = encoding == Q5_0 || encoding == Q5_1;
     const int i = index % 32;
@@ -58,7 +66,7 @@ DEVICE Quants legacy_quants(int encoding, const u8* data, i64 index) {
 }
 
 // Q2_K to Q6_K, in super-blocks of 256.
-DEVICE Quants k_quants(int encoding, const u8* data, i64 index) {
+DEVICE Quants k_quants(int encoding, const u8* data, u64 index) {
     const int i = index % 256;
     const int sub16 = i / 16;
     const int sub32 = i / 32;
@@ -108,22 +116,29 @@ DEVICE Quants k_quants(int encoding, const u8* data, i64 index) {
     return q;
 }
 
-// The fp8 or quantized values from `index`, a multiple of eight, on.
-DEVICE Float8 dequantize8(int encoding, const u8* data, i64 index) {
+// The quantized values from `index`, a multiple of eight, on.
+DEVICE Float8 dequantize_block8(int encoding, const void* data, i64 index) {
+    const Quants q = encoding <= Q8_0 ? legacy_quants(encoding, (const u8*)data, index)
+                                      : k_quants(encoding, (const u8*)data, index);
     Float8 x;
-    if (encoding <= F8_E5M2) {
-        UNROLL for (int j = 0; j < 8; j++) x.v[j] = fp8_to_float(encoding, data[index + j]);
-        return x;
-    }
-    const Quants q = encoding <= Q8_0 ? legacy_quants(encoding, data, index)
-                                      : k_quants(encoding, data, index);
-    UNROLL for (int j = 0; j < 8; j++) {
-        int bits = (q.low[j] ^ q.sign_flip) >> q.low_shift & q.low_mask;
-        bits |= (q.fifth_bits >> j & 1) << 4;
-        if (q.high) bits |= (q.high[j] >> q.high_shift & q.high_mask) << q.high_position;
-        x.v[j] = q.scale * bits - q.offset;
+    // Every field of a block starts at an even address, so two values are read at a time.
+    UNROLL for (int j = 0; j < 8; j += 2) {
+        const u32 low = *(const u16*)(q.low + j);
+        const u32 high = q.high ? *(const u16*)(q.high + j) : 0;
+        UNROLL for (int i = 0; i < 2; i++) {
+            int bits = (low >> 8 * i ^ q.sign_flip) >> q.low_shift & q.low_mask;
+            bits |= (q.fifth_bits >> (j + i) & 1) << 4;
+            bits |= (high >> 8 * i >> q.high_shift & q.high_mask) << q.high_position;
+            x.v[j + i] = q.scale * bits - q.offset;
+        }
     }
     return x;
+}
+
+// The same for fp8 or quantized values.
+DEVICE Float8 dequantize8(int encoding, const u8* data, i64 index) {
+    if (encoding >= Q4_0) return dequantize_block8(encoding, data, index);
+    return fp8_to_float8(encoding, (const u32*)(data + index));
 }
 
 // A weight has no scales, one for all, or one for each row.

@@ -22,8 +22,11 @@ DEVICE float stored_value(int encoding, const u8* data, i64 index) {
         case BF16: return to_float(((const bf16*)data)[index]);
         case F8_E4M3:
         case F8_E5M2: return fp8_to_float(encoding, data[index]);
-        default: return dequantize8(encoding, data, index / 8 * 8).v[index % 8];
     }
+    const Float8 neighbours = dequantize_block8(encoding, data, index / 8 * 8);
+    float value = 0.f;
+    UNROLL for (int i = 0; i < 8; i++) value = i == index % 8 ? neighbours.v[i] : value;
+    return value;
 }
 
 DEVICE void repack_value(const RepackArguments& a, int) {
@@ -51,4 +54,4 @@ DEVICE void repack_value(const RepackArguments& a, int) {
     }
 }
 
-KERNEL(repack, 256, RepackArguments, repack_value)
+TURING_KERNEL(repack, 256, 1, RepackArguments, repack_value)

@@ -55,6 +55,20 @@ fn store_workspace(i: u32, y: vec4f) {
     workspace[i + 3u] = y.w;
 }
 
+// What to store of a result. Past f16's range Direct3D saturates a conversion, and Vulkan may, so
+// no infinity would show the overflow. It is flagged in the workspace's last word instead.
+fn narrowed(y: vec4f, count: u32, is_f16: bool) -> vec4f {
+    if !is_f16 {
+        return y;
+    }
+    let is_finite = abs(y) <= vec4f(3e38);
+    let overflows = (abs(y) >= vec4f(65520.0)) & is_finite & (LANES < vec4u(count));
+    if any(overflows) {
+        workspace[arrayLength(&workspace) - 1u] = 1.0;
+    }
+    return select(y, sign(y) * 65504.0, overflows);
+}
+
 // It passes NaN on, which `max` need not.
 fn relu(y: vec4f) -> vec4f {
     return select(y, vec4f(), y < vec4f());

@@ -63,8 +63,15 @@ fn dequantize_fp8(index: u32) -> vec4f {
     return scale * vec4f(low, high);
 }
 
+// Four neighbouring elements of a block: scale * values + offset.
+struct Quants {
+    values: vec4i,
+    scale: f32,
+    offset: f32,
+}
+
 // ggml's blocks of 32.
-fn dequantize_legacy(index: u32) -> vec4f {
+fn legacy_quants(index: u32) -> Quants {
     let has_min = ENCODING == Q4_1 || ENCODING == Q5_1;
     let has_fifth_bit = ENCODING == Q5_0 || ENCODING == Q5_1;
     let i = index % 32u;
@@ -72,7 +79,7 @@ fn dequantize_legacy(index: u32) -> vec4f {
     let block = index / 32u * (header + select(16u, 32u, ENCODING == Q8_0));
     let scale = half_at(block);
     if ENCODING == Q8_0 {
-        return scale * (vec4f(bytes_at(block + header + i) ^ vec4u(128u)) - 128.0);
+        return Quants(vec4i(bytes_at(block + header + i) ^ vec4u(128u)) - 128, scale, 0.0);
     }
     var q = bits_at(block + header + i % 16u, i / 16u * 4u, 15u);
     if has_fifth_bit {
@@ -80,9 +87,9 @@ fn dequantize_legacy(index: u32) -> vec4f {
         q |= ((vec4u(high) >> LANES) & vec4u(1u)) * 16u;
     }
     if has_min {
-        return scale * vec4f(q) + half_at(block + 2u);
+        return Quants(vec4i(q), scale, half_at(block + 2u));
     }
-    return scale * (vec4f(q) - select(8.0, 16.0, has_fifth_bit));
+    return Quants(vec4i(q) - select(8, 16, has_fifth_bit), scale, 0.0);
 }
 
 // The two-bit fields of element `i` of a K-quant, from the array at `offset`.
@@ -90,23 +97,23 @@ fn two_bits_at(offset: u32, i: u32) -> vec4u {
     return bits_at(offset + i / 128u * 32u + i % 32u, i / 32u % 4u * 2u, 3u);
 }
 
-fn dequantize_q2_k(block: u32, i: u32) -> vec4f {
+fn q2_k_quants(block: u32, i: u32) -> Quants {
     let scale_and_min = byte_at(block + i / 16u);
     let scale = half_at(block + 80u) * f32(scale_and_min & 15u);
     let minimum = half_at(block + 82u) * f32(scale_and_min >> 4u);
-    return scale * vec4f(two_bits_at(block + 16u, i)) - minimum;
+    return Quants(vec4i(two_bits_at(block + 16u, i)), scale, -minimum);
 }
 
-fn dequantize_q3_k(block: u32, i: u32) -> vec4f {
+fn q3_k_quants(block: u32, i: u32) -> Quants {
     let sub_block = i / 16u;
     let low = (byte_at(block + 96u + sub_block % 8u) >> (sub_block / 8u * 4u)) & 15u;
     let high = (byte_at(block + 104u + sub_block % 4u) >> (sub_block / 4u * 2u)) & 3u;
     let scale = half_at(block + 108u) * (f32(low + 16u * high) - 32.0);
     let q = two_bits_at(block + 32u, i) + 4u * bits_at(block + i % 32u, i / 32u, 1u);
-    return scale * (vec4f(q) - 4.0);
+    return Quants(vec4i(q) - 4, scale, 0.0);
 }
 
-fn dequantize_q4_k_or_q5_k(block: u32, i: u32) -> vec4f {
+fn q4_k_or_q5_k_quants(block: u32, i: u32) -> Quants {
     let sub_block = i / 32u;
     let first = byte_at(block + sub_block);
     let second = byte_at(block + 4u + sub_block);
@@ -119,17 +126,36 @@ fn dequantize_q4_k_or_q5_k(block: u32, i: u32) -> vec4f {
     if ENCODING == Q5_K {
         q += 16u * bits_at(block + 16u + i % 32u, sub_block, 1u);
     }
-    return half_at(block) * scale_and_min.x * vec4f(q) - half_at(block + 2u) * scale_and_min.y;
+    let scale = half_at(block) * scale_and_min.x;
+    return Quants(vec4i(q), scale, -half_at(block + 2u) * scale_and_min.y);
 }
 
-fn dequantize_q6_k(block: u32, i: u32) -> vec4f {
+fn q6_k_quants(block: u32, i: u32) -> Quants {
     let scale = half_at(block + 208u) * (f32(byte_at(block + 192u + i / 16u) ^ 128u) - 128.0);
     let low = bits_at(block + i / 128u * 64u + i % 64u, i / 64u % 2u * 4u, 15u);
     let q = low + 16u * two_bits_at(block + 128u, i);
-    return scale * (vec4f(q) - 32.0);
+    return Quants(vec4i(q) - 32, scale, 0.0);
 }
 
-// The four elements from `index`, a multiple of four, on.
+// The four elements of a block from `index`, a multiple of four, on.
+fn quants_at(index: u32) -> Quants {
+    if ENCODING <= Q8_0 {
+        return legacy_quants(index);
+    }
+    let block = index / 256u;
+    if ENCODING == Q2_K {
+        return q2_k_quants(84u * block, index % 256u);
+    }
+    if ENCODING == Q3_K {
+        return q3_k_quants(110u * block, index % 256u);
+    }
+    if ENCODING == Q6_K {
+        return q6_k_quants(210u * block, index % 256u);
+    }
+    return q4_k_or_q5_k_quants(select(144u, 176u, ENCODING == Q5_K) * block, index % 256u);
+}
+
+// The same as values, in any encoding.
 fn dequantize(index: u32) -> vec4f {
     let i = index + LANES;
     if ENCODING == F64 {
@@ -148,20 +174,8 @@ fn dequantize(index: u32) -> vec4f {
     if ENCODING <= F8_E5M2 {
         return dequantize_fp8(index);
     }
-    if ENCODING <= Q8_0 {
-        return dequantize_legacy(index);
-    }
-    let block = index / 256u;
-    if ENCODING == Q2_K {
-        return dequantize_q2_k(84u * block, index % 256u);
-    }
-    if ENCODING == Q3_K {
-        return dequantize_q3_k(110u * block, index % 256u);
-    }
-    if ENCODING == Q6_K {
-        return dequantize_q6_k(210u * block, index % 256u);
-    }
-    return dequantize_q4_k_or_q5_k(select(144u, 176u, ENCODING == Q5_K) * block, index % 256u);
+    let quants = quants_at(index);
+    return quants.scale * vec4f(quants.values) + quants.offset;
 }
 
 // A weight has no scale, one for all its rows, or one for each.

@@ -1,7 +1,7 @@
 // out = epilogue(x * weight^T): a linear layer or, if IS_CONV, a convolution as an implicit GEMM on
 // channels-last data, with its padding, stride and upsampling folded into where x is read. Weights
 // are dequantized on their way to workgroup memory. This file loads the operands, and
-// gemm_tiled.wgsl or gemm_cooperative.wgsl multiplies them.
+// gemm_tiled.wgsl, gemm_cooperative.wgsl or gemm_int8.wgsl multiplies them.
 //
 // A unit is a row. A workgroup owns a TILE x TILE tile of `out`. Where tiles are few, split-K
 // workgroups leave partial sums for `split_k_reduce`, which adds them in a fixed order.
@@ -138,6 +138,22 @@ fn store_sums(sums: vec4f, row: u32, column: u32, split: u32) {
         epilogue(sums, row, p.op.first_column + column, p.op.columns - column);
     } else {
         store_workspace(partial_sum_index(split, row, column), sums);
+    }
+}
+
+// Stores a thread's 4x4 block in each 64x64 quarter that the tile has. They take turns in the first
+// place, which keeps one copy of the epilogue and every index constant.
+fn store_blocks(blocks: array<mat4x4f, 4>, tile: Tile, thread: u32) {
+    var waiting = blocks;
+    for (var quarter = 0u; quarter < TILE * TILE / 4096u; quarter++) {
+        var block = waiting[0];
+        waiting = array(waiting[1], waiting[2], waiting[3], block);
+        let column = tile.column + quarter % 2u * 64u + thread % 16u * 4u;
+        for (var i = 0u; i < 4u; i++) {
+            let row = tile.row + quarter / 2u * 64u + thread / 16u * 4u + i;
+            store_sums(block[0], row, column, tile.split);
+            block = mat4x4f(block[1], block[2], block[3], block[0]);
+        }
     }
 }
 

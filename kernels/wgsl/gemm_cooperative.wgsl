@@ -1,61 +1,100 @@
-// The GEMM on 16x16 cooperative matrices of f16, accumulated in f32. It needs subgroups of exactly
-// 32. TILE is 128, and each of eight subgroups keeps 32x64 sums. 16 KiB of workgroup memory.
+// The GEMM on SIDE x SIDE cooperative matrices of f16, accumulated in f32, in steps of 32. TILE is
+// 64 or 128. All 256 threads load, and the first WARPS subgroups multiply, so a driver may choose
+// any subgroup size up to MAX_SUBGROUP_SIZE. The next step's operands are loaded while this one's
+// are multiplied.
 
-alias FragmentA = coop_mat16x16<f16, A>;
-alias FragmentB = coop_mat16x16<f16, B>;
-alias Accumulator = coop_mat16x16<f32, C>;
+const WARPS = min(8u, 256u / MAX_SUBGROUP_SIZE);
+// A subgroup's fragments.
+const ROWS = TILE / (WARPS / 2u) / SIDE;
+const COLUMNS = TILE / 2u / SIDE;
+// The rows of each operand that a thread loads a chunk of.
+const PASSES = TILE / 64u;
+// The padding keeps a matrix's rows in different banks.
+const STRIDE = 40u;
 
-// Each holds `[row][16 of K]`.
-var<workgroup> a_tile: array<f16, 2048>;
-var<workgroup> b_tile: array<f16, 2048>;
+// Each holds `[row][32 of K]`.
+var<workgroup> a_tile: array<f16, TILE * STRIDE>;
+var<workgroup> b_tile: array<f16, TILE * STRIDE>;
 // One accumulator for each subgroup, on its way to the epilogue.
-var<workgroup> staged: array<f32, 2048>;
+var<workgroup> staged: array<f32, WARPS * SIDE * SIDE>;
+
+var<private> sums: array<Accumulator, ROWS * COLUMNS>;
+
+// It is a function, because naga refuses matrix operations directly under any branch that it cannot
+// prove to be uniform.
+fn multiply(origin: vec2u) {
+    for (var k = 0u; k < 32u; k += SIDE) {
+        var left: array<FragmentA, ROWS>;
+        for (var i = 0u; i < ROWS; i++) {
+            left[i] = coopLoadT<FragmentA>(&a_tile[(origin.x + SIDE * i) * STRIDE + k], STRIDE);
+        }
+        for (var j = 0u; j < COLUMNS; j++) {
+            let index = (origin.y + SIDE * j) * STRIDE + k;
+            let right = coopLoad<FragmentB>(&b_tile[index], STRIDE);
+            for (var i = 0u; i < ROWS; i++) {
+                sums[i * COLUMNS + j] = coopMultiplyAdd(left[i], right, sums[i * COLUMNS + j]);
+            }
+        }
+    }
+}
+
+// Where a subgroup's part of the tile starts.
+fn warp_origin(warp: u32) -> vec2u {
+    return vec2u(warp / 2u * ROWS, warp % 2u * COLUMNS) * SIDE;
+}
 
 @compute @workgroup_size(256)
 fn gemm(
     @builtin(workgroup_id) id: vec3u,
+    @builtin(local_invocation_index) thread: u32,
     @builtin(subgroup_id) warp: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
 ) {
     let tile = tile_of(id.x + first_workgroup);
-    let thread = 32u * warp + lane;
-    let load_row = tile.row + thread / 2u;
-    let load_column = tile.column + thread / 2u;
-    let window = window_of(load_row);
-    let warp_row = warp / 2u * 32u;
-    let warp_column = warp % 2u * 64u;
+    let origin = warp_origin(warp);
+    var windows: array<Window, PASSES>;
+    var a: array<mat2x4f, PASSES>;
+    var b: array<mat2x4f, PASSES>;
+    for (var j = 0u; j < PASSES; j++) {
+        let row = thread / 4u + 64u * j;
+        windows[j] = window_of(tile.row + row);
+        let chunk = tile.first_chunk + thread % 4u;
+        a[j] = load_x_chunk(tile.row + row, windows[j], chunk, tile.end_chunk);
+        b[j] = load_weight_chunk(tile.column + row, chunk, tile.end_chunk);
+    }
 
-    var sums: array<Accumulator, 8>;
-    var a = load_x_chunk(load_row, window, tile.first_chunk + thread % 2u, tile.end_chunk);
-    var b = load_weight_chunk(load_column, tile.first_chunk + thread % 2u, tile.end_chunk);
-    for (var chunk = tile.first_chunk; chunk < tile.end_chunk; chunk += 2u) {
-        for (var i = 0u; i < 8u; i++) {
-            a_tile[8u * thread + i] = f16(a[i / 4u][i % 4u]);
-            b_tile[8u * thread + i] = f16(b[i / 4u][i % 4u]);
+    for (var chunk = tile.first_chunk; chunk < tile.end_chunk; chunk += 4u) {
+        for (var i = 0u; i < 8u * PASSES; i++) {
+            let index = (thread / 4u + i / 8u * 64u) * STRIDE + thread % 4u * 8u + i % 8u;
+            a_tile[index] = f16(a[i / 8u][i / 4u % 2u][i % 4u]);
+            b_tile[index] = f16(b[i / 8u][i / 4u % 2u][i % 4u]);
         }
         workgroupBarrier();
-        let next_chunk = chunk + 2u + thread % 2u;
-        a = load_x_chunk(load_row, window, next_chunk, tile.end_chunk);
-        b = load_weight_chunk(load_column, next_chunk, tile.end_chunk);
-        let upper = coopLoadT<FragmentA>(&a_tile[16u * warp_row], 16u);
-        let lower = coopLoadT<FragmentA>(&a_tile[16u * warp_row + 256u], 16u);
-        for (var i = 0u; i < 4u; i++) {
-            let columns = coopLoad<FragmentB>(&b_tile[16u * warp_column + 256u * i], 16u);
-            sums[i] = coopMultiplyAdd(upper, columns, sums[i]);
-            sums[i + 4u] = coopMultiplyAdd(lower, columns, sums[i + 4u]);
+        let next_chunk = chunk + 4u + thread % 4u;
+        for (var j = 0u; j < PASSES; j++) {
+            let row = thread / 4u + 64u * j;
+            a[j] = load_x_chunk(tile.row + row, windows[j], next_chunk, tile.end_chunk);
+            b[j] = load_weight_chunk(tile.column + row, next_chunk, tile.end_chunk);
+        }
+        if warp < WARPS {
+            multiply(origin);
         }
         workgroupBarrier();
     }
 
-    for (var i = 0u; i < 8u; i++) {
-        coopStoreT(sums[i], &staged[256u * warp], 16u);
+    for (var fragment = 0u; fragment < ROWS * COLUMNS; fragment++) {
+        // This loop keeps every index of `sums` constant, and so the sums in registers.
+        for (var i = 0u; i < ROWS * COLUMNS; i++) {
+            if i == fragment && warp < WARPS {
+                coopStoreT(sums[i], &staged[warp * SIDE * SIDE], SIDE);
+            }
+        }
         workgroupBarrier();
-        for (var vector = lane; vector < 64u; vector += 32u) {
-            let at = 256u * warp + 4u * vector;
-            let y = vec4f(staged[at], staged[at + 1u], staged[at + 2u], staged[at + 3u]);
-            let row = tile.row + warp_row + i / 4u * 16u + vector / 4u;
-            let column = tile.column + warp_column + i % 4u * 16u + vector % 4u * 4u;
-            store_sums(y, row, column, tile.split);
+        for (var i = 4u * thread; i < WARPS * SIDE * SIDE; i += 1024u) {
+            let y = vec4f(staged[i], staged[i + 1u], staged[i + 2u], staged[i + 3u]);
+            let corner = warp_origin(i / (SIDE * SIDE));
+            let row = corner.x + fragment / COLUMNS * SIDE + i / SIDE % SIDE;
+            let column = corner.y + fragment % COLUMNS * SIDE + i % SIDE;
+            store_sums(y, tile.row + row, tile.column + column, tile.split);
         }
         workgroupBarrier();
     }

@@ -68,12 +68,5 @@ fn gemm(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
         }
         workgroupBarrier();
     }
-
-    // One loop, so that the kernel has one copy of the epilogue.
-    var sums = array(top_left, top_right, bottom_left, bottom_right);
-    for (var i = 0u; i < TILE * TILE / 1024u; i++) {
-        let row = tile.row + i / 8u * 64u + 4u * block_row + i % 4u;
-        let column = tile.column + i / 4u % 2u * 64u + 4u * block_column;
-        store_sums(sums[i / 4u][i % 4u], row, column, tile.split);
-    }
+    store_blocks(array(top_left, top_right, bottom_left, bottom_right), tile, thread);
 }

@@ -1,7 +1,8 @@
 // A template: stores of up to four elements of the result, at any alignment.
 @group(0) @binding(1) var<storage, read_write> out: array<DTYPE>;
 
-fn store_out(row: u32, column: u32, count: u32, y: vec4f) {
+fn store_out(row: u32, column: u32, count: u32, result: vec4f) {
+    let y = narrowed(result, count, IS_NARROW);
     let i = element_index(0u, row, column);
     if BOUNDS_CHECKS && max(i, i + min(count - 1u, 3u)) >= arrayLength(&out) {
         out[0] = DTYPE(poison());

@@ -7,5 +7,5 @@ fn store_out(row: u32, column: u32, count: u32, y: vec4f) {
         out[0] = vec4<DTYPE>(DTYPE(poison()));
         return;
     }
-    out[i] = vec4<DTYPE>(y);
+    out[i] = vec4<DTYPE>(narrowed(y, 4u, IS_NARROW));
 }

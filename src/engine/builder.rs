@@ -1,6 +1,7 @@
 //! Choosing an engine's files and settings.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::handle::Engine;
 use super::runner::PipelineOptions;
@@ -257,10 +258,29 @@ impl EngineBuilder {
         self
     }
 
-    /// Uses cooperative matrices on a Vulkan GPU that has them. That kernel has never been run, so
-    /// it is off by default.
+    /// With `false`, wgpu does without cooperative matrices even on a GPU that has them.
     pub fn cooperative_matrices(mut self, cooperative: bool) -> Self {
         self.placement.executor.cooperative_matrices = cooperative;
+        self
+    }
+
+    /// Runs dense linear layers on a CUDA GPU through NVIDIA's cuBLASLt, if that is installed.
+    pub fn cublas(mut self, cublas: bool) -> Self {
+        self.placement.executor.cublas = cublas;
+        self
+    }
+
+    /// How long one request may spend on timing a GPU's kernels for shapes that are new to it. The
+    /// default is two seconds. It never changes a picture, and never happens within a frame budget.
+    pub fn autotune(mut self, limit: Duration) -> Self {
+        self.placement.executor.autotune = Some(limit);
+        self
+    }
+
+    /// The folder for the GPUs' self-check verdicts and timings. The default is `RUSHLIGHT_CACHE`,
+    /// or else `rushlight` in the user's cache folder.
+    pub fn cache_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.placement.executor.cache_dir = Some(folder.into());
         self
     }
 

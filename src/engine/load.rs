@@ -152,7 +152,7 @@ impl EngineBuilder {
 
     fn load(self, monitor: &Arc<Monitor>) -> Result<Engine> {
         let machine = self.machine()?;
-        machine.start()?;
+        machine.start(monitor)?;
         let mut models = self.open_models(monitor)?;
         let smallest = Request::new("").size(64, 64).guidance(1.0);
         let planned = self.planned_request.as_ref();

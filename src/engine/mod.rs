@@ -3,6 +3,7 @@
 mod adapters;
 mod builder;
 mod core;
+mod doctor;
 mod handle;
 mod info;
 mod job;
@@ -17,6 +18,7 @@ mod weight_type;
 mod worker;
 
 pub use builder::EngineBuilder;
+pub use doctor::{DeviceCheck, Doctor, Timing};
 pub use handle::Engine;
 pub use info::{ModelInfo, PartInfo};
 pub use job::Job;

@@ -14,8 +14,9 @@ pub(crate) struct Executable {
     executor: Arc<dyn Executor>,
     graph: Arc<Graph>,
     residency: WeightResidency,
-    /// How many times an overflow has moved it to a wider dtype.
-    overflows: usize,
+    dtype: DType,
+    /// Whether an overflow has moved it to a wider dtype.
+    has_overflowed: bool,
     bindings: Arc<Bindings>,
     /// The state while there is no program that has it.
     saved_state: Option<Vec<Array>>,
@@ -30,10 +31,11 @@ impl Executable {
     ) -> Result<Self> {
         let mut executable = Self {
             program: None,
+            dtype: checked_dtype(&executor, &graph, None, job)?.unwrap_or(DType::F32),
             executor,
             graph,
             residency,
-            overflows: 0,
+            has_overflowed: false,
             bindings: Arc::default(),
             saved_state: None,
         };
@@ -66,13 +68,15 @@ impl Executable {
         }
         loop {
             let result = self.program()?.run(entry_point, io, job);
-            if let Some(wider) = self.dtype(self.overflows + 1)
-                && overflowed(&result)
+            if overflowed(&result)
+                && let Some(wider) =
+                    checked_dtype(&self.executor, &self.graph, Some(self.dtype), job)?
             {
                 tracing::warn!("a network overflowed, and is run again in {wider}");
                 let state = self.read_state()?;
                 self.saved_state = Some(state.clone());
-                self.overflows += 1;
+                self.dtype = wider;
+                self.has_overflowed = true;
                 self.compile_program(job)?;
                 self.bind(self.bindings.clone(), Some(&state), job)?;
                 self.saved_state = None;
@@ -97,18 +101,13 @@ impl Executable {
     pub fn unbind(mut self) -> Option<Self> {
         self.bindings = Arc::default();
         self.program.as_mut()?.unbind();
-        (self.overflows == 0).then_some(self)
-    }
-
-    fn dtype(&self, overflows: usize) -> Option<DType> {
-        self.executor.dtypes(&self.graph).get(overflows).copied()
+        (!self.has_overflowed).then_some(self)
     }
 
     fn compile_program(&mut self, job: &JobContext) -> Result<()> {
         self.program = None;
-        let dtype = self.dtype(self.overflows).unwrap_or(DType::F32);
         let executor = self.executor.clone();
-        self.program = Some(executor.compile(&self.graph, dtype, self.residency, job)?);
+        self.program = Some(executor.compile(&self.graph, self.dtype, self.residency, job)?);
         let tracker = self.executor.tracker();
         tracker.count(|created| created.executables += 1);
         Ok(())
@@ -117,6 +116,22 @@ impl Executable {
     fn program(&mut self) -> Result<&mut Box<dyn Program>> {
         let failed = || Error::Worker("an executable was used after it failed".into());
         self.program.as_mut().ok_or_else(failed)
+    }
+}
+
+/// The narrowest dtype that is wider than `above`, and whose kernels pass their self-check.
+fn checked_dtype(
+    executor: &Arc<dyn Executor>,
+    graph: &Graph,
+    above: Option<DType>,
+    job: &JobContext,
+) -> Result<Option<DType>> {
+    loop {
+        let mut dtypes = executor.dtypes(graph)?.into_iter();
+        match dtypes.find(|&dtype| Some(dtype) > above) {
+            Some(dtype) if !executor.clone().self_check(graph, dtype, job)? => {}
+            found => return Ok(found),
+        }
     }
 }
 

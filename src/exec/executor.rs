@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::footprint::ArenaSize;
 use super::profile::Profile;
@@ -36,6 +37,9 @@ pub(crate) struct WeightResidency {
 pub(crate) struct JobContext<'a> {
     pub monitor: &'a Monitor,
     pub profile: Mutex<Profile>,
+    /// What it has spent on autotuning.
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code))]
+    pub tuning_time: Mutex<Duration>,
 }
 
 impl<'a> JobContext<'a> {
@@ -43,6 +47,7 @@ impl<'a> JobContext<'a> {
         Self {
             monitor,
             profile: Mutex::default(),
+            tuning_time: Mutex::default(),
         }
     }
 }
@@ -67,10 +72,42 @@ pub(crate) trait Program: Send {
     fn unbind(&mut self);
 }
 
+/// The verdict of a GPU kernel's self-check.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KernelCheck {
+    /// Its name, and then its dtype.
+    pub kernel: String,
+    /// Why it is not used, if it has failed.
+    pub failure: Option<String>,
+}
+
 /// A started device.
 pub(crate) trait Executor: Send + Sync {
-    /// The compute dtype for a graph, and then those to try if it overflows.
-    fn dtypes(&self, graph: &Graph) -> &[DType];
+    /// The compute dtype for a graph, and then those to try if it overflows. It fails if the
+    /// self-check has left none.
+    fn dtypes(&self, graph: &Graph) -> Result<Vec<DType>>;
+
+    /// Checks the kernels that a graph would use. After `false` it would use others, with another
+    /// footprint, and the device may be lost.
+    fn self_check(self: Arc<Self>, _: &Graph, _: DType, _: &JobContext) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// `None` if one of them has lost the device, and the rest are still to be checked.
+    fn check_every_kernel(self: Arc<Self>, _: &JobContext) -> Result<Option<Vec<KernelCheck>>> {
+        Ok(Some(Vec::new()))
+    }
+
+    /// Makes [`Sizing::speed`](super::Sizing::speed) known, if it can be.
+    fn measure_speed(self: Arc<Self>, _: &JobContext) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether its driver has given it up, so that it has to be started anew.
+    fn is_lost(&self) -> bool {
+        false
+    }
 
     fn compile(
         self: Arc<Self>,
@@ -82,8 +119,11 @@ pub(crate) trait Executor: Send + Sync {
 
     fn tracker(&self) -> &Tracker;
 
-    /// Frees all but `spare` bytes of the resident weights that are not `wanted`.
-    fn evict_weights(&self, _wanted: &HashSet<WeightKey>, _spare: u64) {}
+    /// Frees all but `spare` bytes of the resident weights that are not `wanted`. Gives whether
+    /// wanted ones that share their memory had to go too.
+    fn evict_weights(&self, _wanted: &HashSet<WeightKey>, _spare: u64) -> bool {
+        false
+    }
 
     /// The size of the arena that its programs share, if that has been allocated.
     fn shared_arena(&self) -> Option<ArenaSize> {

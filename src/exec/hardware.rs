@@ -1,6 +1,8 @@
 //! A device that has been found and not started.
 
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
@@ -59,7 +61,7 @@ pub(crate) struct DeviceProperties {
     pub memory: MemoryInfo,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct ExecutorOptions {
     /// Compute in f32 throughout.
     pub exact: bool,
@@ -67,15 +69,39 @@ pub(crate) struct ExecutorOptions {
     pub profiled: bool,
     /// Use cooperative matrices, where wgpu has them.
     pub cooperative_matrices: bool,
+    /// Use cuBLASLt, where it is installed.
+    pub cublas: bool,
+    /// How long one request may spend on autotuning.
+    pub autotune: Option<Duration>,
+    pub cache_dir: Option<PathBuf>,
+    /// Forget what the cache says of a GPU.
+    pub recheck: bool,
+}
+
+impl Default for ExecutorOptions {
+    fn default() -> Self {
+        Self {
+            exact: false,
+            profiled: false,
+            cooperative_matrices: true,
+            cublas: false,
+            autotune: None,
+            cache_dir: None,
+            recheck: false,
+        }
+    }
 }
 
 pub(crate) trait Hardware: Send + Sync {
     /// It asks the driver anew for the free memory.
     fn properties(&self) -> Result<DeviceProperties>;
 
-    fn sizing(&self, options: ExecutorOptions) -> Arc<dyn Sizing>;
+    fn sizing(&self, options: &ExecutorOptions) -> Arc<dyn Sizing>;
 
-    fn start(&self, options: ExecutorOptions) -> Result<Arc<dyn Executor>>;
+    fn start(&self, options: &ExecutorOptions) -> Result<Arc<dyn Executor>>;
+
+    /// Lets go of what it keeps of a lost device, once the executor has been dropped.
+    fn reset(&self) {}
 }
 
 #[cfg(test)]

@@ -18,6 +18,7 @@ mod footprint;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
 mod hardware;
+mod probe;
 mod profile;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -31,9 +32,12 @@ mod weight_cache;
 pub(crate) mod wgpu;
 
 pub(crate) use executable::Executable;
+pub use executor::KernelCheck;
 pub(crate) use executor::{Executor, JobContext, Residency, WeightResidency};
+pub use footprint::StepCost;
 pub(crate) use footprint::{ArenaSize, Footprint, Sizing};
 pub(crate) use hardware::{DeviceProperties, ExecutorOptions, Hardware, MemoryInfo};
+pub(crate) use probe::cross_check;
 pub use profile::OpTime;
 pub use tracker::Created;
 pub(crate) use weight_cache::WeightKey;

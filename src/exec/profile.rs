@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::ops::Op;
+use crate::ops::{Dims, Op};
 use crate::plan::Instruction;
+use crate::weights::Weight;
 
 /// The time that one request spent in one op at one size.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +19,8 @@ pub struct OpTime {
     pub time: Duration,
     /// Their FLOPs by the textbook method, which a kernel may partly avoid. Only GEMMs count.
     pub flops: f64,
+    /// The bytes of their operands, weights and results, each counted once for a call.
+    pub bytes: f64,
 }
 
 #[derive(Debug, Default)]
@@ -26,21 +29,27 @@ pub(crate) struct Profile(HashMap<String, OpTime>);
 impl Profile {
     pub(super) fn record_instruction(&mut self, instruction: &Instruction, time: Duration) {
         let out = &instruction.out().dims;
-        match instruction.op() {
-            Some(op) => self.record_op(&op.map(|view| &*view.dims), out, time),
-            None => self.record(format!("copy {out:?}"), 0.0, time),
+        let bytes = instruction.bytes();
+        match instruction.op().map(|op| op.map(|view| &*view.dims)) {
+            Some(op) => self.record(op.to_string(), op.flops(out), bytes, time),
+            None => self.record(format!("copy {out:?}"), 0.0, bytes, time),
         }
     }
 
+    /// Its tensors count as f32.
     pub(super) fn record_op(&mut self, op: &Op<&[usize]>, out: &[usize], time: Duration) {
-        self.record(op.to_string(), op.flops(out), time);
+        let tensors = op.operands().into_iter().chain([&out]);
+        let weights = op.weights().map(Weight::byte_len);
+        let bytes = tensors.map(|dims| 4 * dims.count()).chain(weights).sum();
+        self.record(op.to_string(), op.flops(out), bytes, time);
     }
 
-    fn record(&mut self, name: String, flops: f64, time: Duration) {
+    fn record(&mut self, name: String, flops: f64, bytes: usize, time: Duration) {
         let entry = self.0.entry(name).or_default();
         entry.calls += 1;
         entry.time += time;
         entry.flops += flops;
+        entry.bytes += bytes as f64;
     }
 
     /// The slowest first.

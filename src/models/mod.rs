@@ -60,6 +60,7 @@ mod unet;
 mod unet_blocks;
 mod unet_config;
 mod vae;
+mod workload;
 
 pub use clip::{Clip, ClipConfig};
 pub use control_net::ControlNet;
@@ -74,9 +75,11 @@ pub use taesd::Taesd;
 pub use unet::UNet;
 pub use unet_config::UNetConfig;
 pub use vae::{Vae, VaeConfig};
+pub use workload::Workload;
 
 pub(crate) use autoencoder::{Autoencoder, Direction};
 pub(crate) use conditioning::{Branch, Conditioning, Control, DenoiserInputs, ImagePrompt};
 pub(crate) use defaults::{Concat, Defaults};
 pub(crate) use families::{family_name, load, load_each_network};
 pub(crate) use model::Model;
+pub(crate) use workload::SyntheticStep;

@@ -43,7 +43,7 @@ impl Lease {
         let executable = match part.take_executable(key) {
             Some(idle) => idle,
             None => {
-                let executor = machine.executor(device)?.clone();
+                let executor = machine.executor(device)?;
                 Executable::compile(executor, part.graph.clone(), key.residency, job)?
             }
         };

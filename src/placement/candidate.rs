@@ -15,6 +15,8 @@ pub(super) const CPU: DeviceIndex = 0;
 pub(super) struct ModulePlacement {
     /// Several share its layers.
     pub devices: Vec<DeviceIndex>,
+    /// The proportions in which they do.
+    pub shares: Vec<u32>,
     pub params: ParamsBackend,
 }
 
@@ -37,6 +39,7 @@ pub(super) struct Location {
 #[derive(Clone, PartialEq)]
 pub(super) struct Route {
     pub devices: Vec<DeviceIndex>,
+    pub shares: Vec<u32>,
     /// The modules within it, such as a ControlNet, that are placed apart from it.
     pub apart: Vec<Location>,
 }
@@ -102,6 +105,7 @@ impl Placement {
         }
         Route {
             devices: own.devices.clone(),
+            shares: own.shares.clone(),
             apart,
         }
     }

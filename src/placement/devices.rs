@@ -112,7 +112,7 @@ impl DeviceKind {
     }
 
     /// The sizes on a typical device of this kind, for planning without one.
-    pub(super) fn typical_sizing(self, options: ExecutorOptions) -> Result<Arc<dyn Sizing>> {
+    pub(super) fn typical_sizing(self, options: &ExecutorOptions) -> Result<Arc<dyn Sizing>> {
         match self {
             #[cfg(feature = "cuda")]
             Self::Cuda => Ok(crate::exec::cuda::typical_sizing(options)),
@@ -179,13 +179,15 @@ pub(super) fn unusable(name: impl Display, cause: Error) -> Error {
     }
 }
 
-/// The GPUs that are used when none is named: one API's discrete ones, or else an integrated one.
+/// The GPUs that are used when none is named, in groups, of which the first that works is taken:
+/// each API's discrete ones, and then an integrated one.
 ///
-/// A software adapter and candle are used only by name. So is CUDA, whose kernels have not been run
-/// on a GPU.
-pub(super) fn default_gpus() -> Vec<FoundDevice> {
+/// A software adapter and candle are used only by name.
+pub(super) fn default_gpus() -> Vec<Vec<FoundDevice>> {
+    use DeviceKind::{Cuda, D3d12, Metal, Vulkan};
+    let mut groups = Vec::new();
     let mut integrated = None;
-    for kind in [DeviceKind::Vulkan, DeviceKind::D3d12, DeviceKind::Metal] {
+    for kind in [Cuda, Vulkan, D3d12, Metal] {
         let mut discrete = Vec::new();
         for (ordinal, hardware) in kind.hardware().into_iter().flatten().enumerate() {
             let Ok(hardware) = hardware else { continue };
@@ -202,11 +204,10 @@ pub(super) fn default_gpus() -> Vec<FoundDevice> {
                 integrated.get_or_insert(found);
             }
         }
-        if !discrete.is_empty() {
-            return discrete;
-        }
+        groups.push(discrete);
     }
-    integrated.into_iter().collect()
+    groups.push(integrated.into_iter().collect());
+    groups
 }
 
 /// This machine's devices. For a GPU or a kind of GPU that cannot be used, the entry is an error

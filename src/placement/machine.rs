@@ -1,9 +1,10 @@
 //! The devices that one engine may use, and how much of each.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 
 use super::candidate::{CPU, DeviceIndex, Placement};
-use super::device_id::DeviceId;
+use super::device_id::{DeviceId, DeviceKind};
 use super::devices::{DeviceInfo, FoundDevice, default_gpus, find_device, unusable};
 use super::options::MachineOptions;
 use super::parts::{PartCache, RoutedGraph};
@@ -13,7 +14,7 @@ use crate::exec::cpu::Cpu;
 use crate::exec::{DeviceProperties, Executor, ExecutorOptions, Hardware, MemoryInfo, Sizing};
 use crate::pace::Scheduling;
 use crate::plan::{Graph, Module};
-use crate::progress::lock;
+use crate::progress::{Monitor, lock};
 
 /// What is left of every GPU's free memory, whatever its budget, for the driver and the desktop.
 const RESERVED_BYTES: u64 = 512 << 20;
@@ -23,13 +24,29 @@ pub(super) struct Device {
     pub info: DeviceInfo,
     pub sizing: Arc<dyn Sizing>,
     /// `None` for the CPU, and for another machine's GPU.
-    hardware: Option<Box<dyn Hardware>>,
-    executor: OnceLock<Arc<dyn Executor>>,
+    pub hardware: Option<Box<dyn Hardware>>,
+    pub executor: Mutex<Option<Arc<dyn Executor>>>,
+    /// Its group among [`default_gpus`], unless it was named or lent.
+    pub group: Option<usize>,
+    /// Whether it was chosen automatically and has failed.
+    pub is_retired: AtomicBool,
 }
 
 impl Device {
-    pub fn started(&self) -> Option<&Arc<dyn Executor>> {
-        self.executor.get()
+    fn new(id: DeviceId, info: DeviceInfo, sizing: Arc<dyn Sizing>) -> Self {
+        Self {
+            id,
+            info,
+            sizing,
+            hardware: None,
+            executor: Mutex::default(),
+            group: None,
+            is_retired: AtomicBool::new(false),
+        }
+    }
+
+    pub fn started(&self) -> Option<Arc<dyn Executor>> {
+        lock(&self.executor).clone()
     }
 
     fn held_bytes(&self) -> u64 {
@@ -49,7 +66,7 @@ pub(super) struct LiveSettings {
 
 pub(crate) struct Machine {
     pub(super) parts: Mutex<PartCache>,
-    /// The CPU, and then the GPUs, the best first.
+    /// The CPU, and then the GPUs, of which [`Machine::gpus`] are in use.
     pub(super) devices: Vec<Device>,
     /// Its threads also check and convert weights, whatever runs the graphs.
     pub cpu: Arc<Cpu>,
@@ -81,11 +98,8 @@ impl Machine {
         };
         let cpu = Arc::new(Cpu::new(threads)?);
         let cpu_device = Device {
-            id: DeviceId::CPU,
-            info: DeviceInfo::cpu(),
-            sizing: cpu.clone(),
-            hardware: None,
-            executor: OnceLock::from(cpu.clone() as Arc<dyn Executor>),
+            executor: Mutex::new(Some(cpu.clone())),
+            ..Device::new(DeviceId::CPU, DeviceInfo::cpu(), cpu.clone())
         };
         let mut machine = Self {
             parts: Mutex::default(),
@@ -96,7 +110,7 @@ impl Machine {
             texture_device: None,
             is_hypothetical: options.devices.is_some(),
             hypothetical_ram: None,
-            executor_options: options.executor,
+            executor_options: options.executor.clone(),
         };
         match &options.devices {
             Some(devices) => machine.add_hypothetical_devices(devices)?,
@@ -109,34 +123,55 @@ impl Machine {
     fn add_real_devices(&mut self, options: &MachineOptions) -> Result<()> {
         if let Some(found) = options.texture_device()? {
             self.texture_device = Some(self.devices.len());
-            self.add(found)?;
+            self.add(found, None)?;
         }
         for found in options.host_devices()? {
-            self.add(found)?;
+            self.add(found, None)?;
         }
         for id in Vec::from_iter(self.spec.devices()) {
             if self.index_of(id).is_none() {
-                self.add(find_device("backend", id)?)?;
+                self.add(find_device("backend", id)?, None)?;
             }
         }
         if self.devices.len() == 1 && self.spec.leaves_a_device_open() {
-            for found in default_gpus() {
-                if let Err(error) = self.add(found) {
-                    tracing::debug!("{error}");
-                }
-            }
+            self.add_default_gpus(&MemorySpec::parse("max_vram", &options.max_vram)?);
+        }
+        let is_cuda = |&gpu: &DeviceIndex| self.devices[gpu].id.kind == DeviceKind::Cuda;
+        if options.executor.cublas && !self.gpus().iter().any(is_cuda) {
+            tracing::warn!("cuBLASLt has no effect without a CUDA GPU");
         }
         Ok(())
     }
 
-    fn add(&mut self, FoundDevice { id, hardware }: FoundDevice) -> Result<()> {
+    /// One GPU can have a name in each API. A budget for one of them makes that API the first
+    /// choice, since it would not hold through another.
+    fn add_default_gpus(&mut self, max_vram: &MemorySpec) {
+        let is_named = |found: &FoundDevice| {
+            let mut amounts = max_vram.amounts.iter();
+            amounts.any(|amount| amount.device == Some(found.id))
+        };
+        let mut groups = default_gpus();
+        groups.sort_by_key(|group| !group.iter().any(is_named));
+        for (index, group) in groups.into_iter().enumerate() {
+            for found in group {
+                if let Err(error) = self.add(found, Some(index)) {
+                    tracing::debug!("{error}");
+                }
+            }
+        }
+    }
+
+    fn add(
+        &mut self,
+        FoundDevice { id, hardware }: FoundDevice,
+        group: Option<usize>,
+    ) -> Result<()> {
         let properties = hardware.properties().map_err(|error| unusable(id, error))?;
+        let sizing = hardware.sizing(&self.executor_options);
         self.devices.push(Device {
-            id,
-            info: DeviceInfo::new(id, properties),
-            sizing: hardware.sizing(self.executor_options),
             hardware: Some(hardware),
-            executor: OnceLock::new(),
+            group,
+            ..Device::new(id, DeviceInfo::new(id, properties), sizing)
         });
         Ok(())
     }
@@ -154,13 +189,9 @@ impl Machine {
                         },
                         ..DeviceProperties::default()
                     };
-                    self.devices.push(Device {
-                        id,
-                        info: DeviceInfo::new(id, properties),
-                        sizing: id.kind.typical_sizing(self.executor_options)?,
-                        hardware: None,
-                        executor: OnceLock::new(),
-                    });
+                    let sizing = id.kind.typical_sizing(&self.executor_options)?;
+                    self.devices
+                        .push(Device::new(id, DeviceInfo::new(id, properties), sizing));
                 }
                 _ => {
                     let problem = "give each device once, with its free GiB, as in cuda0=8,cpu=32";
@@ -176,12 +207,17 @@ impl Machine {
 
     pub fn set_max_vram(&self, text: &str) -> Result<()> {
         let max_vram = MemorySpec::parse("max_vram", text)?;
+        let gpus = self.gpus();
+        let is_in_use = |id| {
+            self.index_of(id)
+                .is_some_and(|index| index == CPU || gpus.contains(&index))
+        };
         for amount in &max_vram.amounts {
             match amount.device {
-                Some(id) if self.index_of(id).is_some() => continue,
+                Some(id) if is_in_use(id) => continue,
                 Some(id) if self.is_hypothetical => return Err(not_given("max_vram", id)),
                 Some(id) => drop(find_device("max_vram", id)?),
-                None if self.devices.len() > 1 => continue,
+                None if !gpus.is_empty() => continue,
                 None => {}
             }
             tracing::warn!(
@@ -204,7 +240,7 @@ impl Machine {
 
     fn main_index(&self) -> DeviceIndex {
         let named = self.spec.backend.get(&Module::DENOISER);
-        let first_gpu = if self.devices.len() > 1 { 1 } else { CPU };
+        let first_gpu = self.gpus().first().copied().unwrap_or(CPU);
         named
             .and_then(|ids| self.index_of(ids[0]))
             .unwrap_or(first_gpu)
@@ -216,14 +252,27 @@ impl Machine {
     }
 
     /// Starts the main device, so that its faults show before a model is read.
-    pub fn start(&self) -> Result<()> {
-        self.executor(self.main_index()).map(drop)
+    pub fn start(&self, monitor: &Monitor) -> Result<()> {
+        self.measure_speeds(monitor)?;
+        while let Err(error) = self.main_executor() {
+            self.give_up(self.main_index(), error)?;
+        }
+        Ok(())
     }
 
-    pub(super) fn executor(&self, index: DeviceIndex) -> Result<&Arc<dyn Executor>> {
+    pub fn main_executor(&self) -> Result<Arc<dyn Executor>> {
+        self.executor(self.main_index())
+    }
+
+    pub fn main_sizing(&self) -> &dyn Sizing {
+        &*self.devices[self.main_index()].sizing
+    }
+
+    pub(super) fn executor(&self, index: DeviceIndex) -> Result<Arc<dyn Executor>> {
         let device = &self.devices[index];
-        if let Some(executor) = device.started() {
-            return Ok(executor);
+        let mut slot = lock(&device.executor);
+        if let Some(executor) = &*slot {
+            return Ok(executor.clone());
         }
         let Some(hardware) = &device.hardware else {
             return Err(Error::setting(
@@ -231,9 +280,9 @@ impl Machine {
                 "another machine's can only be planned for",
             ));
         };
-        let started = hardware.start(self.executor_options);
+        let started = hardware.start(&self.executor_options);
         let executor = started.map_err(|error| unusable(device.id, error))?;
-        Ok(device.executor.get_or_init(|| executor))
+        Ok(slot.insert(executor).clone())
     }
 
     /// `None` if a part of the graph is past its device's limits.
@@ -265,8 +314,10 @@ impl Machine {
         let held_ram = held_ram + in_ram.map(Device::held_bytes).sum::<u64>();
         let real_ram = || MemoryInfo::ram().free.saturating_add(held_ram);
         let mut free = vec![self.hypothetical_ram.unwrap_or_else(real_ram)];
-        for device in &self.devices[1..] {
+        let gpus = self.gpus();
+        for (index, device) in self.devices.iter().enumerate().skip(1) {
             free.push(match &device.hardware {
+                _ if !gpus.contains(&index) => 0,
                 Some(hardware) => {
                     let budget = lock(&self.settings).max_vram.bytes_for(device.id);
                     let memory = hardware.properties()?.memory;

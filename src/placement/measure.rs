@@ -1,6 +1,6 @@
 //! The memory that a workload takes under one placement. No weight is read.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::candidate::{CPU, Location, Placement};
@@ -43,7 +43,8 @@ pub(super) struct DeviceUsage {
     pub peak: u64,
     /// Each once.
     pub parts: Vec<PlacedPart>,
-    pub resident_weights: HashMap<WeightKey, u64>,
+    pub resident_weights: HashSet<WeightKey>,
+    pub resident_weight_bytes: u64,
     /// The arena that its executables share, if they are kept with one.
     pub shared_arena: Option<ArenaSize>,
 }
@@ -57,7 +58,7 @@ impl DeviceUsage {
 
     /// What stays on it from one request to the next.
     fn resident_bytes(&self) -> u64 {
-        let mut bytes = self.resident_weights.values().sum();
+        let mut bytes = self.resident_weight_bytes;
         if let Some(arena) = &self.shared_arena {
             bytes += arena.bytes() + self.parts.iter().map(PlacedPart::own_bytes).sum::<u64>();
         }
@@ -120,7 +121,7 @@ pub(super) fn measure(
     devices[CPU].peak = base_ram;
 
     for phase in &phases {
-        let mut bytes = phase_bytes(phase, &devices, &resident_pages);
+        let mut bytes = phase_bytes(machine, phase, &devices, &resident_pages);
         for (bytes, resident) in bytes.iter_mut().zip(&resident) {
             *bytes += resident;
         }
@@ -186,9 +187,11 @@ fn resident_usage(machine: &Machine, phases: &[PlacedPhase]) -> Vec<DeviceUsage>
         }
         usage.parts.push(placed.clone());
         if placed.key.residency.device == Residency::Resident {
-            usage
-                .resident_weights
-                .extend(&placed.part.footprint.weights);
+            let footprint = &placed.part.footprint;
+            let is_new = |key: &WeightKey| !usage.resident_weights.contains(key);
+            let sizing = &machine.devices[placed.part.location.device].sizing;
+            usage.resident_weight_bytes += sizing.weight_bytes(footprint, &is_new);
+            usage.resident_weights.extend(footprint.weights.keys());
         }
     }
     for (device, usage) in machine.devices.iter().zip(&mut devices) {
@@ -203,7 +206,12 @@ fn resident_usage(machine: &Machine, phases: &[PlacedPhase]) -> Vec<DeviceUsage>
 }
 
 /// What a phase takes on each device, beside what is resident there.
-fn phase_bytes(phase: &PlacedPhase, devices: &[DeviceUsage], resident_pages: &Pages) -> Vec<u64> {
+fn phase_bytes(
+    machine: &Machine,
+    phase: &PlacedPhase,
+    devices: &[DeviceUsage],
+    resident_pages: &Pages,
+) -> Vec<u64> {
     let mut bytes = vec![0; devices.len()];
     // What is taken only while one weight is on its way.
     let mut in_transit = vec![0; devices.len()];
@@ -221,7 +229,9 @@ fn phase_bytes(phase: &PlacedPhase, devices: &[DeviceUsage], resident_pages: &Pa
         let residency = placed.key.residency.device;
         bytes[device] += match residency {
             Residency::Resident => 0,
-            Residency::PerPhase => footprint.weights.values().sum(),
+            Residency::PerPhase => machine.devices[device]
+                .sizing
+                .weight_bytes(footprint, &|_| true),
             Residency::Streamed => footprint.streaming_bytes,
         };
         if residency != Residency::Streamed {

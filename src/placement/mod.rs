@@ -9,6 +9,7 @@ mod candidate;
 mod device_id;
 mod devices;
 mod fit;
+mod health;
 mod machine;
 mod measure;
 mod options;
@@ -17,6 +18,7 @@ mod planner;
 mod retention;
 mod router;
 mod session;
+mod shares;
 mod spec;
 #[cfg(test)]
 mod tests;

@@ -2,6 +2,7 @@
 //! as long as their network keeps the graph.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::candidate::{DeviceIndex, Location, Route};
@@ -34,6 +35,8 @@ pub(super) struct Part {
     pub weights: HashMap<WeightId, HostWeight>,
     /// The host's copies of its constants, inputs and outputs, and its LoRAs.
     pub host_bytes: u64,
+    /// Whether its kernels have passed their self-check.
+    pub is_checked: AtomicBool,
     idle: Mutex<Vec<(ExecutableKey, Executable)>>,
 }
 
@@ -60,6 +63,7 @@ impl Part {
             graph: Arc::new(graph),
             weights,
             host_bytes: host_bytes as u64,
+            is_checked: AtomicBool::new(false),
             idle: Mutex::default(),
         })
     }
@@ -112,7 +116,7 @@ impl RoutedGraph {
                 .find(|location| location.module == node.module);
             apart.copied().unwrap_or(own(share))
         };
-        let partition = Partition::new(graph, route.devices.len(), locate);
+        let partition = Partition::new(graph, &route.shares, locate);
         let parts = partition
             .parts
             .into_iter()
@@ -160,6 +164,10 @@ impl PartCache {
             routed: routed.clone(),
         });
         routed
+    }
+
+    pub fn clear(&mut self) {
+        self.entries.clear();
     }
 
     /// Drops the parts of the graphs that no network has any more.

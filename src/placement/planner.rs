@@ -53,8 +53,15 @@ pub(super) struct Planner<'a> {
 }
 
 impl Machine {
+    /// Settles which devices a job can have.
+    pub(super) fn prepare(&self, workloads: &Workloads) -> Result<()> {
+        self.stop_lost_devices();
+        self.give_up_failed(&*workloads.get(self.spec.first_strategy())?)
+    }
+
     /// The placement that a job would get now.
     pub fn fit(&self, workloads: &Workloads, base: BaseMemory) -> Result<Fit> {
+        self.prepare(workloads)?;
         let budgets = &self.budgets(&self.free_bytes(base.held_bytes)?);
         let planner = Planner {
             machine: self,
@@ -63,6 +70,15 @@ impl Machine {
             budgets,
         };
         Ok(planner.decide()?.fit)
+    }
+}
+
+impl PlacementSpec {
+    fn first_strategy(&self) -> Strategy {
+        Strategy {
+            sequential_cfg: self.sequential_cfg,
+            ..Strategy::default()
+        }
     }
 }
 
@@ -84,6 +100,10 @@ impl Planner<'_> {
             alternative = other.map(|other| self.args(&other.candidate.placement, &other.usage));
         }
         let Some(best) = best else {
+            let workload = self.workloads.get(spec.first_strategy())?;
+            for gpu in self.machine.gpus() {
+                self.machine.check_kernels(gpu, &workload)?;
+            }
             return Err(Fit {
                 alternative,
                 ..Fit::default()
@@ -103,11 +123,7 @@ impl Planner<'_> {
 
     /// The first candidate that fits, or else the one that comes closest.
     fn search(&self, spec: &PlacementSpec) -> Result<Option<Measured>> {
-        let first_strategy = Strategy {
-            sequential_cfg: spec.sequential_cfg,
-            ..Strategy::default()
-        };
-        let first_workload = self.workloads.get(first_strategy)?;
+        let first_workload = self.workloads.get(spec.first_strategy())?;
         let mut best: Option<Measured> = None;
         let mut tried = Vec::new();
         for candidate in candidates(self.machine, spec, &first_workload, self.budgets) {

@@ -53,11 +53,10 @@ impl Machine {
             executor.reset_shared_arena(usage.shared_arena.is_some().then_some(size));
         }
 
-        let used_weights = usage.resident_weights.keys().copied().collect();
-        executor.evict_weights(
-            &used_weights,
-            if everything_fits { u64::MAX } else { spare },
-        );
+        let spare = if everything_fits { u64::MAX } else { spare };
+        if executor.evict_weights(&usage.resident_weights, spare) {
+            parts.retain_executables(device, |_, _| false);
+        }
     }
 
     /// Drops what was kept for the graphs that no network has any more, and so their weights too.

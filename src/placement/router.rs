@@ -7,9 +7,10 @@ use super::bound_graph::{BoundGraph, Lease};
 use super::candidate::{CPU, DeviceIndex};
 use super::fit::Fit;
 use super::machine::Machine;
+use super::measure::DeviceUsage;
 use super::planner::{BaseMemory, Decision, Planner};
 use super::workloads::Workloads;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::exec::{Created, JobContext, OpTime, Residency};
 use crate::progress::{Monitor, lock};
 use crate::weights::LoraStrength;
@@ -38,7 +39,7 @@ pub(crate) struct RouterReport {
 /// The [`Runtime`](crate::plan::Runtime) of the real devices.
 pub(crate) struct Router<'a> {
     pub(super) machine: &'a Machine,
-    pub(super) job: JobContext<'a>,
+    pub job: JobContext<'a>,
     pub(super) decision: RefCell<Rc<Decision>>,
     pub(super) bound_graphs: RefCell<Vec<Weak<RefCell<BoundGraph>>>>,
     pub adapter_strengths: Vec<f32>,
@@ -49,15 +50,64 @@ pub(crate) struct Router<'a> {
     limits: RefCell<Limits>,
 }
 
-/// Decides, and makes room.
+/// Decides, makes room, and checks the kernels, until those that are chosen all work.
 fn plan(
     machine: &Machine,
     workloads: &Workloads,
     base: BaseMemory,
     limits: &mut Limits,
+    job: &JobContext,
 ) -> Result<Rc<Decision>> {
-    let settings = lock(&machine.settings).clone();
-    limits.budget_version = settings.budget_version;
+    let mut has_emptied = false;
+    'planning: loop {
+        let (decision, budgets) = job
+            .monitor
+            .uncounted(|| decide(machine, workloads, base, limits))?;
+        machine.forget_dropped_graphs();
+        let scheduling = lock(&machine.settings).scheduling;
+        let usages = &decision.usage.devices;
+        for (index, (device, usage)) in machine.devices.iter().zip(usages).enumerate() {
+            if !usage.parts.is_empty() {
+                match job.monitor.uncounted(|| machine.executor(index)) {
+                    Ok(executor) => executor.set_scheduling(scheduling),
+                    Err(error) => {
+                        machine.give_up(index, error)?;
+                        continue 'planning;
+                    }
+                }
+            }
+            let mut spare = budgets[index] - usage.peak;
+            if device.info.shares_memory {
+                spare = spare.min(budgets[CPU] - usages[CPU].peak);
+            }
+            job.monitor
+                .uncounted(|| machine.make_room(index, usage, budgets[index], spare));
+            match machine.self_check(index, usage, job) {
+                Ok(true) => continue,
+                Ok(false) => {}
+                // What earlier requests have left may leave no room for a check.
+                Err(Error::OutOfMemory { .. }) if !has_emptied => {
+                    machine.make_room(index, &DeviceUsage::default(), budgets[index], 0);
+                    has_emptied = true;
+                }
+                Err(error) => return Err(error),
+            }
+            continue 'planning;
+        }
+        log_placement(machine, &decision.fit);
+        return Ok(Rc::new(decision));
+    }
+}
+
+/// A placement that fits, and the budgets that it was made for.
+fn decide(
+    machine: &Machine,
+    workloads: &Workloads,
+    base: BaseMemory,
+    limits: &mut Limits,
+) -> Result<(Decision, Vec<u64>)> {
+    machine.prepare(workloads)?;
+    limits.budget_version = lock(&machine.settings).budget_version;
     let mut free = machine.free_bytes(base.held_bytes)?;
     free[CPU] = *limits.free_ram.get_or_insert(free[CPU]);
     let mut budgets = machine.budgets(&free);
@@ -72,21 +122,7 @@ fn plan(
     };
     let decision = planner.decide()?;
     decision.fit.check()?;
-    log_placement(machine, &decision.fit);
-
-    machine.forget_dropped_graphs();
-    let usages = &decision.usage.devices;
-    for (index, (device, usage)) in machine.devices.iter().zip(usages).enumerate() {
-        if !usage.parts.is_empty() {
-            machine.executor(index)?.set_scheduling(settings.scheduling);
-        }
-        let mut spare = budgets[index] - usage.peak;
-        if device.info.shares_memory {
-            spare = spare.min(budgets[CPU] - usages[CPU].peak);
-        }
-        machine.make_room(index, usage, budgets[index], spare);
-    }
-    Ok(Rc::new(decision))
+    Ok((decision, budgets))
 }
 
 fn log_placement(machine: &Machine, fit: &Fit) {
@@ -94,7 +130,7 @@ fn log_placement(machine: &Machine, fit: &Fit) {
     if fit.vae_tile_size.is_some() {
         tracing::warn!("the VAE runs in tiles, since the whole picture does not fit in memory");
     }
-    if fit.tier == 8 && machine.devices.len() > 1 && machine.spec.backend.is_empty() {
+    if fit.tier == 8 && !machine.gpus().is_empty() && machine.spec.backend.is_empty() {
         tracing::warn!("the GPU has too little memory, so some of the work runs on the CPU");
     }
 }
@@ -113,14 +149,15 @@ impl<'a> Router<'a> {
             ceilings: vec![u64::MAX; machine.devices.len()],
             budget_version: 0,
         };
-        let decision = monitor.uncounted(|| plan(machine, workloads, base, &mut limits))?;
+        let job = JobContext::new(monitor);
+        let decision = plan(machine, workloads, base, &mut limits, &job)?;
         for executor in machine.devices.iter().filter_map(|device| device.started()) {
             executor.tracker().take_peak();
             executor.tracker().take_created();
         }
         Ok(Self {
             machine,
-            job: JobContext::new(monitor),
+            job,
             decision: RefCell::new(decision),
             bound_graphs: RefCell::default(),
             adapter_strengths: LoraStrength::by_adapter(&[]),
@@ -155,8 +192,8 @@ impl<'a> Router<'a> {
             bound.borrow_mut().suspend()?;
         }
         let limits = &mut self.limits.borrow_mut();
-        let replan = || plan(self.machine, self.workloads, self.base, limits);
-        self.decision.replace(self.job.monitor.uncounted(replan)?);
+        let decision = plan(self.machine, self.workloads, self.base, limits, &self.job)?;
+        self.decision.replace(decision);
         if self.machine.has_ram_budget() {
             (self.release_pages)();
         }

@@ -1,7 +1,7 @@
 //! The placements that the planner tries, the fastest first.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::candidate::{CPU, DeviceIndex, ModulePlacement, Placement};
 use super::machine::Machine;
@@ -145,9 +145,12 @@ pub(super) fn candidates(
         machine,
         spec,
         workload,
+        budgets,
+        fills: machine.fills(),
+        weight_bytes: weight_bytes(workload),
         candidates: Vec::new(),
     };
-    let gpus: Vec<DeviceIndex> = (1..machine.devices.len()).collect();
+    let gpus = machine.gpus();
     if let Some(&first) = gpus.first() {
         // Three roles use at most three GPUs.
         let mut by_budget = gpus.clone();
@@ -176,10 +179,27 @@ pub(super) fn candidates(
     list.candidates
 }
 
+/// That of each module's largest graph.
+fn weight_bytes(workload: &Workload) -> BTreeMap<Module, u64> {
+    let mut modules = BTreeMap::new();
+    for graph in workload.phases.iter().flat_map(|phase| &phase.graphs) {
+        let weights: HashMap<_, _> = graph
+            .weights()
+            .map(|w| (w.id(), w.byte_len() as u64))
+            .collect();
+        let bytes: &mut u64 = modules.entry(graph.module).or_default();
+        *bytes = weights.values().sum::<u64>().max(*bytes);
+    }
+    modules
+}
+
 struct CandidateList<'a> {
     machine: &'a Machine,
     spec: &'a PlacementSpec,
     workload: &'a Workload,
+    budgets: &'a [u64],
+    fills: Vec<f64>,
+    weight_bytes: BTreeMap<Module, u64>,
     candidates: Vec<Candidate>,
 }
 
@@ -204,8 +224,10 @@ impl CandidateList<'_> {
                             vae_tile_size,
                             sequential_cfg,
                         };
-                        let placement = self.placement(assignment, offload, strategy);
-                        self.candidates.push(Candidate { tier, placement });
+                        for &fill in &self.fills {
+                            let placement = self.placement(assignment, offload, strategy, fill);
+                            self.candidates.push(Candidate { tier, placement });
+                        }
                     }
                 }
             }
@@ -218,6 +240,7 @@ impl CandidateList<'_> {
         assignment: &Assignment,
         offload: Offload,
         strategy: Strategy,
+        fill: f64,
     ) -> Placement {
         let spec = self.spec;
         let mut modules: BTreeMap<Module, ModulePlacement> = BTreeMap::new();
@@ -240,7 +263,22 @@ impl CandidateList<'_> {
                 Device if is_on_cpu => Cpu,
                 params => params,
             };
-            modules.insert(module, ModulePlacement { devices, params });
+            let shares = match leader.filter(|leader| leader.devices == devices) {
+                Some(leader) => leader.shares.clone(),
+                None if devices.len() == 1 => vec![1],
+                None => {
+                    let bytes = self.weight_bytes.get(&module).copied().unwrap_or(0);
+                    self.machine.shares(&devices, self.budgets, bytes, fill)
+                }
+            };
+            modules.insert(
+                module,
+                ModulePlacement {
+                    devices,
+                    shares,
+                    params,
+                },
+            );
         }
         Placement {
             modules,

@@ -158,6 +158,16 @@ impl Graph {
         self.nodes().flat_map(Node::weights)
     }
 
+    /// Those of one run of each entry point.
+    pub fn flops(&self) -> f64 {
+        let nodes = self.entry_points.iter().flat_map(|entry| &entry.nodes);
+        let flops = |node: &Node| {
+            let op = node.op()?.map(|&value| self.dims(value));
+            Some(op.flops(self.dims(node.result)))
+        };
+        nodes.filter_map(flops).sum()
+    }
+
     /// The values that come from the host or go to it.
     pub fn host_values(&self) -> Vec<ValueId> {
         let mut values: Vec<_> = self.constants.iter().map(|c| c.value).collect();

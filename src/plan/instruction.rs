@@ -49,6 +49,21 @@ impl Instruction {
     pub fn weights(&self) -> impl Iterator<Item = &Weight> {
         self.op().into_iter().flat_map(Op::weights)
     }
+
+    /// What it takes to read its operands and its weights once, and to write its result.
+    pub fn bytes(&self) -> usize {
+        let tensors = self.operands().into_iter().chain([self.out()]);
+        let weights = self.weights().map(Weight::byte_len);
+        tensors.map(View::bytes).chain(weights).sum()
+    }
+}
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+impl Op<View> {
+    /// Whether its operands and `out` all [are aligned](View::is_aligned).
+    pub fn is_aligned(&self, out: &View) -> bool {
+        out.is_aligned() && self.operands().into_iter().all(View::is_aligned)
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -27,9 +27,9 @@ pub(crate) struct Partition<Label> {
 }
 
 impl<Label: Copy + PartialEq> Partition<Label> {
-    /// Divides the weights into `shares` equal shares, in the order of their use. `label` gets each
-    /// node and the share that it falls in.
-    pub fn new(graph: &Graph, shares: usize, label: impl Fn(&Node, usize) -> Label) -> Self {
+    /// Divides the weights in the proportions of `shares`, in the order of their use. `label` gets
+    /// each node and the share that it falls in.
+    pub fn new(graph: &Graph, shares: &[u32], label: impl Fn(&Node, usize) -> Label) -> Self {
         let mut partition = Self {
             parts: Vec::new(),
             calls: Vec::new(),
@@ -111,7 +111,7 @@ fn segment(graph: &Graph, entry: &EntryPoint, start: usize, end: usize) -> Entry
 
 /// The share of each weight of the first entry point. The others follow it, so that a weight is on
 /// one device only.
-fn assign_shares(graph: &Graph, shares: usize) -> HashMap<WeightId, usize> {
+fn assign_shares(graph: &Graph, shares: &[u32]) -> HashMap<WeightId, usize> {
     let nodes = &graph.entry_points[0].nodes;
     let mut bytes_before = Vec::new();
     let mut total = 0.0;
@@ -129,8 +129,9 @@ fn assign_shares(graph: &Graph, shares: usize) -> HashMap<WeightId, usize> {
     let node_at = |fraction: f64| bytes_before.partition_point(|&bytes| bytes < total * fraction);
 
     let mut cuts = Vec::new();
-    for share in 1..shares {
-        let fraction = share as f64 / shares as f64;
+    let sum = |shares: &[u32]| f64::from(shares.iter().sum::<u32>());
+    for share in 1..shares.len() {
+        let fraction = sum(&shares[..share]) / sum(shares);
         let last = node_at(fraction + CUT_TOLERANCE).min(nodes.len().saturating_sub(1));
         let candidates = node_at(fraction - CUT_TOLERANCE).min(last)..=last;
         cuts.extend(candidates.min_by_key(|&cut| elements_crossing(cut)));

@@ -21,6 +21,15 @@ impl DType {
         self.encoding().byte_len(1)
     }
 
+    /// The largest relative error of rounding to it from f32.
+    pub fn rounding(self) -> f32 {
+        match self {
+            Self::F16 => 0.5f32.powi(11),
+            Self::Bf16 => 0.5f32.powi(8),
+            Self::F32 => 0.0,
+        }
+    }
+
     pub fn encoding(self) -> Encoding {
         match self {
             Self::F16 => Encoding::F16,
@@ -94,6 +103,17 @@ impl View {
 
     pub fn is_contiguous(&self) -> bool {
         self.is_matrix() && self.row_stride() == self.width()
+    }
+
+    /// Whether each row of a matrix is whole, aligned vectors of eight.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn is_aligned(&self) -> bool {
+        let sizes = [self.offset, self.width(), self.row_stride()];
+        sizes.iter().all(|size| size.is_multiple_of(8))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.count() * self.dtype.bytes()
     }
 
     /// The elements of its buffer from its first to its last.

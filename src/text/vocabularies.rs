@@ -1,8 +1,8 @@
 //! The tokenizers of CLIP, T5 and Qwen3, from a model's vocabulary or from the built-in one.
 
-use std::io::{Read, read_to_string};
+use std::io::{self, Read, read_to_string};
 
-use flate2::read::GzDecoder;
+use lzma_rust2::LzmaReader;
 use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::SplitDelimiterBehavior;
@@ -18,9 +18,9 @@ use crate::error::{Error, Result};
 use crate::weights::Vocabulary;
 
 // `assets/vocabularies/README.md` describes their formats.
-static CLIP_MERGES: &[u8] = include_bytes!("../../assets/vocabularies/clip.txt.gz");
-static T5_JSON: &[u8] = include_bytes!("../../assets/vocabularies/t5.json.gz");
-static QWEN_TOKENS: &[u8] = include_bytes!("../../assets/vocabularies/qwen3.bin.gz");
+static CLIP_MERGES: &[u8] = include_bytes!("../../assets/vocabularies/clip.txt.lzma");
+static T5_JSON: &[u8] = include_bytes!("../../assets/vocabularies/t5.json.lzma");
+static QWEN_TOKENS: &[u8] = include_bytes!("../../assets/vocabularies/qwen3.bin.lzma");
 
 const CLIP_START: &str = "<|startoftext|>";
 const CLIP_END: &str = "<|endoftext|>";
@@ -108,10 +108,14 @@ fn build_qwen(vocabulary: Option<&Vocabulary>) -> tokenizers::Result<Tokenizer> 
     })
 }
 
+fn unpack(asset: &[u8]) -> io::Result<impl Read> {
+    LzmaReader::new_mem_limit(asset, u32::MAX, None)
+}
+
 fn build_t5(vocabulary: Option<&Vocabulary>) -> tokenizers::Result<Tokenizer> {
     let mut json: Value = match vocabulary {
         Some(Vocabulary::Json(text)) => text.parse()?,
-        _ => read_to_string(GzDecoder::new(T5_JSON))?.parse()?,
+        _ => read_to_string(unpack(T5_JSON)?)?.parse()?,
     };
     let fields = json.as_object_mut().ok_or("it is not a JSON object")?;
     fields.retain(|key, _| ["model", "normalizer", "pre_tokenizer"].contains(&key.as_str()));
@@ -214,7 +218,7 @@ fn bytes_to_unicode() -> [char; 256] {
 
 /// CLIP's vocabulary follows from its merges.
 fn builtin_clip_bpe() -> tokenizers::Result<(Vocab, Merges)> {
-    let merges = parse_merges(read_to_string(GzDecoder::new(CLIP_MERGES))?.lines());
+    let merges = parse_merges(read_to_string(unpack(CLIP_MERGES)?)?.lines());
     let mut alphabet = bytes_to_unicode();
     alphabet.sort_unstable();
     let mut tokens = Vec::new();
@@ -230,7 +234,7 @@ fn builtin_clip_bpe() -> tokenizers::Result<(Vocab, Merges)> {
 /// the third's rank.
 fn builtin_qwen_bpe() -> tokenizers::Result<(Vocab, Merges)> {
     let mut table = Vec::new();
-    GzDecoder::new(QWEN_TOKENS).read_to_end(&mut table)?;
+    unpack(QWEN_TOKENS)?.read_to_end(&mut table)?;
     let alphabet = bytes_to_unicode();
     let mut tokens: Vec<String> = Vec::new();
     let mut rest = &table[..];

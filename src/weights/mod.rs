@@ -31,6 +31,7 @@ mod schema;
 #[cfg(unix)]
 mod sigbus;
 mod source;
+mod synthetic;
 mod tensor_map;
 #[cfg(test)]
 mod tests;
@@ -41,7 +42,6 @@ pub(crate) use adapters::{
     AdapterFiles, AdapterFolder, ControlLora, LoraSet, LoraStrength, TextualInversion,
 };
 pub(crate) use baked::{BakedHeader, BakedPrompt, BakedPrompts, BakedTensors};
-#[cfg(test)]
 pub(crate) use bytes::Bytes;
 pub(crate) use checkpoint::Checkpoint;
 pub(crate) use component::{Component, LoadOptions};
@@ -54,5 +54,6 @@ pub(crate) use params::Params;
 pub(crate) use part::Part;
 pub(crate) use schema::Schema;
 pub use source::ModelSource;
+pub(crate) use synthetic::{Shapes, SyntheticWeights};
 pub(crate) use vocabulary::Vocabulary;
 pub(crate) use weight::{LoraDelta, StoredMatrix, Weight, WeightId};

@@ -21,6 +21,11 @@ pub(crate) trait Store {
     /// The stored tensor that holds the weight `name`, and where in it the weight lies.
     fn find(&self, name: &str) -> Result<(Weight, Slice)>;
 
+    /// A weight of the shape that is asked for, from a store that makes its weights up.
+    fn synthesize(&self, _name: &str, _dims: &[usize]) -> Option<Weight> {
+        None
+    }
+
     /// The weight `name` after any LoRAs.
     fn adapt(&self, _name: &str, weight: Weight) -> Result<Weight> {
         Ok(weight)
@@ -104,6 +109,9 @@ impl<'a> Params<'a> {
     /// A weight that must have the shape `dims`, apart from any axes of length one.
     pub fn get(&self, name: &str, dims: &[usize]) -> Result<Weight> {
         let name = self.path(name);
+        if let Some(weight) = self.store.synthesize(&name, dims) {
+            return Ok(weight);
+        }
         let (stored, slice) = self.store.find(&name)?;
         let stored_name = stored.name();
         if let Some(dtype) = stored.unsupported_dtype() {

@@ -395,9 +395,13 @@ impl Weight {
         }
     }
 
+    /// Whether a LoRA has made or changed it.
+    pub fn is_adapted(&self) -> bool {
+        self.origin != Origin::Model || !self.deltas.is_empty()
+    }
+
     /// Whether this is the last clone of a weight that a LoRA made, so that no network has it.
     pub fn is_orphan(&self) -> bool {
-        let is_adapted = self.origin != Origin::Model || !self.deltas.is_empty();
-        is_adapted && Arc::strong_count(&self.factors) == 1
+        self.is_adapted() && Arc::strong_count(&self.factors) == 1
     }
 }

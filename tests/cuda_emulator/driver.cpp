@@ -5,27 +5,37 @@
 // last context is released aborts the process.
 //
 // The variable CUDA_EMULATOR holds quirks, which change the emulated machine:
-//   old-driver    the driver is for CUDA 11.8
-//   graphics      the driver is for CUDA 12.5, and has CUDA-in-Graphics
-//   old-gpu       compute capability 7
-//   two-gpus      a second GPU
-//   small-shared  47 KiB of shared memory for each block
-//   small-memory  little more than 512 MiB of memory
-//   crowded       it reports more free memory than it grants
-//   lost          waiting for a stream fails
-//   peak          each GPU's peak allocation is printed when the last context is released
+//   old-driver      the driver is for CUDA 11.8
+//   graphics        the driver is for CUDA 12.5, and has CUDA-in-Graphics
+//   sm=N            the compute capability, 86 by default
+//   processors=N    the multiprocessors, 4 by default
+//   two-gpus        a second GPU
+//   slow-first      the first is of another make, and ten times slower
+//   small-shared    47 KiB of shared memory for each block
+//   small-memory    little more than 512 MiB of memory
+//   crowded=N       it grants only N MiB, whatever it reports
+//   lost            waiting for a stream always fails
+//   lost-once       the first graph that is launched twice loses the context
+//   peak            each GPU's peak allocation is printed when the last context is released
+//   report          so are each kernel's launches, threads, shared memory and bank conflicts
+//
+// These plant a fault in each kernel whose name has TEXT in it:
+//   wrong=TEXT      its last block does not run
+//   reordered=TEXT  it is right, but sums in another order
+//   slow=TEXT       it is ten times slower
+//   failing=TEXT    it cannot be launched
+//   faulting=TEXT   it loses the context
+//   aborting=TEXT   it kills the process
 #include "device.h"
 
 #include <sys/mman.h>
 
-#include <functional>
+#include <chrono>
 #include <mutex>
+#include <sstream>
+#include <thread>
 
-#include "../../kernels/cuda/attention.cu"
-#include "../../kernels/cuda/elementwise.cu"
-#include "../../kernels/cuda/norm.cu"
-#include "../../kernels/cuda/repack.cu"
-#include "../../kernels/cuda/gemm.cu"
+#include "../../kernels/cuda/kernels.cu"
 
 namespace {
 
@@ -35,27 +45,45 @@ enum {
     INVALID_VALUE = 1,
     OUT_OF_MEMORY = 2,
     INVALID_CONTEXT = 201,
+    INVALID_PTX = 218,
     NOT_FOUND = 500,
+    LAUNCH_OUT_OF_RESOURCES = 701,
     LAUNCH_FAILED = 719,
     STREAM_CAPTURE_UNSUPPORTED = 900,
 };
 
 // Values of `CUdevice_attribute`.
 enum {
-    MAX_SHARED_MEMORY_PER_BLOCK = 8,
     MULTIPROCESSOR_COUNT = 16,
     COMPUTE_CAPABILITY_MAJOR = 75,
+    COMPUTE_CAPABILITY_MINOR = 76,
+    MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
 };
 
 constexpr int LIMIT_SHMEM_SIZE = 7;
 constexpr u32 CIG_D3D12_COMMAND_QUEUE = 1;
 constexpr u32 MAX_GRID_Y_Z = 65535;
 constexpr size_t PAGE_BYTES = 4096;
+constexpr size_t GPU_PAGE_BYTES = 2 << 20;
+constexpr u32 DEFAULT_SHARED_BYTES = 48 << 10;
 
 // A context handle is the address of its GPU.
 struct Gpu {
-    size_t allocated_bytes;
+    // As the driver does, it rounds each allocation past 1 MiB up to whole pages, and packs the
+    // smaller ones into pages that they share.
+    size_t large_bytes;
+    size_t small_bytes;
     size_t peak_bytes;
+    int retained;
+    // A fault stays until the context is destroyed.
+    bool is_lost;
+};
+
+struct KernelReport {
+    size_t launches;
+    u32 threads;
+    u32 shared_bytes;
+    emulator::BankCounts banks;
 };
 
 // `CUctxCigParam`.
@@ -71,7 +99,10 @@ struct ContextCreateParams {
     CigParam* cig_params;
 };
 
-using Graph = std::vector<std::function<void()>>;
+struct Graph {
+    std::vector<std::function<void()>> launches;
+    int runs = 0;
+};
 
 std::mutex driver_mutex;
 Gpu gpus[2];
@@ -81,16 +112,65 @@ size_t live_contexts;
 bool has_cig_context;
 thread_local std::vector<Gpu*> context_stack;
 thread_local Graph* capturing_graph;
+thread_local void* capturing_stream;
+std::map<void*, bool> own_streams;
+std::map<const emulator::Kernel*, u32> shared_limits;
+std::map<std::string, KernelReport> reports;
+bool has_been_lost;
+
+// What follows each quirk that starts with `prefix`.
+std::vector<std::string> quirks_after(const std::string& prefix) {
+    const char* quirks = getenv("CUDA_EMULATOR");
+    std::istringstream words(quirks ? quirks : "");
+    std::vector<std::string> found;
+    for (std::string word; words >> word;) {
+        if (word.rfind(prefix, 0) == 0) found.push_back(word.substr(prefix.size()));
+    }
+    return found;
+}
 
 bool has_quirk(const char* word) {
-    const char* quirks = getenv("CUDA_EMULATOR");
-    return quirks && strstr(quirks, word);
+    const auto rests = quirks_after(word);
+    return std::find(rests.begin(), rests.end(), "") != rests.end();
+}
+
+size_t quirk_number(const char* prefix, size_t otherwise) {
+    const auto numbers = quirks_after(prefix);
+    return numbers.empty() ? otherwise : std::stoul(numbers[0]);
+}
+
+bool is_planted(const char* fault, const emulator::Kernel* kernel) {
+    const auto texts = quirks_after(fault);
+    const auto is_in_name = [&](const std::string& text) {
+        return strstr(kernel->name, text.c_str());
+    };
+    return std::any_of(texts.begin(), texts.end(), is_in_name);
 }
 
 size_t total_memory() { return has_quirk("small-memory") ? (512 << 20) + (64 << 10) : 8ull << 30; }
-size_t allocatable_memory() { return has_quirk("crowded") ? 5 << 20 : total_memory(); }
+size_t allocatable_memory() { return quirk_number("crowded=", total_memory() >> 20) << 20; }
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 Gpu& current_gpu() { return *context_stack.back(); }
+int compute_capability() { return quirk_number("sm=", 86); }
+
+u32 max_shared_bytes() {
+    if (has_quirk("small-shared")) return 47 << 10;
+    const std::map<int, u32> kibibytes = {{75, 64}, {80, 163}, {90, 227}};
+    return (kibibytes.count(compute_capability()) ? kibibytes.at(compute_capability()) : 99) << 10;
+}
+
+size_t allocated_bytes(const Gpu& gpu) {
+    return gpu.large_bytes + round_up(gpu.small_bytes, GPU_PAGE_BYTES);
+}
+
+// `sign` is 1 for an allocation, and -1 when it is freed.
+void count_allocation(Gpu& gpu, size_t bytes, int sign) {
+    if (bytes > GPU_PAGE_BYTES / 2) {
+        gpu.large_bytes += sign * round_up(bytes, GPU_PAGE_BYTES);
+    } else {
+        gpu.small_bytes += sign * round_up(bytes, 512);
+    }
+}
 
 void* allocate_guarded(size_t requested_bytes) {
     const size_t bytes = round_up(requested_bytes, 16);
@@ -104,8 +184,8 @@ void* allocate_guarded(size_t requested_bytes) {
 
     allocation_sizes[address] = bytes;
     Gpu& gpu = current_gpu();
-    gpu.allocated_bytes += bytes;
-    gpu.peak_bytes = std::max(gpu.peak_bytes, gpu.allocated_bytes);
+    count_allocation(gpu, bytes, 1);
+    gpu.peak_bytes = std::max(gpu.peak_bytes, allocated_bytes(gpu));
     return address;
 }
 
@@ -113,7 +193,7 @@ int free_guarded(char* address) {
     const size_t bytes = allocation_sizes.at(address);
     const size_t usable_bytes = round_up(bytes, PAGE_BYTES);
     allocation_sizes.erase(address);
-    current_gpu().allocated_bytes -= bytes;
+    count_allocation(current_gpu(), bytes, -1);
     return munmap(address + bytes - usable_bytes, usable_bytes + PAGE_BYTES);
 }
 
@@ -140,8 +220,73 @@ int release_context() {
     if (has_quirk("peak")) {
         fprintf(stderr, "peaks %zu %zu\n", gpus[0].peak_bytes, gpus[1].peak_bytes);
     }
+    for (const auto& [name, report] : reports) {
+        fprintf(stderr, "kernel %s %zu %u %u %llu %llu\n", name.c_str(), report.launches,
+                report.threads, report.shared_bytes, report.banks.passes,
+                report.banks.ideal_passes);
+    }
+    reports.clear();
     return SUCCESS;
 }
+
+// Work runs when it is queued, unless its stream is being captured.
+int enqueue(void* stream, std::function<void()> work) {
+    if (context_stack.empty()) {
+        return INVALID_CONTEXT;
+    }
+    if (capturing_graph && stream == capturing_stream) {
+        capturing_graph->launches.push_back(work);
+    } else if (!current_gpu().is_lost) {
+        work();
+    }
+    return current_gpu().is_lost ? LAUNCH_FAILED : SUCCESS;
+}
+
+struct Launch {
+    const emulator::Kernel* kernel;
+    Dim3 grid;
+    u32 shared_bytes;
+    std::vector<i64> arguments;
+    int first_block;
+
+    void operator()() const {
+        if (is_planted("aborting=", kernel)) {
+            _Exit(134);
+        }
+        if (is_planted("faulting=", kernel)) {
+            current_gpu().is_lost = true;
+            return;
+        }
+        const auto started = std::chrono::steady_clock::now();
+        run_blocks();
+        if (is_planted("slow=", kernel) || (has_quirk("slow-first") && &current_gpu() == gpus)) {
+            std::this_thread::sleep_for(9 * (std::chrono::steady_clock::now() - started));
+        }
+    }
+
+    void run_blocks() const {
+        emulator::first_block = first_block;
+        emulator::shared_bytes = shared_bytes;
+        emulator::reverses_sums = is_planted("reordered=", kernel);
+        gridDim = grid;
+        blockDim = {kernel->threads, 1, 1};
+        KernelReport* report = has_quirk("report") ? &reports[kernel->name] : nullptr;
+        if (report && report->launches++ == 0) {
+            report->threads = kernel->threads;
+            report->shared_bytes = shared_bytes;
+        }
+        const u32 blocks = grid.x * grid.y * grid.z - is_planted("wrong=", kernel);
+        for (u32 i = 0; i < blocks; i++) {
+            blockIdx = {i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y};
+            // Counting is slow, and one block stands for all.
+            const bool counts = report && report->launches == 1 && i == 0;
+            emulator::bank_counts = counts ? &report->banks : nullptr;
+            memset(emulator::shared_memory, 0xFF, shared_bytes);
+            emulator::run_block(*kernel, arguments.data());
+            emulator::end_block_accesses();
+        }
+    }
+};
 
 // `cuCtxCreate_v4`, which is found through `cuGetProcAddress_v2`.
 int create_cig_context(void** out, ContextCreateParams* params, u32, int) {
@@ -221,9 +366,9 @@ int cuDeviceGet(int* device, int ordinal) {
     return SUCCESS;
 }
 
-int cuDeviceGetName(char* name, int len, int) {
+int cuDeviceGetName(char* name, int len, int device) {
     LOCK_DRIVER();
-    snprintf(name, len, "Emulator");
+    snprintf(name, len, has_quirk("slow-first") && device == 0 ? "Slow emulator" : "Emulator");
     return SUCCESS;
 }
 
@@ -231,13 +376,16 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
     LOCK_DRIVER();
     switch (attribute) {
     case COMPUTE_CAPABILITY_MAJOR:
-        *value = has_quirk("old-gpu") ? 7 : 8;
+        *value = compute_capability() / 10;
+        break;
+    case COMPUTE_CAPABILITY_MINOR:
+        *value = compute_capability() % 10;
         break;
     case MULTIPROCESSOR_COUNT:
-        *value = 4;
+        *value = quirk_number("processors=", 4);
         break;
-    case MAX_SHARED_MEMORY_PER_BLOCK:
-        *value = has_quirk("small-shared") ? 47 << 10 : 48 << 10;
+    case MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+        *value = max_shared_bytes();
         break;
     default:
         *value = 0;
@@ -250,12 +398,16 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
 int cuDevicePrimaryCtxRetain(void** context, int device) {
     LOCK_DRIVER();
     *context = &gpus[device];
+    gpus[device].retained++;
     live_contexts++;
     return SUCCESS;
 }
 
-int cuDevicePrimaryCtxRelease_v2(int) {
+int cuDevicePrimaryCtxRelease_v2(int device) {
     LOCK_DRIVER();
+    if (--gpus[device].retained == 0) {
+        gpus[device].is_lost = false;
+    }
     return release_context();
 }
 
@@ -297,8 +449,8 @@ int cuCtxSynchronize() {
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
     LOCK_DRIVER_IN_CONTEXT();
     *total = total_memory();
-    *free = total_memory() - min(current_gpu().allocated_bytes, total_memory());
-    return SUCCESS;
+    *free = total_memory() - min(allocated_bytes(current_gpu()), total_memory());
+    return current_gpu().is_lost ? LAUNCH_FAILED : SUCCESS;
 }
 
 int cuMemAlloc_v2(void** out, size_t bytes) {
@@ -306,7 +458,7 @@ int cuMemAlloc_v2(void** out, size_t bytes) {
     if (bytes == 0) {
         return INVALID_VALUE;
     }
-    if (current_gpu().allocated_bytes + bytes > allocatable_memory()) {
+    if (allocated_bytes(current_gpu()) + bytes > allocatable_memory()) {
         return OUT_OF_MEMORY;
     }
     *out = allocate_guarded(bytes);
@@ -353,23 +505,32 @@ int cuCtxGetStreamPriorityRange(int* lowest, int* highest) {
 
 int cuStreamCreateWithPriority(void** out, u32, int priority) {
     LOCK_DRIVER_IN_CONTEXT();
-    return create_handle(out, new int(priority));
+    create_handle(out, new int(priority));
+    own_streams[*out] = true;
+    return SUCCESS;
 }
 
 int cuStreamDestroy_v2(int* stream) {
     LOCK_DRIVER_IN_CONTEXT();
+    own_streams.erase(stream);
     return destroy_handle(stream);
 }
 
 int cuStreamSynchronize(void*) {
     LOCK_DRIVER_IN_CONTEXT();
-    return has_quirk("lost") ? LAUNCH_FAILED : SUCCESS;
+    return has_quirk("lost") || current_gpu().is_lost ? LAUNCH_FAILED : SUCCESS;
 }
 
-// Modules and launches. A module is its PTX, which is only searched for the kernels' names.
+// Modules and launches. A module is its PTX, which is only searched for its target and its
+// kernels' names.
 
 int cuModuleLoadData(void** out, const char* ptx) {
     LOCK_DRIVER_IN_CONTEXT();
+    char* suffix;
+    const int target = strtol(strstr(ptx, ".target sm_") + strlen(".target sm_"), &suffix, 10);
+    if (*suffix == 'a' ? compute_capability() != target : compute_capability() < target) {
+        return INVALID_PTX;
+    }
     return create_handle(out, new std::string(ptx));
 }
 
@@ -383,48 +544,44 @@ int cuModuleGetFunction(void** out, std::string* ptx, const char* name) {
     if (ptx->find(std::string(".entry ") + name + "(") == std::string::npos) {
         return NOT_FOUND;
     }
-    const bool needs_48_kib = strstr(name, "gemm") && strstr(name, "_128_");
-    if (needs_48_kib && (has_quirk("small-shared") || has_cig_context)) {
-        return INVALID_VALUE;
-    }
     *out = &emulator::kernels.at(name);
+    shared_limits.emplace(&emulator::kernels.at(name), DEFAULT_SHARED_BYTES);
     return SUCCESS;
 }
 
-int cuLaunchKernel(emulator::Kernel* kernel, u32 x, u32 y, u32 z, u32 threads, u32, u32, u32, void*,
-                   void** params, void**) {
+// The one attribute that is set is the limit of a launch's shared memory.
+int cuFuncSetAttribute(const emulator::Kernel* kernel, int, int bytes) {
+    LOCK_DRIVER_IN_CONTEXT();
+    shared_limits[kernel] = bytes;
+    const u32 limit = has_cig_context ? 47 << 10 : max_shared_bytes();
+    return (u32)bytes <= limit ? SUCCESS : INVALID_VALUE;
+}
+
+int cuLaunchKernel(const emulator::Kernel* kernel, u32 x, u32 y, u32 z, u32 threads, u32, u32,
+                   u32 shared_bytes, void* stream, void** params, void**) {
     LOCK_DRIVER();
-    if (context_stack.empty()) {
-        return INVALID_CONTEXT;
-    }
     const bool is_valid_grid = x > 0 && y > 0 && z > 0 && y <= MAX_GRID_Y_Z && z <= MAX_GRID_Y_Z;
-    if (threads != kernel->threads || !is_valid_grid) {
+    if (threads != kernel->threads || !is_valid_grid || shared_bytes > shared_limits.at(kernel)) {
         return INVALID_VALUE;
     }
-    const i64* argument_words = (const i64*)params[0];
-    const std::vector<i64> arguments(argument_words, argument_words + kernel->argument_bytes / 8);
-    const int first_block = *(const int*)params[1];
-    auto launch = [=] {
-        emulator::first_block = first_block;
-        gridDim = {x, y, z};
-        blockDim = {threads, 1, 1};
-        for (u32 i = 0; i < x * y * z; i++) {
-            blockIdx = {i % x, i / x % y, i / x / y};
-            emulator::run_block(*kernel, arguments.data());
-        }
-    };
-    if (capturing_graph) {
-        capturing_graph->push_back(launch);
-    } else {
-        launch();
+    if (is_planted("failing=", kernel)) {
+        return LAUNCH_OUT_OF_RESOURCES;
     }
-    return SUCCESS;
+    const i64* words = (const i64*)params[0];
+    const std::vector<i64> arguments(words, words + kernel->argument_bytes / 8);
+    const int first_block = *(const int*)params[1];
+    return enqueue(stream, Launch{kernel, {x, y, z}, shared_bytes, arguments, first_block});
 }
 
 // Graphs.
 
-int cuStreamBeginCapture_v2(void*, int) {
+// The legacy stream cannot be captured, and a host's must not be.
+int cuStreamBeginCapture_v2(void* stream, int) {
     LOCK_DRIVER_IN_CONTEXT();
+    if (!own_streams.count(stream)) {
+        return STREAM_CAPTURE_UNSUPPORTED;
+    }
+    capturing_stream = stream;
     capturing_graph = new Graph;
     return SUCCESS;
 }
@@ -451,12 +608,17 @@ int cuGraphExecDestroy(Graph* graph) {
     return destroy_handle(graph);
 }
 
-int cuGraphLaunch(Graph* graph, void*) {
+int cuGraphLaunch(Graph* graph, void* stream) {
     LOCK_DRIVER_IN_CONTEXT();
-    for (const auto& launch : *graph) {
-        launch();
+    if (graph->runs++ > 0 && has_quirk("lost-once") && !has_been_lost) {
+        current_gpu().is_lost = has_been_lost = true;
+    }
+    for (const auto& launch : graph->launches) {
+        enqueue(stream, launch);
     }
     return SUCCESS;
 }
 
 }  // extern "C"
+
+#include "cublas.h"

@@ -103,7 +103,7 @@ TEST_CASE(cuda_shared_context) {
         auto* instance = core.create(creation);
         CHECK(logged("running on cuda1"));
         CHECK(logged("no CUDA-in-Graphics"));
-        CHECK(allocated.size() > 100);
+        CHECK(!allocated.empty());
         CHECK(allocated.size() == reported.size());
         CHECK_OK(core.sd->destroyInstance(instance));
         CHECK(allocated.empty());

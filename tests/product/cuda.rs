@@ -15,19 +15,19 @@ use crate::support::{
     assert_psnr_above, assert_success, demo, generate, quick,
 };
 
-const DEMO: &str = "-p red+brick+wall -W 64 -H 64 --steps 2";
+pub const DEMO: &str = "-p red+brick+wall -W 64 -H 64 --steps 2";
 /// f16 keeps 11 bits through some hundred ops. 45 dB is an RMS error of 1.4 in 255.
-const F16_PSNR: f64 = 45.0;
+pub const F16_PSNR: f64 = 45.0;
 
 /// `quirks` are the words that `driver.cpp` lists.
-fn try_run(sandbox: &Sandbox, args: &str, quirks: &str) -> Output {
+pub fn try_run(sandbox: &Sandbox, args: &str, quirks: &str) -> Output {
     let mut command = sandbox.command(args);
     launcher::use_emulator(&mut command, quirks);
     command.output().unwrap()
 }
 
 #[track_caller]
-fn run(sandbox: &Sandbox, args: &str, quirks: &str) -> Printed {
+pub fn run(sandbox: &Sandbox, args: &str, quirks: &str) -> Printed {
     assert_success(try_run(sandbox, args, quirks))
 }
 
@@ -78,13 +78,13 @@ fn a_transformer_with_a_lora_matches_the_cpu_in_bf16() {
 }
 
 #[test]
-fn a_cuda_gpu_is_listed_and_is_used_only_by_name() {
+fn a_cuda_gpu_is_listed_and_is_chosen_by_default() {
     let sandbox = Sandbox::new();
     let devices = run(&sandbox, "devices", "").stdout;
     assert_mentions(devices, &["cuda0: Emulator", "8.00 GiB free"]);
 
     let log = run(&sandbox, &format!("{DEMO} -v"), "").stderr;
-    assert_mentions(log, &["running on cpu"]);
+    assert_mentions(log, &["running on cuda0"]);
 
     let bench = "bench -W 64 -H 64 --steps 1 --cfg-scale 1 --runs 1 --profile --backend CUDA0";
     let profile = run(&sandbox, bench, "").stdout;
@@ -96,7 +96,7 @@ fn a_gpu_failure_is_an_error_and_never_falls_back_to_another_device() {
     let sandbox = Sandbox::new();
     for (quirk, cause) in [
         ("old-driver", "CUDA 11.8"),
-        ("old-gpu", "too old"),
+        ("sm=70", "too old"),
         ("small-memory", "does not fit"),
         ("lost", "LAUNCH_FAILED"),
     ] {
@@ -170,7 +170,10 @@ fn a_failed_allocation_causes_a_new_plan() {
     let sandbox = Sandbox::new();
     let args = format!("{DEMO} --cfg-scale 1 --backend cuda0");
     run(&sandbox, &format!("{args} -o expected.png"), "");
-    assert_mentions(run(&sandbox, &args, "crowded").stderr, &["planned again"]);
+    assert_mentions(
+        run(&sandbox, &args, "crowded=14").stderr,
+        &["planned again"],
+    );
     assert!(sandbox.image("output.png") == sandbox.image("expected.png"));
 }
 
@@ -183,8 +186,8 @@ fn a_graphics_queue_gives_a_shared_context_or_a_plain_one() -> Result<()> {
         rerun_on_emulator(test, "");
         return Ok(());
     }
-    // SAFETY: the emulator never dereferences the pointer. In a shared context it rejects the
-    // kernels that need 48 KiB.
+    // SAFETY: the emulator never dereferences the pointer. In a shared context it allows only
+    // 47 KiB of shared memory.
     let host = unsafe { CudaHost::new(0).in_d3d12(std::ptr::dangling_mut()) };
     let engine = Engine::builder(ModelSource::demo())
         .cuda_host(host)

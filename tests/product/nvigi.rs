@@ -301,11 +301,8 @@ fn the_cuda_plugin_runs_or_says_why_not() {
 
 #[cfg(feature = "wgpu")]
 #[test]
+#[ignore = "needs a Vulkan adapter, with Vulkan's headers and validation layer"]
 fn a_vulkan_host_shares_its_device_without_validation_errors() {
-    // It needs Vulkan's headers and validation layer, which CI installs when it sets this.
-    if std::env::var_os("RUSHLIGHT_TEST_NEEDS_VULKAN").is_none() {
-        return;
-    }
     let program = compile("tests/nvigi/vulkan_host.cpp", &["-ldl", "-lvulkan"]);
     let sandbox = repository(&[]);
     run(&mut host_command(&sandbox, &program));

@@ -5,8 +5,6 @@ use rushlight::image::{DynamicImage, Rgba, RgbaImage};
 use rushlight::wgpu::{self, TextureFormat};
 use rushlight::{Engine, EngineBuilder, ModelSource, WeightType, WgpuHost};
 
-use crate::support::has_vulkan;
-
 /// A Vulkan device with no optional features. Its errors panic, as they do by default.
 pub struct Renderer {
     pub device: wgpu::Device,
@@ -14,16 +12,26 @@ pub struct Renderer {
 }
 
 impl Renderer {
-    /// `None` if there is no Vulkan adapter.
-    pub fn new() -> Option<Self> {
-        if !has_vulkan() {
-            return None;
-        }
+    pub fn new() -> Self {
+        Self::with(&wgpu::DeviceDescriptor::default())
+    }
+
+    /// Its allocator places small buffers in blocks of this size.
+    pub fn with_blocks_of(bytes: u64) -> Self {
+        Self::with(&wgpu::DeviceDescriptor {
+            memory_hints: wgpu::MemoryHints::Manual {
+                suballocated_device_memory_block_size: bytes..bytes,
+            },
+            ..Default::default()
+        })
+    }
+
+    fn with(descriptor: &wgpu::DeviceDescriptor) -> Self {
         let instance = wgpu::Instance::default();
         let adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::VULKAN));
-        let request = adapters[0].request_device(&wgpu::DeviceDescriptor::default());
+        let request = adapters[0].request_device(descriptor);
         let (device, queue) = pollster::block_on(request).unwrap();
-        Some(Self { device, queue })
+        Self { device, queue }
     }
 
     pub fn host(&self) -> WgpuHost {

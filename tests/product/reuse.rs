@@ -4,7 +4,7 @@ use anyhow::Result;
 use rushlight::image::DynamicImage;
 use rushlight::{Created, Engine, Request};
 
-use crate::support::{Sandbox, generate, has_vulkan, quick};
+use crate::support::{Sandbox, generate, quick};
 
 /// One step keeps the software GPUs fast.
 fn one_step(prompt: &str) -> Request {
@@ -139,10 +139,8 @@ fn candle_reuses_its_executables_and_weights() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a Vulkan adapter"]
 fn vulkan_reuses_its_buffers_bind_groups_and_pipelines() -> Result<()> {
-    if !has_vulkan() {
-        return Ok(());
-    }
     check_same_shape("vulkan0")?;
     check_alternating_sizes("vulkan0")?;
     check_lowered_budget("vulkan0")
@@ -192,10 +190,9 @@ mod on_a_hosts_device {
     use crate::support::{Sandbox, generate, max_vram};
 
     #[test]
+    #[ignore = "needs a Vulkan adapter"]
     fn a_repeated_request_asks_the_host_for_no_buffer() -> Result<()> {
-        let Some(renderer) = Renderer::new() else {
-            return Ok(());
-        };
+        let renderer = Renderer::new();
         let calls = Arc::new(AtomicUsize::new(0));
         let host = renderer.host().buffers({
             let device = renderer.device.clone();
@@ -246,13 +243,12 @@ mod on_a_hosts_device {
     }
 
     #[test]
+    #[ignore = "needs a Vulkan adapter"]
     fn lowering_the_budget_frees_the_memory_that_an_idle_engine_keeps() -> Result<()> {
         const BUDGET: u64 = 128 << 10;
         // The device keeps the uniform buffer that it is filling with kernels' parameters.
         const PARAMS_PAGE: u64 = 64 << 10;
-        let Some(renderer) = Renderer::new() else {
-            return Ok(());
-        };
+        let renderer = Renderer::new();
         let sandbox = Sandbox::with(&["sd1"]);
         let engine = Engine::builder(sandbox.path("sd1"))
             .wgpu_host(renderer.host())

@@ -7,8 +7,7 @@ use rushlight::{
 };
 
 use crate::support::{
-    F32_PSNR, Sandbox, assert_psnr_above, generate, has_vulkan, max_vram, psnr, quick,
-    tick_until_sampled,
+    F32_PSNR, Sandbox, assert_psnr_above, generate, max_vram, psnr, quick, tick_until_sampled,
 };
 
 fn guided() -> Request {
@@ -131,16 +130,23 @@ fn check_switch_during_a_job(device: &str, request: Request) -> Result<()> {
 #[test]
 fn a_budget_lowered_between_steps_switches_to_it() -> Result<()> {
     check_switch_during_a_job("cpu", guided().size(256, 256))?;
-    check_switch_during_a_job("candle", guided())?;
-    if has_vulkan() {
-        check_switch_during_a_job("vulkan0", guided())?;
-    }
-    Ok(())
+    check_switch_during_a_job("candle", guided())
 }
 
-/// Prompts of different lengths cannot be one batch.
 #[test]
 fn a_prompt_and_a_negative_prompt_may_differ_in_length() -> Result<()> {
+    check_prompts_of_two_lengths("candle")
+}
+
+#[test]
+#[ignore = "needs a Vulkan adapter"]
+fn both_hold_on_vulkan() -> Result<()> {
+    check_switch_during_a_job("vulkan0", guided())?;
+    check_prompts_of_two_lengths("vulkan0")
+}
+
+/// They cannot be one batch.
+fn check_prompts_of_two_lengths(backend: &str) -> Result<()> {
     let long = "green grass ".repeat(60);
     let builder = Engine::builder(ModelSource::demo()).backend("cpu");
     let engine = builder.clone().build()?;
@@ -156,14 +162,12 @@ fn a_prompt_and_a_negative_prompt_may_differ_in_length() -> Result<()> {
     let sequential = builder.clone().sequential_cfg(true).build()?;
     assert!(generate(&sequential, request.clone()) == expected);
 
-    let mut backends = vec!["candle"];
-    if has_vulkan() {
-        backends.push("vulkan0");
-    }
-    for backend in backends {
-        let builder = builder.clone().weight_type(WeightType::F32);
-        let actual = generate(&builder.backend(backend).build()?, request.clone());
-        assert_psnr_above(&actual, &expected, F32_PSNR, backend);
-    }
+    let builder = builder.weight_type(WeightType::F32).backend(backend);
+    assert_psnr_above(
+        &generate(&builder.build()?, request),
+        &expected,
+        F32_PSNR,
+        backend,
+    );
     Ok(())
 }

@@ -12,7 +12,7 @@ use rushlight::{Engine, Error, ModelSource, Stage, Tiling};
 use crate::renderer::Renderer;
 use crate::support::{
     F32_PSNR, Sandbox, assert_mentions, assert_peak_matches_promise, assert_psnr_above, generate,
-    has_vulkan, quick,
+    quick,
 };
 
 /// `output` is an image that the command writes.
@@ -27,10 +27,8 @@ fn assert_matches_cpu(sandbox: &Sandbox, args: &str, output: &str, min_psnr: f64
 }
 
 #[test]
+#[ignore = "needs a Vulkan adapter"]
 fn the_demo_models_match_the_cpu() {
-    if !has_vulkan() {
-        return;
-    }
     let sandbox = Sandbox::with(&[]);
     assert_mentions(sandbox.run("devices").stdout, &["vulkan0: "]);
 
@@ -44,10 +42,8 @@ fn the_demo_models_match_the_cpu() {
 }
 
 #[test]
+#[ignore = "needs a Vulkan adapter"]
 fn every_placement_gives_the_same_image_within_its_promised_memory() {
-    if !has_vulkan() {
-        return;
-    }
     let sandbox = Sandbox::new();
     let bench = "bench -W 64 -H 64 --steps 1 --runs 1 --backend vulkan0";
     let placements = [
@@ -67,12 +63,8 @@ fn every_placement_gives_the_same_image_within_its_promised_memory() {
 }
 
 #[test]
+#[ignore = "needs a software Vulkan adapter, and no GPU"]
 fn a_software_adapter_is_used_only_by_name_and_its_memory_counts_once_as_ram() -> Result<()> {
-    let mut devices = rushlight::devices().into_iter().flatten();
-    let has_real_gpu = devices.any(|device| !device.software && device.name != "cpu");
-    if !has_vulkan() || has_real_gpu {
-        return Ok(());
-    }
     let builder = Engine::builder(ModelSource::demo());
     assert_eq!(builder.clone().build()?.device().name, "cpu");
 
@@ -86,10 +78,9 @@ fn a_software_adapter_is_used_only_by_name_and_its_memory_counts_once_as_ram() -
 }
 
 #[test]
+#[ignore = "needs a Vulkan adapter"]
 fn images_are_written_to_and_read_from_the_hosts_textures() -> Result<()> {
-    let Some(renderer) = Renderer::new() else {
-        return Ok(());
-    };
+    let renderer = Renderer::new();
     let square = renderer.texture(64, 64, TextureFormat::Bgra8Unorm);
     let wide = renderer.texture(128, 64, TextureFormat::Rgba8UnormSrgb);
     let request = quick("red brick wall").guidance(1.0).circular(true, false);
@@ -121,10 +112,9 @@ fn images_are_written_to_and_read_from_the_hosts_textures() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a Vulkan adapter"]
 fn previews_are_written_to_the_texture() -> Result<()> {
-    let Some(renderer) = Renderer::new() else {
-        return Ok(());
-    };
+    let renderer = Renderer::new();
     let sandbox = Sandbox::with(&["taesd"]);
     let engine = renderer
         .builder()
@@ -142,10 +132,9 @@ fn previews_are_written_to_the_texture() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a Vulkan adapter"]
 fn a_failed_allocation_and_a_lost_device_are_errors_and_a_new_engine_works() -> Result<()> {
-    let Some(renderer) = Renderer::new() else {
-        return Ok(());
-    };
+    let renderer = Renderer::new();
     let max_buffer_size = Arc::new(AtomicU64::new(u64::MAX));
     let host = renderer.host().buffers({
         let device = renderer.device.clone();
@@ -170,7 +159,41 @@ fn a_failed_allocation_and_a_lost_device_are_errors_and_a_new_engine_works() -> 
 
     renderer.device.destroy();
     assert!(matches!(engine.generate(&request), Err(Error::Device(_))));
-    let new_engine = Renderer::new().unwrap().builder().build()?;
+    let new_engine = Renderer::new().builder().build()?;
     assert!(generate(&new_engine, request) == expected);
     Ok(())
+}
+
+/// wgpu's allocator takes memory in blocks, and says how much.
+#[test]
+#[ignore = "needs a Vulkan adapter"]
+fn the_allocator_takes_little_more_than_is_promised() -> Result<()> {
+    // What wgpu keeps for itself, in blocks of 4 MiB: staging, readback and parameters.
+    const OWN_BYTES: u64 = 24 << 20;
+    let sandbox = Sandbox::new();
+    let mut entries = crate::synth::manifest("sd15");
+    entries.retain(|entry| entry.name.contains('.'));
+    let model = sandbox.write_sparse("sd15.safetensors", &entries);
+    let renderer = Renderer::with_blocks_of(4 << 20);
+    let request = quick("").guidance(1.0);
+    let builder = Engine::builder(model).wgpu_host(renderer.host());
+    let engine = builder
+        .planned_for(request.clone())
+        .eager_load(true)
+        .build()?;
+
+    let promise = engine.fit(request).wait()?.devices[1].peak_bytes;
+    let report = renderer.device.generate_allocator_report().unwrap();
+    let reserved = report.total_reserved_bytes;
+    assert!(reserved > promise * 9 / 10, "{reserved} of {promise}");
+    assert!(reserved < promise + OWN_BYTES, "{reserved} of {promise}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a Vulkan adapter"]
+fn every_kernel_passes_the_doctors_check() {
+    let report = Sandbox::new().json("doctor --quick --backend vulkan0 --recheck");
+    assert_eq!(report.get("devices.0.self_check"), "passed");
+    assert_eq!(report.get("devices.0.variants.gemm_64x64_f32"), "passed");
 }

@@ -1,13 +1,12 @@
 //! `bench`: timing whole requests.
 
-use std::cmp::Reverse;
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-use rushlight::{Engine, FrameBudget, OpTime, Report, Request, Task};
+use rushlight::{Engine, FrameBudget, Report, Request, Task};
 use serde_json::{Map, Value, json};
 
 use crate::console::Console;
@@ -15,6 +14,7 @@ use crate::demo::DemoModel;
 use crate::engine_args::EngineArgs;
 use crate::fit::peak_bytes;
 use crate::invocation::Invocation;
+use crate::op_table::{op_json, print_op_table, totals_by_kind};
 use crate::request_args::RequestArgs;
 
 const DEFAULT_PROMPT: &str = "a photograph of a lighthouse at dusk";
@@ -28,7 +28,7 @@ pub struct BenchArgs {
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
-    /// Also list the last run's time and GFLOP/s for each operation
+    /// Also list the last run's time, GFLOP/s and GB/s for each operation
     #[arg(long)]
     profile: bool,
     /// Cut the work into slices of this length, run them back to back, and report how long they
@@ -307,55 +307,4 @@ fn peak_process_memory() -> Option<u64> {
     let (_, rest) = status.split_once("VmHWM:")?;
     let kibibytes: u64 = rest.split_whitespace().next()?.parse().ok()?;
     Some(kibibytes * 1024)
-}
-
-fn gflops(op: &OpTime) -> f64 {
-    op.flops / op.time.as_secs_f64().max(1e-9) / 1e9
-}
-
-fn op_json(op: &OpTime) -> Value {
-    json!({
-        "op": op.name,
-        "calls": op.calls,
-        "seconds": op.time.as_secs_f64(),
-        "gflops": gflops(op),
-    })
-}
-
-/// Sums the ops whose names start with the same word, whatever their shapes. The slowest is first.
-fn totals_by_kind(ops: &[OpTime]) -> Vec<OpTime> {
-    let mut totals: Vec<OpTime> = Vec::new();
-    for op in ops {
-        let kind = op.name.split(' ').next().unwrap_or_default();
-        if let Some(total) = totals.iter_mut().find(|total| total.name == kind) {
-            total.calls += op.calls;
-            total.time += op.time;
-            total.flops += op.flops;
-        } else {
-            let mut total = op.clone();
-            total.name = kind.into();
-            totals.push(total);
-        }
-    }
-    totals.sort_by_key(|total| Reverse(total.time));
-    totals
-}
-
-fn print_op_table(ops: &[OpTime]) -> Result<()> {
-    let mut out = stdout();
-    writeln!(
-        out,
-        "\n{:>9} {:>6} {:>8}  op",
-        "seconds", "calls", "GFLOP/s"
-    )?;
-    for op in ops {
-        let seconds = op.time.as_secs_f64();
-        let rate = if op.flops > 0.0 {
-            format!("{:.0}", gflops(op))
-        } else {
-            "-".into()
-        };
-        writeln!(out, "{seconds:>9.3} {:>6} {rate:>8}  {}", op.calls, op.name)?;
-    }
-    Ok(())
 }

@@ -6,6 +6,7 @@ use crate::bake::BakeArgs;
 use crate::bench::BenchArgs;
 use crate::card::CardArgs;
 use crate::convert::ConvertArgs;
+use crate::doctor::DoctorArgs;
 use crate::fit::FitArgs;
 use crate::generate::GenerateArgs;
 use crate::info::InfoArgs;
@@ -50,6 +51,8 @@ pub enum Command {
     Info(InfoArgs),
     /// List the devices that models can run on
     Devices,
+    /// Check every device's kernels, and time the benchmarks on synthetic weights
+    Doctor(DoctorArgs),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
     /// What a command line with no subcommand stands for.

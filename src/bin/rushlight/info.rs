@@ -119,7 +119,7 @@ pub fn print_devices() -> Result<()> {
     Ok(())
 }
 
-fn describe_device(device: &DeviceInfo) -> String {
+pub fn describe_device(device: &DeviceInfo) -> String {
     let mut text = format!("{}: {}", device.name, device.description);
     if device.cores > 0 {
         text += &format!(", {} cores", device.cores);

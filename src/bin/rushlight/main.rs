@@ -8,6 +8,7 @@ mod cli;
 mod console;
 mod convert;
 mod demo;
+mod doctor;
 mod engine_args;
 mod errors;
 mod fit;
@@ -19,6 +20,7 @@ mod list;
 mod material_args;
 mod materials;
 mod model_args;
+mod op_table;
 mod output;
 mod parsers;
 mod placement_args;
@@ -75,6 +77,7 @@ fn run(command: Command, invocation: &Invocation, console: &Console) -> Result<(
         Command::Card(args) => card::run(&args, console),
         Command::Bench(args) => bench::run(&args, invocation, console),
         Command::Info(args) => info::run(&args, console),
+        Command::Doctor(args) => doctor::run(&args, console),
         Command::Devices => info::print_devices(),
         Command::Completions { shell } => print_completions(shell),
         Command::SdCli(args) => generate::run(&args, invocation, console),

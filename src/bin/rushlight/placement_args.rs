@@ -1,6 +1,8 @@
 //! The flags that choose where modules run and where their weights are kept.
 
-use clap::Args;
+use std::time::Duration;
+
+use clap::{ArgAction, Args};
 use rushlight::EngineBuilder;
 
 #[derive(Args)]
@@ -38,13 +40,38 @@ pub struct PlacementArgs {
     /// The same as --backend te=cpu
     #[arg(long)]
     clip_on_cpu: bool,
-    /// Use Vulkan's cooperative matrices. That kernel has never been run on a GPU
-    #[arg(long)]
+    /// With =false, do without cooperative matrices even on a GPU that has them
+    #[arg(
+        long,
+        value_name = "BOOL",
+        action = ArgAction::Set,
+        num_args = 0..=1,
+        require_equals = true,
+        default_value_t = true,
+        default_missing_value = "true"
+    )]
     cooperative_matrices: bool,
+    /// Run linear layers on a CUDA GPU through NVIDIA's cuBLASLt, if that is installed
+    #[arg(long)]
+    cublas: bool,
+    /// How long one request may spend on timing a GPU's kernels for new shapes [default: 2]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    autotune: Option<Duration>,
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or("give a number of seconds, or 0 for none")
 }
 
 impl PlacementArgs {
-    pub fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
+    pub fn apply(&self, mut builder: EngineBuilder) -> EngineBuilder {
+        if let Some(limit) = self.autotune {
+            builder = builder.autotune(limit);
+        }
         builder
             .backend(self.backend_spec())
             .params_backend(self.params_backend_spec())
@@ -54,6 +81,7 @@ impl PlacementArgs {
             .eager_load(self.eager_load)
             .mmap(!self.no_mmap)
             .cooperative_matrices(self.cooperative_matrices)
+            .cublas(self.cublas)
     }
 
     /// `--backend` comes last, so that it overrides its aliases.

@@ -96,11 +96,11 @@ impl Hardware for CandleDevice {
         })
     }
 
-    fn sizing(&self, options: ExecutorOptions) -> Arc<dyn Sizing> {
+    fn sizing(&self, options: &ExecutorOptions) -> Arc<dyn Sizing> {
         Arc::new(CandleSizing::new(!self.0.is_cpu(), options))
     }
 
-    fn start(&self, options: ExecutorOptions) -> Result<Arc<dyn Executor>> {
+    fn start(&self, options: &ExecutorOptions) -> Result<Arc<dyn Executor>> {
         let sizing = CandleSizing::new(!self.0.is_cpu(), options);
         Ok(self.start_with(sizing, options.profiled))
     }

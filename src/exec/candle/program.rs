@@ -28,8 +28,8 @@ pub(super) struct CandleExecutor {
 }
 
 impl Executor for CandleExecutor {
-    fn dtypes(&self, graph: &Graph) -> &[DType] {
-        usable_dtypes(self.sizing.dtypes, graph)
+    fn dtypes(&self, graph: &Graph) -> Result<Vec<DType>> {
+        Ok(usable_dtypes(self.sizing.dtypes, graph).to_vec())
     }
 
     fn compile(
@@ -68,8 +68,8 @@ impl Executor for CandleExecutor {
         &self.weights.tracker
     }
 
-    fn evict_weights(&self, wanted: &HashSet<WeightKey>, spare: u64) {
-        self.weights.evict(wanted, spare);
+    fn evict_weights(&self, wanted: &HashSet<WeightKey>, spare: u64) -> bool {
+        self.weights.evict(wanted, spare)
     }
 }
 

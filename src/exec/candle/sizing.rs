@@ -25,7 +25,7 @@ pub(crate) struct CandleSizing {
 
 impl CandleSizing {
     /// candle's 16-bit GEMMs are slower than f32 on a CPU.
-    pub fn new(is_gpu: bool, options: ExecutorOptions) -> Self {
+    pub fn new(is_gpu: bool, options: &ExecutorOptions) -> Self {
         let dtypes: &[DType] = if is_gpu && !options.exact {
             &[DType::F16, DType::Bf16, DType::F32]
         } else {
@@ -89,6 +89,7 @@ impl Sizing for CandleSizing {
         let temporaries = plan.instructions().map(|i| self.temporary_bytes(i)).max();
         let activations = layout.arena.iter().sum::<usize>() + temporaries.unwrap_or(0);
         Ok(Footprint {
+            weight_buffers: Vec::new(),
             arena: ArenaSize(vec![activations]),
             persistent_bytes: layout.persistent.iter().sum::<usize>() as u64,
             weights,

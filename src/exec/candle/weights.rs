@@ -110,7 +110,7 @@ impl WeightStore {
         })
     }
 
-    pub fn evict(&self, wanted: &HashSet<WeightKey>, spare: u64) {
-        self.resident.evict(wanted, spare);
+    pub fn evict(&self, wanted: &HashSet<WeightKey>, spare: u64) -> bool {
+        self.resident.evict(wanted, spare)
     }
 }

@@ -95,8 +95,8 @@ impl Sizing for Cpu {
 }
 
 impl Executor for Cpu {
-    fn dtypes(&self, _: &Graph) -> &[DType] {
-        &[DType::F32]
+    fn dtypes(&self, _: &Graph) -> Result<Vec<DType>> {
+        Ok(vec![DType::F32])
     }
 
     fn compile(

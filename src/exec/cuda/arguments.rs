@@ -7,38 +7,12 @@ use crate::exec::gpu::{
     RepackParams, RopeParams,
 };
 
-macro_rules! ptx {
-    ($name:literal) => {
-        concat!(
-            include_str!(concat!("../../../kernels/cuda/ptx/", $name, ".ptx")),
-            "\0"
-        )
-    };
-}
-
-static ATTENTION_PTX: &str = ptx!("attention");
-static ELEMENTWISE_PTX: &str = ptx!("elementwise");
-static GEMM_PTX: &str = ptx!("gemm");
-static NORM_PTX: &str = ptx!("norm");
-static REPACK_PTX: &str = ptx!("repack");
-
-pub(super) trait Arguments: Pod {
-    /// The PTX of the kernels that take it, with a zero byte at the end.
-    fn module() -> &'static str;
-}
-
 macro_rules! arguments {
-    ($name:ident in $module:ident { $($field:ident: $type:ty,)* }) => {
+    ($name:ident { $($field:ident: $type:ty,)* }) => {
         #[derive(Clone, Copy, Pod, Zeroable)]
         #[repr(C)]
         pub(super) struct $name {
             $(pub $field: $type,)*
-        }
-
-        impl Arguments for $name {
-            fn module() -> &'static str {
-                $module
-            }
         }
     };
 }
@@ -61,16 +35,18 @@ pub(super) struct EpilogueOperands {
     pub bias: u64,
 }
 
-arguments!(GemmArguments in GEMM_PTX {
+arguments!(GemmArguments {
     epilogue: EpilogueOperands,
     x: Tensor,
     weight: u64,
     scales: u64,
     workspace: u64,
     params: GemmParams,
+    stages: Int,
+    unused: Int,
 });
 
-arguments!(AttentionArguments in ATTENTION_PTX {
+arguments!(AttentionArguments {
     out: Tensor,
     query: Tensor,
     key: Tensor,
@@ -79,7 +55,7 @@ arguments!(AttentionArguments in ATTENTION_PTX {
     params: AttentionParams,
 });
 
-arguments!(GroupNormArguments in NORM_PTX {
+arguments!(GroupNormArguments {
     out: Tensor,
     x: Tensor,
     weight: u64,
@@ -88,7 +64,7 @@ arguments!(GroupNormArguments in NORM_PTX {
     params: GroupNormParams,
 });
 
-arguments!(NormArguments in NORM_PTX {
+arguments!(NormArguments {
     out: Tensor,
     x: Tensor,
     scale: Tensor,
@@ -98,26 +74,26 @@ arguments!(NormArguments in NORM_PTX {
     params: NormParams,
 });
 
-arguments!(RopeArguments in ELEMENTWISE_PTX {
+arguments!(RopeArguments {
     out: Tensor,
     x: Tensor,
     table: Tensor,
     params: RopeParams,
 });
 
-arguments!(ElementwiseArguments in ELEMENTWISE_PTX {
+arguments!(ElementwiseArguments {
     epilogue: EpilogueOperands,
     x: Tensor,
     params: ElementwiseParams,
 });
 
-arguments!(CopyArguments in ELEMENTWISE_PTX {
+arguments!(CopyArguments {
     out: Tensor,
     from: Tensor,
     params: CopyParams,
 });
 
-arguments!(RepackArguments in REPACK_PTX {
+arguments!(RepackArguments {
     out: u64,
     data: u64,
     scales: u64,
@@ -129,17 +105,19 @@ arguments!(RepackArguments in REPACK_PTX {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::exec::cuda::ptx;
 
     /// NVIDIA's compiler states each kernel's parameter size in the PTX.
     #[track_caller]
-    fn assert_size_matches<A: Arguments>(kernel: &str) {
+    fn assert_size_matches<A>(kernel: &str) {
         let declaration = format!(".align 8 .b8 {kernel}_param_0[{}]", size_of::<A>());
-        assert!(A::module().contains(&declaration), "no {declaration}");
+        let module = ptx::module(kernel, 86).unwrap().into_string().unwrap();
+        assert!(module.contains(&declaration), "no {declaration}");
     }
 
     #[test]
     fn each_struct_is_as_large_as_its_kernel_expects() {
-        assert_size_matches::<GemmArguments>("gemm_128_f16");
+        assert_size_matches::<GemmArguments>("gemm_128x128_f16");
         assert_size_matches::<AttentionArguments>("attention_64_bf16");
         assert_size_matches::<GroupNormArguments>("group_norm_apply_f32");
         assert_size_matches::<NormArguments>("norm_f16");

@@ -1,24 +1,38 @@
 //! CUDA as a [`Gpu`].
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::context::{Context, Driver};
+use super::cublas::{self, Cublas};
 use super::driver::{Buffer, Graph, Launch, Stream};
 use super::host::CudaHost;
 use super::launches::{self, LaunchBuilder};
-use super::target::target;
+use super::ptx;
+use super::target::{GpuModel, target};
 use crate::error::Result;
 use crate::exec::executor::Executor;
 use crate::exec::footprint::Sizing;
-use crate::exec::gpu::{self, Gpu, Kernel, KernelWeights, LaunchRange, Memory, Repack, Target};
+use crate::exec::gpu::{
+    self, Gpu, Kernel, KernelWeights, LaunchRange, Memory, Repack, Target, Verdicts,
+};
 use crate::exec::hardware::{DeviceProperties, ExecutorOptions, Hardware};
 use crate::exec::tracker::Tracker;
 use crate::pace::Scheduling;
 use crate::plan::View;
+use crate::progress::lock;
 
 /// A GPU, with a context on it.
-pub(crate) struct CudaDevice(Arc<Context>);
+pub(crate) struct CudaDevice {
+    host: CudaHost,
+    ordinal: usize,
+    name: String,
+    driver_version: String,
+    model: GpuModel,
+    /// `None` from when it is lost until it is next needed.
+    context: Mutex<Option<Arc<Context>>>,
+    verdicts: OnceLock<Arc<Verdicts>>,
+}
 
 /// Each GPU, or why it cannot be used; or why there are none.
 pub(crate) fn devices() -> Result<impl Iterator<Item = Result<CudaDevice>>> {
@@ -28,58 +42,106 @@ pub(crate) fn devices() -> Result<impl Iterator<Item = Result<CudaDevice>>> {
 
 impl CudaDevice {
     pub fn open(host: &CudaHost) -> Result<Self> {
-        Ok(Self(Arc::new(Context::open(host)?)))
+        let context = Context::open(host)?;
+        Ok(Self {
+            host: host.clone(),
+            ordinal: context.ordinal(),
+            name: context.name.clone(),
+            driver_version: context.driver_version.clone(),
+            model: context.model,
+            context: Mutex::new(Some(Arc::new(context))),
+            verdicts: OnceLock::new(),
+        })
     }
 
     /// Its place among [`devices`].
     pub fn ordinal(&self) -> usize {
-        self.0.ordinal()
+        self.ordinal
     }
 
-    pub(in crate::exec) fn target(&self, options: ExecutorOptions) -> Target {
-        target(self.0.multiprocessors, self.0.shared_memory_bytes, options)
+    fn context(&self) -> Result<Arc<Context>> {
+        let mut slot = lock(&self.context);
+        let context = match slot.take() {
+            Some(context) => context,
+            None => Arc::new(Context::open(&self.host)?),
+        };
+        Ok(slot.insert(context).clone())
+    }
+
+    pub(in crate::exec) fn target(&self, options: &ExecutorOptions) -> Target {
+        let open = || {
+            let GpuModel {
+                capability,
+                multiprocessors,
+                ..
+            } = self.model;
+            let driver = format!(
+                "CUDA {} sm_{capability} {multiprocessors}",
+                self.driver_version
+            );
+            Arc::new(Verdicts::open(options, &self.name, &driver, &ptx::FILES))
+        };
+        let has_cublas = options.cublas && cublas::is_installed();
+        target(
+            self.model,
+            options.exact,
+            has_cublas,
+            self.verdicts.get_or_init(open).clone(),
+        )
     }
 
     pub(in crate::exec) fn start_with(
         &self,
         target: Target,
-        profiled: bool,
+        options: &ExecutorOptions,
     ) -> Result<Arc<dyn Executor>> {
+        let context = &self.context()?;
         let tracker = Tracker::default();
+        let has_cublas = options.cublas && cublas::is_installed();
+        if options.cublas && !has_cublas {
+            tracing::warn!("cuBLASLt is not installed, so rushlight's own GEMM is used");
+        }
         let cuda = Cuda {
-            stream: Stream::new(&self.0, self.0.host.stream, &tracker)?,
-            copy_stream: Stream::new(&self.0, None, &tracker)?,
+            cublas: has_cublas.then(|| Cublas::new(context)).transpose()?,
+            stream: Stream::new(context, self.host.stream, &tracker)?,
+            copy_stream: Stream::new(context, None, &tracker)?,
             target,
             tracker,
         };
-        Ok(gpu::start(cuda, profiled))
+        Ok(gpu::start(cuda, options))
     }
 }
 
 impl Hardware for CudaDevice {
     fn properties(&self) -> Result<DeviceProperties> {
         Ok(DeviceProperties {
-            name: self.0.name.clone(),
+            name: self.name.clone(),
             vendor: 0x10de,
-            driver: self.0.driver_version.clone(),
-            processors: self.0.multiprocessors,
-            memory: self.0.memory()?,
+            driver: self.driver_version.clone(),
+            processors: self.model.multiprocessors,
+            memory: self.context()?.memory()?,
             ..DeviceProperties::default()
         })
     }
 
-    fn sizing(&self, options: ExecutorOptions) -> Arc<dyn Sizing> {
+    fn sizing(&self, options: &ExecutorOptions) -> Arc<dyn Sizing> {
         Arc::new(self.target(options))
     }
 
-    fn start(&self, options: ExecutorOptions) -> Result<Arc<dyn Executor>> {
-        self.start_with(self.target(options), options.profiled)
+    fn start(&self, options: &ExecutorOptions) -> Result<Arc<dyn Executor>> {
+        self.start_with(self.target(options), options)
+    }
+
+    /// A fault stays with its context, which the driver destroys once nobody retains it.
+    fn reset(&self) {
+        *lock(&self.context) = None;
     }
 }
 
 struct Cuda {
+    cublas: Option<Cublas>,
     stream: Stream,
-    /// For streamed weights, which travel while kernels run.
+    /// For streamed weights, which travel while kernels run, and for capturing graphs.
     copy_stream: Stream,
     target: Target,
     tracker: Tracker,
@@ -125,6 +187,7 @@ impl Gpu for Cuda {
     ) -> Result<Vec<Launch>> {
         let builder = LaunchBuilder {
             stream: &self.stream,
+            cublas: self.cublas.as_ref(),
             busy_workgroups: self.target.busy_workgroups,
             memory,
             weights,
@@ -154,7 +217,8 @@ impl Gpu for Cuda {
         if launches.is_empty() {
             return Ok(None);
         }
-        self.stream.capture(launches).map(Some)
+        self.copy_stream.wait()?;
+        self.copy_stream.capture(launches).map(Some)
     }
 
     fn replay(&self, graph: &Graph) -> Result<()> {

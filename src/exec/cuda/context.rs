@@ -10,12 +10,14 @@ use std::ptr::{null_mut, with_exposed_provenance_mut};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use super::host::{CudaHost, GraphicsQueue};
+use super::ptx::Capability;
+use super::target::GpuModel;
 use crate::error::{Error, Result};
 use crate::exec::hardware::MemoryInfo;
 
-/// The PTX is from CUDA 12.4, and uses the instructions of compute capability 8.0.
+/// The PTX is from CUDA 12.4, and needs the tensor cores of compute capability 7.5.
 const OLDEST_DRIVER: i32 = 12_040;
-const OLDEST_COMPUTE_CAPABILITY: usize = 8;
+const OLDEST_COMPUTE_CAPABILITY: Capability = 75;
 /// The release that brought CUDA-in-Graphics (CiG), and its `CU_LIMIT_SHMEM_SIZE`.
 const CIG_DRIVER: i32 = 12_050;
 const CU_LIMIT_SHMEM_SIZE: u32 = 7;
@@ -23,6 +25,8 @@ const CU_LIMIT_SHMEM_SIZE: u32 = 7;
 pub(super) fn check(result: CUresult) -> Result<()> {
     match result {
         CUresult::CUDA_SUCCESS => Ok(()),
+        // Loading a kernel or making a graph also takes memory, of no stated size.
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory { bytes: 1 }),
         CUresult::CUDA_ERROR_NO_DEVICE => Err(Error::Device("no NVIDIA GPU found".into())),
         error => Err(Error::Device(format!(
             "the NVIDIA driver reported {error:?}"
@@ -177,9 +181,7 @@ pub(super) struct Context {
     pub host: CudaHost,
     pub name: String,
     pub driver_version: String,
-    pub multiprocessors: usize,
-    /// The limit for one block.
-    pub shared_memory_bytes: usize,
+    pub model: GpuModel,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -217,8 +219,7 @@ impl Context {
             host: host.clone(),
             name: String::new(),
             driver_version: release_name(driver.version),
-            multiprocessors: 0,
-            shared_memory_bytes: 0,
+            model: GpuModel::default(),
         };
         context.read_properties()?;
         Ok(context)
@@ -238,21 +239,26 @@ impl Context {
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
         self.name = name.to_string_lossy().into_owned();
         let major = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        if major < OLDEST_COMPUTE_CAPABILITY {
+        let minor = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let capability = 10 * major + minor;
+        if capability < OLDEST_COMPUTE_CAPABILITY {
             return Err(Error::Device(format!(
-                "{} is too old: the kernels need an RTX 30 series GPU or later",
+                "{} is too old: the kernels need an RTX 20 series GPU or later",
                 self.name
             )));
         }
-        self.multiprocessors =
-            self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        self.shared_memory_bytes =
-            self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?;
+        let mut shared_memory_bytes =
+            self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         if let Ok(limit @ 1..) = self.cig_shared_memory_limit() {
             let reserved =
                 self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)?;
-            self.shared_memory_bytes = self.shared_memory_bytes.min(limit.saturating_sub(reserved));
+            shared_memory_bytes = shared_memory_bytes.min(limit.saturating_sub(reserved));
         }
+        self.model = GpuModel {
+            capability,
+            multiprocessors: self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_memory_bytes,
+        };
         Ok(())
     }
 

@@ -6,10 +6,12 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::sys::{self, CUresult};
+use bytemuck::Pod;
+use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
 
-use super::arguments::Arguments;
 use super::context::{Context, check, output};
+use super::cublas::Matmul;
+use super::ptx;
 use crate::error::{Error, Result};
 use crate::exec::gpu::{Cost, LaunchRange};
 use crate::exec::tracker::{Reservation, Tracker};
@@ -74,21 +76,25 @@ impl Drop for Buffer {
     }
 }
 
-/// A grid of blocks that is within CUDA's limits.
+/// A grid of blocks that is within CUDA's limits, and what each block has.
 #[derive(Clone, Copy)]
 pub(super) struct Grid {
     pub x: u32,
     pub y: u32,
     pub z: u32,
+    threads: u32,
+    shared_memory_bytes: u32,
 }
 
 impl Grid {
-    pub fn new(x: usize, y: usize, z: usize) -> Result<Self> {
+    pub fn new([x, y, z]: [usize; 3], threads: usize, shared_memory_bytes: usize) -> Result<Self> {
         match (i32::try_from(x), u16::try_from(y), u16::try_from(z)) {
             (Ok(x), Ok(y), Ok(z)) => Ok(Self {
                 x: x as u32,
                 y: y.into(),
                 z: z.into(),
+                threads: threads as u32,
+                shared_memory_bytes: shared_memory_bytes as u32,
             }),
             _ => Err(Error::Device(format!(
                 "a grid of {x} by {y} by {z} blocks is past CUDA's limits"
@@ -97,13 +103,20 @@ impl Grid {
     }
 }
 
-/// One run of a kernel. Its stream keeps the function loaded.
+enum Work {
+    /// Its stream keeps the function loaded.
+    Kernel {
+        function: sys::CUfunction,
+        grid: Grid,
+        /// The bytes of its argument struct.
+        arguments: Vec<u64>,
+    },
+    Cublas(Matmul),
+}
+
+/// One run of a kernel.
 pub(super) struct Launch {
-    function: sys::CUfunction,
-    grid: Grid,
-    block: u32,
-    /// The bytes of its argument struct.
-    arguments: Vec<u64>,
+    work: Work,
     /// If it has several groups, they are the grid's first axis.
     cost: Cost,
 }
@@ -112,21 +125,26 @@ pub(super) struct Launch {
 unsafe impl Send for Launch {}
 
 impl Launch {
-    pub fn new<A: Arguments>(
+    pub fn new(
         stream: &Stream,
         kernel: &str,
-        arguments: &A,
+        arguments: &impl Pod,
         grid: Grid,
-        block: usize,
         cost: Cost,
     ) -> Result<Self> {
-        Ok(Self {
-            function: stream.function(A::module(), kernel)?,
+        let work = Work::Kernel {
+            function: stream.function(kernel)?,
             grid,
-            block: block as u32,
             arguments: bytemuck::cast_slice(std::slice::from_ref(arguments)).to_vec(),
-            cost,
-        })
+        };
+        Ok(Self { work, cost })
+    }
+
+    pub fn cublas(matmul: Matmul, flops: f64) -> Self {
+        Self {
+            work: Work::Cublas(matmul),
+            cost: Cost::whole(flops),
+        }
     }
 }
 
@@ -153,10 +171,46 @@ impl Drop for Graph {
     }
 }
 
+/// The context must be current. Every kernel takes its struct, and the first block to run.
+fn launch(range: &LaunchRange<Launch>, stream: sys::CUstream) -> Result<()> {
+    let (function, mut grid, arguments) = match &range.launch.work {
+        Work::Kernel {
+            function,
+            grid,
+            arguments,
+        } => (*function, *grid, arguments),
+        Work::Cublas(matmul) => return matmul.launch(stream),
+    };
+    let first_block = range.groups.start as u32;
+    if range.launch.cost.groups > 1 {
+        grid.x = range.groups.len() as u32;
+    }
+    let mut parameters: [*const c_void; 2] = [
+        arguments.as_ptr().cast(),
+        std::ptr::from_ref(&first_block).cast(),
+    ];
+    // SAFETY: the driver only reads the parameters. They are the kernel's own, and point into
+    // buffers that the launch's program keeps.
+    check(unsafe {
+        sys::cuLaunchKernel(
+            function,
+            grid.x,
+            grid.y,
+            grid.z,
+            grid.threads,
+            1,
+            1,
+            grid.shared_memory_bytes,
+            stream,
+            parameters.as_mut_ptr().cast(),
+            null_mut(),
+        )
+    })
+}
+
 #[derive(Default)]
 struct LoadedKernels {
-    /// By the address of their PTX.
-    modules: HashMap<usize, sys::CUmodule>,
+    modules: Vec<sys::CUmodule>,
     functions: HashMap<String, sys::CUfunction>,
 }
 
@@ -272,75 +326,54 @@ impl Stream {
             .with_current(|| check(unsafe { sys::cuStreamSynchronize(self.raw()) }))
     }
 
-    /// The driver compiles a module when it is first needed, and caches the result on disk.
-    fn function(&self, ptx: &'static str, name: &str) -> Result<sys::CUfunction> {
+    /// The driver compiles a kernel when it is first needed, and caches the result on disk.
+    fn function(&self, name: &str) -> Result<sys::CUfunction> {
         let mut kernels = lock(&self.kernels);
         if let Some(&function) = kernels.functions.get(name) {
             return Ok(function);
         }
-        let key = ptx.as_ptr().addr();
+        let model = self.context.model;
+        let Some(ptx) = ptx::module(name, model.capability) else {
+            return Err(Error::Device(format!("this GPU has no kernel {name}")));
+        };
         let c_name = CString::new(name).unwrap_or_default();
+        let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: both strings end with a zero byte.
         let function = self.context.with_current(|| unsafe {
-            let module = match kernels.modules.get(&key) {
-                Some(&module) => module,
-                None => output(|module| sys::cuModuleLoadData(module, ptx.as_ptr().cast()))?,
-            };
-            kernels.modules.insert(key, module);
-            output(|function| sys::cuModuleGetFunction(function, module, c_name.as_ptr()))
+            let module = output(|module| sys::cuModuleLoadData(module, ptx.as_ptr().cast()))?;
+            kernels.modules.push(module);
+            let function =
+                output(|function| sys::cuModuleGetFunction(function, module, c_name.as_ptr()))?;
+            check(sys::cuFuncSetAttribute(
+                function,
+                attribute,
+                model.shared_memory_bytes as i32,
+            ))?;
+            Ok(function)
         })?;
         kernels.functions.insert(name.into(), function);
         self.tracker.count(|created| created.pipelines += 1);
         Ok(function)
     }
 
-    /// The context must be current. Every kernel takes its struct, and the first block to run.
-    fn launch(&self, range: &LaunchRange<Launch>) -> Result<()> {
-        let launch = range.launch;
-        let mut grid = launch.grid;
-        let first_block = range.groups.start as u32;
-        if launch.cost.groups > 1 {
-            grid.x = range.groups.len() as u32;
-        }
-        let mut parameters: [*const c_void; 2] = [
-            launch.arguments.as_ptr().cast(),
-            std::ptr::from_ref(&first_block).cast(),
-        ];
-        // SAFETY: the driver only reads the parameters. They are the kernel's own, and point into
-        // buffers that the launch's program keeps.
-        check(unsafe {
-            sys::cuLaunchKernel(
-                launch.function,
-                grid.x,
-                grid.y,
-                grid.z,
-                launch.block,
-                1,
-                1,
-                0,
-                self.raw(),
-                parameters.as_mut_ptr().cast(),
-                null_mut(),
-            )
-        })
-    }
-
     pub fn submit(&self, launches: &[LaunchRange<Launch>]) -> Result<()> {
         self.context.with_current(|| {
             for range in launches {
-                self.launch(range)?;
+                launch(range, self.raw())?;
             }
             Ok(())
         })
     }
 
+    /// It must be an idle stream of our own. The legacy stream cannot be captured, and on a host's
+    /// the graph would swallow whatever the host queued meanwhile.
     pub fn capture(&self, launches: &[Launch]) -> Result<Graph> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the capture is ended even if a launch fails, and its graph is destroyed.
         let graph = self.context.with_current(|| unsafe {
             check(sys::cuStreamBeginCapture_v2(self.raw(), mode))?;
             let mut ranges = launches.iter().map(LaunchRange::whole);
-            let launched = ranges.try_for_each(|range| self.launch(&range));
+            let launched = ranges.try_for_each(|range| launch(&range, self.raw()));
             let captured = output(|graph| sys::cuStreamEndCapture(self.raw(), graph))?;
             let instantiate = |graph| sys::cuGraphInstantiateWithFlags(graph, captured, 0);
             let graph = launched.and_then(|()| output(instantiate));
@@ -368,7 +401,7 @@ impl Drop for Stream {
         }
         // SAFETY: all are ours, and no work is left that uses them.
         unsafe {
-            for &module in lock(&self.kernels).modules.values() {
+            for &module in &lock(&self.kernels).modules {
                 self.context.free(|| sys::cuModuleUnload(module));
             }
             if !self.pinned.is_null() {

@@ -1,16 +1,20 @@
 //! From a kernel's descriptor to its launches.
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 
 use super::arguments::{
-    Arguments, AttentionArguments, CopyArguments, ElementwiseArguments, EpilogueOperands,
-    GemmArguments, GroupNormArguments, NormArguments, RepackArguments, RopeArguments, Tensor,
+    AttentionArguments, CopyArguments, ElementwiseArguments, EpilogueOperands, GemmArguments,
+    GroupNormArguments, NormArguments, RepackArguments, RopeArguments, Tensor,
 };
+use super::cublas::{Cublas, MatmulProblem};
 use super::driver::{Buffer, Grid, Launch, Stream};
+use super::target::{
+    CUBLAS, FP8, ONE_PASS_GROUP_NORM_THREADS, ONE_PASS_NORM, ROPE_VECTORS, group_bytes,
+};
 use crate::error::Result;
 use crate::exec::gpu::{
-    Attention, BufferSlice, Cost, Elementwise, Gemm, GroupNorm, Int, Kernel, KernelWeights, Memory,
-    Norm, Repack, Rope, StridedCopy,
+    Attention, BufferSlice, Cost, Elementwise, ElementwiseParams, Gemm, GroupNorm, Int, Kernel,
+    KernelWeights, Memory, Norm, Repack, Rope, StridedCopy,
 };
 use crate::ops::Epilogue;
 use crate::plan::{DType, View};
@@ -18,26 +22,24 @@ use crate::plan::{DType, View};
 /// The threads in a block of a memory-bound kernel, and the elements that each handles.
 const BLOCK: usize = 256;
 const VECTOR: usize = 8;
+/// Their shared memory, for sums over a block.
+const SUM_BYTES: usize = 128;
 
 fn address(slice: Option<&BufferSlice<Buffer>>) -> u64 {
     slice.map_or(0, |slice| slice.buffer.address + slice.bytes.start as u64)
 }
 
 /// A launch of at least `threads` threads for each of `batch`, which is never cut into slices.
-fn memory_bound<A: Arguments>(
+fn memory_bound(
     stream: &Stream,
     name: &str,
-    arguments: &A,
+    arguments: &impl Pod,
     threads: usize,
     batch: usize,
 ) -> Result<Launch> {
-    let grid = Grid::new(threads.div_ceil(BLOCK), batch, 1)?;
-    let cost = Cost {
-        groups: 1,
-        wave: 1,
-        flops: (threads * batch * VECTOR) as f64 * Cost::FLOPS_PER_ELEMENT,
-    };
-    Launch::new(stream, name, arguments, grid, BLOCK, cost)
+    let grid = Grid::new([threads.div_ceil(BLOCK), batch, 1], BLOCK, SUM_BYTES)?;
+    let flops = (threads * batch * VECTOR) as f64 * Cost::FLOPS_PER_ELEMENT;
+    Launch::new(stream, name, arguments, grid, Cost::whole(flops))
 }
 
 pub(super) fn repack(stream: &Stream, repack: &Repack<Buffer>) -> Result<Launch> {
@@ -57,6 +59,7 @@ pub(super) fn repack(stream: &Stream, repack: &Repack<Buffer>) -> Result<Launch>
 /// Builds the launches of one instruction.
 pub(super) struct LaunchBuilder<'a> {
     pub stream: &'a Stream,
+    pub cublas: Option<&'a Cublas>,
     pub busy_workgroups: usize,
     pub memory: &'a Memory<Buffer>,
     pub weights: &'a KernelWeights<'a, Buffer>,
@@ -102,10 +105,10 @@ impl LaunchBuilder<'_> {
         })
     }
 
-    fn memory_bound<A: Arguments>(
+    fn memory_bound(
         &self,
         name: &str,
-        arguments: &A,
+        arguments: &impl Pod,
         threads: usize,
         batch: usize,
     ) -> Result<Launch> {
@@ -114,12 +117,11 @@ impl LaunchBuilder<'_> {
     }
 
     /// A launch that may be cut along its grid's first axis.
-    fn compute_bound<A: Arguments>(
+    fn compute_bound(
         &self,
         name: &str,
-        arguments: &A,
+        arguments: &impl Pod,
         grid: Grid,
-        block: usize,
         flops: f64,
     ) -> Result<Launch> {
         let blocks_per_group = grid.y as usize * grid.z as usize;
@@ -129,11 +131,12 @@ impl LaunchBuilder<'_> {
             flops,
         };
         let name = format!("{name}_{}", self.memory.dtype);
-        Launch::new(self.stream, &name, arguments, grid, block, cost)
+        Launch::new(self.stream, &name, arguments, grid, cost)
     }
 
     fn gemm(&self, gemm: &Gemm) -> Result<Vec<Launch>> {
         let (matrix, params) = self.weights.gemm(gemm)?;
+        let variant = gemm.variant;
         let arguments = GemmArguments {
             epilogue: self.epilogue(gemm.epilogue)?,
             x: self.tensor(gemm.x)?,
@@ -141,19 +144,65 @@ impl LaunchBuilder<'_> {
             scales: address(matrix.scales.as_ref()),
             workspace: self.workspace(),
             params,
+            stages: Int::new(variant.stages)?,
+            unused: Int::default(),
         };
-        let tile = gemm.variant.tile;
         let rows = params.rows.get();
         let columns = params.columns.get();
+        let flops = gemm.tiled_flops(columns);
+        if let Some(cublas) = self.cublas.filter(|_| variant.family == CUBLAS) {
+            return self.cublas_gemm(cublas, gemm, &arguments, flops);
+        }
+        let mut launches = Vec::new();
+        if variant.quantized_bytes > 0 {
+            let name = match variant.family {
+                FP8 => "quantize_fp8",
+                _ => "quantize_int8",
+            };
+            let values = rows.next_multiple_of(variant.tile.rows) * params.channels.get();
+            launches.push(self.memory_bound(name, &arguments, values / VECTOR, 1)?);
+        }
         let split_k = params.split_k.get();
-        let grid = Grid::new(rows.div_ceil(tile), columns.div_ceil(tile), split_k)?;
-        let area = rows.next_multiple_of(tile) * columns.next_multiple_of(tile);
-        let flops = 2.0 * area as f64 * gemm.weight.columns() as f64;
-        let name = gemm.variant.name;
-        let mut launches = vec![self.compute_bound(name, &arguments, grid, 2 * tile, flops)?];
+        let blocks = [variant.tile.count(rows, columns), split_k, 1];
+        let grid = Grid::new(blocks, variant.threads, variant.shared_memory_bytes)?;
+        launches.push(self.compute_bound(variant.kernel, &arguments, grid, flops)?);
         if split_k > 1 {
             let threads = rows * columns.div_ceil(VECTOR);
             launches.push(self.memory_bound("split_k_reduce", &arguments, threads, 1)?);
+        }
+        Ok(launches)
+    }
+
+    /// Any epilogue follows in place, as a launch of its own.
+    fn cublas_gemm(
+        &self,
+        cublas: &Cublas,
+        gemm: &Gemm,
+        arguments: &GemmArguments,
+        flops: f64,
+    ) -> Result<Vec<Launch>> {
+        let params = arguments.params;
+        let out = arguments.epilogue.out;
+        let matmul = cublas.matmul(&MatmulProblem {
+            dtype: self.memory.dtype,
+            x: arguments.x,
+            weight: arguments.weight,
+            out,
+            rows: params.rows.get(),
+            columns: params.columns.get(),
+            depth: params.channels.get(),
+        })?;
+        let mut launches = vec![Launch::cublas(matmul, flops)];
+        if self.weights.bias.is_some() || !gemm.epilogue.is_none() {
+            launches.push(self.elementwise(&Elementwise {
+                x: self.out,
+                epilogue: gemm.epilogue,
+                params: ElementwiseParams {
+                    epilogue: params.epilogue,
+                    rows: params.rows,
+                    width: params.columns,
+                },
+            })?);
         }
         Ok(launches)
     }
@@ -168,18 +217,16 @@ impl LaunchBuilder<'_> {
             mask: self.tensor(attention.mask)?,
             params,
         };
-        let name = match self.memory.dtype {
-            DType::F32 => "attention".into(),
-            _ => format!("attention_{}", attention.variant.max_head_dim),
-        };
-        let grid = Grid::new(
-            params.queries.get().div_ceil(attention.variant.queries),
+        let variant = attention.variant;
+        let blocks = [
+            params.queries.get().div_ceil(variant.queries),
             params.batch.get() * params.heads.get(),
             attention.head_splits,
-        )?;
+        ];
+        let grid = Grid::new(blocks, variant.threads, variant.shared_memory_bytes)?;
         let gemms = 1 + attention.head_splits;
         let flops = 2.0 * (gemms * self.out.count()) as f64 * params.keys.get() as f64;
-        self.compute_bound(&name, &arguments, grid, 128, flops)
+        self.compute_bound(variant.kernel, &arguments, grid, flops)
     }
 
     fn group_norm(&self, group_norm: &GroupNorm) -> Result<Vec<Launch>> {
@@ -192,6 +239,21 @@ impl LaunchBuilder<'_> {
             workspace: self.workspace(),
             params,
         };
+        if group_norm.variant.launches == 1 {
+            let groups = params.groups.get();
+            let blocks = [groups, params.batch.get(), 1];
+            let bytes = group_bytes(group_norm.x, groups);
+            let grid = Grid::new(blocks, ONE_PASS_GROUP_NORM_THREADS, bytes)?;
+            let name = format!("{}_{}", group_norm.variant.kernel, self.memory.dtype);
+            let cost = Cost::whole(self.out.count() as f64 * Cost::FLOPS_PER_ELEMENT);
+            return Ok(vec![Launch::new(
+                self.stream,
+                &name,
+                &arguments,
+                grid,
+                cost,
+            )?]);
+        }
         let vectors = params.channels.get().div_ceil(VECTOR);
         let pass = |name, threads| self.memory_bound(name, &arguments, threads, params.batch.get());
         Ok(vec![
@@ -211,8 +273,12 @@ impl LaunchBuilder<'_> {
             bias: address(self.weights.bias),
             params: norm.params,
         };
-        let warps = norm.params.rows.get() * norm.params.heads.get();
-        self.memory_bound("norm", &arguments, 32 * warps, 1)
+        let heads = norm.params.rows.get() * norm.params.heads.get();
+        let lanes = match norm.variant.kernel {
+            ONE_PASS_NORM => norm.params.lanes.get(),
+            _ => 32,
+        };
+        self.memory_bound(norm.variant.kernel, &arguments, lanes * heads, 1)
     }
 
     fn rope(&self, rope: &Rope) -> Result<Launch> {
@@ -222,7 +288,16 @@ impl LaunchBuilder<'_> {
             table: self.tensor(rope.table)?,
             params: rope.params,
         };
-        self.memory_bound("rope", &arguments, self.out.count() / 2, 1)
+        let per_thread = match rope.variant.kernel {
+            ROPE_VECTORS => 16,
+            _ => 2,
+        };
+        self.memory_bound(
+            rope.variant.kernel,
+            &arguments,
+            self.out.count() / per_thread,
+            1,
+        )
     }
 
     fn elementwise(&self, elementwise: &Elementwise) -> Result<Launch> {
@@ -232,7 +307,7 @@ impl LaunchBuilder<'_> {
             params: elementwise.params,
         };
         let threads = self.out.rows() * self.out.width().div_ceil(VECTOR);
-        self.memory_bound("elementwise", &arguments, threads, 1)
+        self.memory_bound(Kernel::ELEMENTWISE, &arguments, threads, 1)
     }
 
     fn copy(&self, copy: &StridedCopy) -> Result<Launch> {
@@ -242,6 +317,6 @@ impl LaunchBuilder<'_> {
             params: copy.params,
         };
         let threads = copy.params.runs.get() * copy.params.width.get().div_ceil(VECTOR);
-        self.memory_bound("copy", &arguments, threads, 1)
+        self.memory_bound(Kernel::COPY, &arguments, threads, 1)
     }
 }

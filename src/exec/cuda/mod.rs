@@ -3,13 +3,14 @@
 mod arguments;
 mod backend;
 mod context;
+mod cublas;
 mod driver;
 mod host;
 mod launches;
+mod ptx;
 mod target;
-#[cfg(all(test, target_os = "linux", target_arch = "x86_64"))]
-mod tests;
 
 pub(crate) use backend::{CudaDevice, devices};
+pub(crate) use cublas::is_installed as cublas_is_installed;
 pub use host::CudaHost;
 pub(crate) use target::typical_sizing;

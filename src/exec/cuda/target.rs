@@ -1,123 +1,372 @@
-//! The CUDA kernels' variants.
+//! The CUDA kernels' variants. A kernel's name is its variant's and then its dtype's.
 
 use std::sync::Arc;
 
+use candle_core::quantized::GgmlDType;
+
+use super::ptx::Capability;
 use crate::exec::footprint::Sizing;
-use crate::exec::gpu::{AttentionVariant, GemmVariant, Target, WeightInfo};
+use crate::exec::gpu::{
+    AttentionVariant, GemmProblem, GemmVariant, NormParams, Target, Tile, Variant, Verdicts,
+};
 use crate::exec::hardware::ExecutorOptions;
 use crate::exec::weight_cache::WeightLayout;
-use crate::plan::{DType, Packing};
+use crate::ops::{Op, RopeLayout};
+use crate::plan::{DType, Packing, View};
+use crate::weights::Encoding;
+
+pub(super) const CUBLAS: &str = "cublaslt";
+pub(super) const FP8: &str = "fp8";
+pub(super) const ONE_PASS_NORM: &str = "norm_one_pass";
+pub(super) const ROPE_VECTORS: &str = "rope_vectors";
+pub(super) const ONE_PASS_GROUP_NORM_THREADS: usize = 512;
 
 const TENSOR_CORE: &[DType] = &[DType::F16, DType::Bf16];
 const EXACT: &[DType] = &[DType::F32];
 
-/// A quantized or fp8 matrix stays so, and the kernel dequantizes it.
-fn quantized_layout(weight: WeightInfo, _: DType) -> Option<WeightLayout> {
-    let readable = weight.encoding.is_quantized() && weight.is_aligned_matrix && !weight.has_lora;
-    readable.then_some(WeightLayout::AsStored)
+/// The driver gives out memory in pages of this size.
+const PAGE_BYTES: usize = 2 << 20;
+
+/// What the choice of kernels knows of a GPU.
+#[derive(Clone, Copy, Default)]
+pub(super) struct GpuModel {
+    pub capability: Capability,
+    pub multiprocessors: usize,
+    /// The limit for one block.
+    pub shared_memory_bytes: usize,
 }
 
-/// Any weight, in the compute dtype.
-fn dense_layout(weight: WeightInfo, dtype: DType) -> Option<WeightLayout> {
-    let readable = weight.encoding == dtype.encoding()
-        && weight.is_aligned_matrix
-        && !weight.has_scales
-        && !weight.has_lora;
-    if readable {
+/// A quantized or fp8 matrix stays so, and the kernel dequantizes it.
+fn stays_quantized(problem: &GemmProblem) -> bool {
+    problem.encoding.is_quantized() && problem.is_aligned_matrix && !problem.has_lora
+}
+
+/// Any other weight is in the compute dtype.
+fn any_layout(problem: &GemmProblem) -> Option<WeightLayout> {
+    let dense = problem.dtype.encoding();
+    let is_readable = problem.encoding == dense
+        && problem.is_aligned_matrix
+        && !problem.has_scales
+        && !problem.has_lora;
+    if is_readable || stays_quantized(problem) {
         Some(WeightLayout::AsStored)
     } else {
-        Some(WeightLayout::ChannelsLast(dtype.encoding()))
+        Some(WeightLayout::ChannelsLast(dense))
     }
 }
 
-fn any_layout(weight: WeightInfo, dtype: DType) -> Option<WeightLayout> {
-    quantized_layout(weight, dtype).or(dense_layout(weight, dtype))
+fn aligned_layout(problem: &GemmProblem) -> Option<WeightLayout> {
+    any_layout(problem).filter(|_| problem.is_aligned)
 }
 
-/// A kernel's name is its variant's and then its dtype's. It has two threads for each tile row.
-const GEMM_VARIANTS: &[GemmVariant] = &[
+fn dense_layout(problem: &GemmProblem) -> Option<WeightLayout> {
+    aligned_layout(problem).filter(|_| !stays_quantized(problem))
+}
+
+/// Whether a problem fills most of a 128×128 tile.
+fn is_large(problem: &GemmProblem) -> bool {
+    problem.rows > 64 && problem.columns > 64
+}
+
+fn layout_8_bit(problem: &GemmProblem, encodings: &[Encoding]) -> Option<WeightLayout> {
+    let suits = stays_quantized(problem)
+        && encodings.contains(&problem.encoding)
+        && problem.depth.is_multiple_of(64)
+        && is_large(problem);
+    aligned_layout(problem).filter(|_| suits)
+}
+
+fn int8_layout(problem: &GemmProblem, blocks: &[GgmlDType]) -> Option<WeightLayout> {
+    let encodings = Vec::from_iter(blocks.iter().copied().map(Encoding::Blocks));
+    layout_8_bit(problem, &encodings)
+}
+
+/// A kernel of `gemm_mma.cu` or `gemm_wgmma.cu`, whose steps have `depth`.
+fn tensor_core(
+    kernel: &'static str,
+    [rows, columns, depth]: [usize; 3],
+    threads: usize,
+    stages: usize,
+) -> GemmVariant {
     GemmVariant {
-        name: "gemm_dequantize_128",
+        kernel,
+        family: "async",
         dtypes: TENSOR_CORE,
-        tile: 128,
-        shared_memory_bytes: 48 << 10,
-        weight_layout: quantized_layout,
-    },
-    GemmVariant {
-        name: "gemm_dequantize_64",
-        dtypes: TENSOR_CORE,
-        tile: 64,
-        shared_memory_bytes: 32 << 10,
-        weight_layout: quantized_layout,
-    },
-    GemmVariant {
-        name: "gemm_128",
-        dtypes: TENSOR_CORE,
-        tile: 128,
-        shared_memory_bytes: 48 << 10,
+        tile: Tile { rows, columns },
+        stages,
+        threads,
+        shared_memory_bytes: stages * (rows + columns) * 2 * depth,
+        has_split_k: true,
+        is_8_bit: false,
+        quantized_bytes: 0,
         weight_layout: dense_layout,
-    },
+    }
+}
+
+fn async_variants() -> Vec<GemmVariant> {
+    let mut variants = Vec::new();
+    for (kernel, rows, columns, threads) in [
+        ("gemm_128x128", 128, 128, 128),
+        ("gemm_128x256", 128, 256, 256),
+        ("gemm_128x160", 128, 160, 256),
+        ("gemm_128x64", 128, 64, 128),
+        ("gemm_64x64", 64, 64, 128),
+    ] {
+        let with = |stages| tensor_core(kernel, [rows, columns, 32], threads, stages);
+        variants.extend([3, 4].map(with));
+    }
+    variants
+}
+
+fn wgmma_variants() -> [GemmVariant; 3] {
+    let variants = [
+        ("gemm_wgmma_128x256", 256, 4),
+        ("gemm_wgmma_128x128", 128, 5),
+        ("gemm_wgmma_128x128", 128, 3),
+    ];
+    variants.map(|(kernel, columns, stages)| GemmVariant {
+        family: "wgmma",
+        weight_layout: |problem| dense_layout(problem).filter(|_| is_large(problem)),
+        ..tensor_core(kernel, [128, columns, 64], 256, stages)
+    })
+}
+
+/// A kernel of `gemm_8bit.cu`. A stage has the input's planes, the weight, and their scales.
+fn variant_8_bit(kernel: &'static str, planes: usize, stages: usize) -> GemmVariant {
     GemmVariant {
-        name: "gemm_64",
-        dtypes: TENSOR_CORE,
-        tile: 64,
-        shared_memory_bytes: 32 << 10,
-        weight_layout: dense_layout,
-    },
+        family: kernel,
+        dtypes: &[DType::Bf16],
+        shared_memory_bytes: stages * ((planes + 1) * 128 * 64 + 4096),
+        has_split_k: false,
+        is_8_bit: true,
+        quantized_bytes: planes,
+        ..tensor_core(kernel, [128, 128, 32], 256, stages)
+    }
+}
+
+fn int8_variants() -> [GemmVariant; 3] {
+    use GgmlDType::*;
+    [
+        GemmVariant {
+            weight_layout: |problem| int8_layout(problem, &[Q4_0, Q5_0, Q8_0]),
+            ..variant_8_bit("gemm_int8_symmetric", 1, 2)
+        },
+        GemmVariant {
+            weight_layout: |problem| int8_layout(problem, &[Q4_1, Q5_1, Q4K, Q5K]),
+            ..variant_8_bit("gemm_int8_affine", 1, 2)
+        },
+        GemmVariant {
+            weight_layout: |problem| int8_layout(problem, &[Q3K, Q6K]),
+            ..variant_8_bit("gemm_int8_halved", 1, 2)
+        },
+    ]
+}
+
+fn fp8_variants() -> [GemmVariant; 2] {
+    [3, 2].map(|stages| GemmVariant {
+        family: FP8,
+        weight_layout: |problem| layout_8_bit(problem, &[Encoding::F8E4M3]),
+        ..variant_8_bit("gemm_fp8", 2, stages)
+    })
+}
+
+/// Linear layers only, since it has no convolution.
+fn cublas_variant() -> GemmVariant {
     GemmVariant {
-        name: "gemm_64",
-        dtypes: EXACT,
-        tile: 64,
-        shared_memory_bytes: 9 << 10,
+        family: CUBLAS,
+        shared_memory_bytes: 0,
+        has_split_k: false,
+        weight_layout: |problem| dense_layout(problem).filter(|_| problem.is_aligned_matrix),
+        ..tensor_core(CUBLAS, [128, 128, 32], 0, 0)
+    }
+}
+
+fn gemm_variants(capability: Capability, has_cublas: bool) -> Vec<GemmVariant> {
+    let mut variants = Vec::from_iter(has_cublas.then(cublas_variant));
+    // Hopper has fp8 only through wgmma.
+    if capability == 89 || capability >= 120 {
+        variants.extend(fp8_variants());
+    }
+    if capability == 90 {
+        variants.extend(wgmma_variants());
+    }
+    if capability >= 80 {
+        variants.extend(int8_variants());
+        variants.extend(async_variants());
+    }
+    let staged = |kernel, side: usize| GemmVariant {
+        family: "staged",
+        weight_layout: aligned_layout,
+        ..tensor_core(kernel, [side, side, 32], 2 * side, 2)
+    };
+    let unaligned = GemmVariant {
+        family: "unaligned",
         weight_layout: any_layout,
+        ..staged("gemm_unaligned_64x64", 64)
+    };
+    variants.extend([
+        staged("gemm_staged_128x128", 128),
+        staged("gemm_staged_64x64", 64),
+        unaligned,
+        GemmVariant {
+            kernel: "gemm_64x64",
+            dtypes: EXACT,
+            ..unaligned
+        },
+    ]);
+    variants
+}
+
+/// It has a tile of `keys` keys and one of values, with padded rows.
+fn flash_attention(
+    kernel: &'static str,
+    head_dim: usize,
+    queries: usize,
+    keys: usize,
+) -> AttentionVariant {
+    AttentionVariant {
+        kernel,
+        dtypes: TENSOR_CORE,
+        max_head_dim: head_dim,
+        splits_heads: false,
+        is_general: false,
+        queries,
+        threads: 128,
+        shared_memory_bytes: 2 * keys * (2 * head_dim.next_multiple_of(16) + 16),
+    }
+}
+
+fn attention_variants(capability: Capability) -> Vec<AttentionVariant> {
+    let general = AttentionVariant {
+        splits_heads: true,
+        is_general: true,
+        ..flash_attention("attention_general", 128, 64, 64)
+    };
+    let mut variants = vec![
+        flash_attention("attention_40", 40, 128, 64),
+        flash_attention("attention_64", 64, 128, 64),
+        flash_attention("attention_80", 80, 64, 64),
+        AttentionVariant {
+            threads: 256,
+            ..flash_attention("attention_128", 128, 128, 64)
+        },
+        flash_attention("attention_160", 160, 64, 32),
+        general,
+        AttentionVariant {
+            kernel: "attention",
+            dtypes: EXACT,
+            max_head_dim: usize::MAX,
+            queries: 4,
+            shared_memory_bytes: 512,
+            ..general
+        },
+    ];
+    if capability >= 80 {
+        let mut wide = flash_attention("attention_512", 512, 32, 32);
+        wide.threads = 256;
+        // Each thread's share of the scores.
+        wide.shared_memory_bytes += 64 * wide.threads;
+        variants.push(wide);
+    }
+    variants
+}
+
+/// The shared memory in which `group_norm_one_pass` keeps a group, after the warps' sums.
+pub(super) fn group_bytes(x: &View, groups: usize) -> usize {
+    128 + x.bytes() / x.dims[0] / groups
+}
+
+fn fits_one_pass_group_norm(op: &Op<View>, out: &View, shared_memory_bytes: usize) -> bool {
+    let Op::GroupNorm { x, layer, .. } = op else {
+        return false;
+    };
+    let size = x.width() / layer.groups;
+    let has_aligned_pairs = |view: &View| {
+        view.dtype != DType::F32
+            && view.offset.is_multiple_of(2)
+            && view.row_stride().is_multiple_of(2)
+    };
+    // A narrower group would leave most of each memory transaction unused.
+    (8..=2 * ONE_PASS_GROUP_NORM_THREADS).contains(&size)
+        && size.is_multiple_of(2)
+        && has_aligned_pairs(x)
+        && has_aligned_pairs(out)
+        && group_bytes(x, layer.groups) <= shared_memory_bytes
+}
+
+const GROUP_NORM_VARIANTS: [Variant; 2] = [
+    Variant {
+        accepts: fits_one_pass_group_norm,
+        ..Variant::general("group_norm_one_pass", 1)
+    },
+    Variant {
+        launches: 3,
+        ..Variant::general("group_norm", 2)
     },
 ];
 
-const fn flash_attention(max_head_dim: usize) -> AttentionVariant {
-    AttentionVariant {
-        dtypes: TENSOR_CORE,
-        max_head_dim,
-        queries: 64,
-    }
-}
-
-const ATTENTION_VARIANTS: &[AttentionVariant] = &[
-    flash_attention(48),
-    flash_attention(64),
-    flash_attention(80),
-    flash_attention(128),
-    flash_attention(160),
-    AttentionVariant {
-        dtypes: EXACT,
-        max_head_dim: usize::MAX,
-        queries: 4,
+const NORM_VARIANTS: [Variant; 2] = [
+    Variant {
+        accepts: |op, out, _| {
+            let fits = |size: usize| size.is_multiple_of(8) && NormParams::lanes_for(size) <= 256;
+            op.is_aligned(out) && matches!(op, Op::Norm { layer, .. } if fits(layer.size))
+        },
+        ..Variant::general(ONE_PASS_NORM, 1)
     },
+    Variant::general("norm", 3),
+];
+
+const ROPE_VARIANTS: [Variant; 2] = [
+    Variant {
+        accepts: |op, _, _| match op {
+            Op::Rope { table, layout, .. } => {
+                *layout == RopeLayout::Interleaved && table.width().is_multiple_of(16)
+            }
+            _ => false,
+        },
+        ..Variant::general(ROPE_VECTORS, 1)
+    },
+    Variant::general("rope", 1),
 ];
 
 pub(super) fn target(
-    multiprocessors: usize,
-    shared_memory_bytes: usize,
-    options: ExecutorOptions,
+    gpu: GpuModel,
+    is_exact: bool,
+    has_cublas: bool,
+    verdicts: Arc<Verdicts>,
 ) -> Target {
     Target {
-        dtypes: if options.exact {
-            EXACT
-        } else {
-            &[DType::F16, DType::Bf16, DType::F32]
+        dtypes: match gpu.capability {
+            _ if is_exact => EXACT,
+            80.. => &[DType::F16, DType::Bf16, DType::F32],
+            _ => &[DType::F16, DType::F32],
         },
         packing: Packing::Offsets,
         max_buffer_bytes: usize::MAX,
         max_binding_bytes: usize::MAX,
-        shared_memory_bytes,
-        busy_workgroups: 2 * multiprocessors,
+        max_slab_bytes: 512 << 20,
+        round_buffer: |bytes| bytes.next_multiple_of(PAGE_BYTES),
+        flags_overflow: false,
+        shared_memory_bytes: gpu.shared_memory_bytes,
+        busy_workgroups: 2 * gpu.multiprocessors,
         vector_width: 8,
-        gemm_variants: GEMM_VARIANTS.to_vec(),
-        attention_variants: ATTENTION_VARIANTS,
+        gemm_variants: gemm_variants(gpu.capability, has_cublas),
+        attention_variants: attention_variants(gpu.capability),
+        group_norm_variants: GROUP_NORM_VARIANTS.into(),
+        norm_variants: NORM_VARIANTS.into(),
+        rope_variants: ROPE_VARIANTS.into(),
+        forced_split_k: None,
+        verdicts,
         host_bytes: 192 << 20,
     }
 }
 
 /// The sizes on a large desktop GPU, for planning without one.
-pub(crate) fn typical_sizing(options: ExecutorOptions) -> Arc<dyn Sizing> {
-    Arc::new(target(128, 48 << 10, options))
+pub(crate) fn typical_sizing(options: &ExecutorOptions) -> Arc<dyn Sizing> {
+    let gpu = GpuModel {
+        capability: 89,
+        multiprocessors: 128,
+        shared_memory_bytes: 99 << 10,
+    };
+    Arc::new(target(gpu, options.exact, false, Arc::default()))
 }

@@ -5,13 +5,17 @@ use std::sync::Arc;
 
 use super::context::GpuContext;
 use super::device::{DeviceMatrix, Gpu, KernelWeights, Repack};
-use super::kernel::Kernel;
-use super::memory::{BufferSlice, Memory};
-use super::sizing::{Lowered, Piece, VECTOR_LAYOUT};
+use super::kernel::{Gemm, Kernel};
+use super::memory::{BufferSlice, Memory, MergeInput};
+use super::piece::{Piece, VECTOR_LAYOUT};
+use super::self_check::Check;
+use super::sizing::Lowered;
+use super::slabs::{Slabs, allocate};
 use super::slicer::LaunchList;
+use super::target::Target;
 use super::weights::{GpuWeight, LoraMerge, Uploader, plain_matrix};
-use crate::error::Result;
-use crate::exec::executor::Residency;
+use crate::error::{Error, Result};
+use crate::exec::executor::{JobContext, Residency, WeightResidency};
 use crate::exec::weight_cache::{WeightKey, WeightLayout};
 use crate::ops::Op;
 use crate::plan::Instruction;
@@ -57,114 +61,173 @@ pub(super) struct ProgramWeights<B> {
 
 pub(super) struct Compiler<'a, G: Gpu> {
     context: &'a GpuContext<G>,
+    target: &'a Target,
+    job: &'a JobContext<'a>,
     uploader: Uploader<'a, G>,
     memory: &'a Memory<G::Buffer>,
-    residency: Residency,
+    /// For the streamed weights' scales and LoRAs.
+    slabs: Slabs<'a, G>,
     /// One for each loaded weight that has a LoRA.
     pub merges: Vec<LoraMerge<G>>,
     pub weights: ProgramWeights<G::Buffer>,
 }
 
 impl<'a, G: Gpu> Compiler<'a, G> {
+    /// Loads the weights that are not streamed.
     pub fn new(
         context: &'a GpuContext<G>,
-        uploader: Uploader<'a, G>,
+        target: &'a Target,
         memory: &'a Memory<G::Buffer>,
         lowered: &Lowered,
-        residency: Residency,
+        residency: WeightResidency,
+        job: &'a JobContext<'a>,
     ) -> Result<Self> {
+        let gpu = &context.gpu;
         let mut slots = None;
-        if residency == Residency::Streamed && lowered.stream_slot_bytes > 0 {
-            let first = uploader.allocate(lowered.stream_slot_bytes)?;
-            let second = uploader.allocate(lowered.stream_slot_bytes)?;
+        if residency.device == Residency::Streamed && lowered.stream_slot_bytes > 0 {
+            let first = allocate(gpu, lowered.stream_slot_bytes)?;
+            let second = allocate(gpu, lowered.stream_slot_bytes)?;
             let repacked = match lowered.repack_slot_bytes {
                 0 => first.with_range(0..0),
-                bytes => uploader.allocate(bytes)?,
+                bytes => allocate(gpu, bytes)?,
             };
             let stored = [first, second];
             slots = Some(Arc::new(Slots { stored, repacked }));
         }
-        let weights = ProgramWeights {
-            loaded: HashMap::new(),
-            repacks: Vec::new(),
-            streamed: Vec::new(),
-            slots,
-        };
-        Ok(Self {
+        let mut compiler = Self {
             context,
-            uploader,
+            target,
+            job,
+            uploader: context.uploader(job.monitor, residency),
             memory,
-            residency,
+            slabs: Slabs::new(gpu, lowered.streamed_buffers()),
             merges: Vec::new(),
-            weights,
-        })
+            weights: ProgramWeights {
+                loaded: HashMap::new(),
+                repacks: Vec::new(),
+                streamed: Vec::new(),
+                slots,
+            },
+        };
+        compiler.load_weights(lowered, residency.device)?;
+        Ok(compiler)
+    }
+
+    /// They stay for as long as the program, or longer if they are resident.
+    fn load_weights(&mut self, lowered: &Lowered, residency: Residency) -> Result<()> {
+        let resident = (residency == Residency::Resident).then_some(&self.context.resident);
+        let loaded = &mut self.weights.loaded;
+        let mut missing = Vec::new();
+        for entry @ (_, buffers) in &lowered.weights {
+            match resident.and_then(|cache| cache.get(buffers.key)) {
+                Some(known) => drop(loaded.insert(buffers.key, known)),
+                None if residency == Residency::Streamed && buffers.key.layout != VECTOR_LAYOUT => {
+                }
+                None => missing.push(entry),
+            }
+        }
+        let (adapted, plain): (Vec<_>, _) = missing.iter().partition(|entry| entry.1.is_adapted);
+        for group in [adapted, plain] {
+            let weights = self.uploader.load(&group, lowered.staging_bytes())?;
+            for ((_, buffers), weight) in group.into_iter().zip(weights) {
+                let weight = Arc::new(weight);
+                if let Some(cache) = resident {
+                    cache.insert(buffers.key, weight.clone());
+                }
+                loaded.insert(buffers.key, weight);
+            }
+        }
+        for (source, buffers) in &lowered.weights {
+            if let Some(weight) = loaded.get(&buffers.key)
+                && !source.deltas().is_empty()
+            {
+                let merge = self.uploader.prepare_merge(weight.clone(), self.memory)?;
+                self.merges.push(merge);
+            }
+        }
+        Ok(())
     }
 
     pub fn compile(&mut self, instructions: &[Instruction]) -> Result<Vec<Batch<G>>> {
-        let gpu = &self.context.gpu;
-        let memory = self.memory;
         let mut batches = Batches {
             full: Vec::new(),
             current: Batch::default(),
         };
         for (index, instruction) in instructions.iter().enumerate() {
-            self.uploader.monitor.check()?;
-            let kernel = Kernel::select(gpu.target(), instruction, memory.dtype)?;
-            let norm_weight = self.vector(instruction.op().and_then(Op::norm_weight))?;
-            let bias = self.vector(instruction.op().and_then(Op::bias))?;
-            let build = |matrix: Option<&DeviceMatrix<G::Buffer>>| {
-                let weights = KernelWeights {
-                    matrix,
-                    norm_weight: norm_weight.as_ref(),
-                    bias: bias.as_ref(),
-                };
-                gpu.launches(&kernel, instruction.out(), &weights, memory)
-            };
-            let Kernel::Gemm(gemm) = &kernel else {
-                batches.current.launches.extend(index, build(None)?);
-                continue;
-            };
-            if let Some(slots) = self.weights.slots.clone() {
-                for piece in Piece::split(gpu.target(), gemm.weight, gemm.weight_layout)? {
-                    let launches = self.stream(&piece, &slots, &mut batches, build)?;
-                    batches.current.launches.extend(index, launches);
-                }
-            } else {
-                for piece in &self.load(gemm.weight, gemm.weight_layout)?.pieces {
-                    batches.current.launches.extend(index, build(Some(piece))?);
-                }
-            }
+            self.job.monitor.check()?;
+            self.compile_instruction(index, instruction, &mut batches)?;
         }
         batches.full.push(batches.current);
         Ok(batches.full)
     }
 
-    fn vector(&mut self, weight: Option<&Weight>) -> Result<Option<BufferSlice<G::Buffer>>> {
-        let Some(weight) = weight else {
-            return Ok(None);
+    fn compile_instruction(
+        &mut self,
+        index: usize,
+        instruction: &Instruction,
+        batches: &mut Batches<G>,
+    ) -> Result<()> {
+        let gpu = &self.context.gpu;
+        let memory = self.memory;
+        let kernel = Kernel::select(self.target, instruction, memory.dtype)?;
+        let norm_weight = self.vector(instruction.op().and_then(Op::norm_weight))?;
+        let bias = self.vector(instruction.op().and_then(Op::bias))?;
+        let build = |kernel: &Kernel, matrix: Option<&DeviceMatrix<G::Buffer>>| {
+            let weights = KernelWeights {
+                matrix,
+                norm_weight: norm_weight.as_ref(),
+                bias: bias.as_ref(),
+            };
+            gpu.launches(kernel, instruction.out(), &weights, memory)
         };
-        let loaded = self.load(weight, VECTOR_LAYOUT)?;
-        Ok(Some(loaded.pieces[0].data.clone()))
+        let Kernel::Gemm(gemm) = &kernel else {
+            batches
+                .current
+                .launches
+                .extend(index, build(&kernel, None)?);
+            return Ok(());
+        };
+        let check = Check::of(&kernel, instruction, memory.dtype);
+        let with = |variant| {
+            Kernel::Gemm(Gemm {
+                variant,
+                ..gemm.clone()
+            })
+        };
+        let fastest = || with(self.target.tuned(gemm, check).unwrap_or(gemm.variant));
+
+        if let Some(slots) = self.weights.slots.clone() {
+            let kernel = fastest();
+            for piece in Piece::split(self.target, gemm.weight, gemm.weight_layout)? {
+                let launches =
+                    self.stream(&piece, &slots, batches, |matrix| build(&kernel, matrix))?;
+                batches.current.launches.extend(index, launches);
+            }
+            return Ok(());
+        }
+        let pieces = &self.loaded(gemm.weight, gemm.weight_layout)?.pieces;
+        let build_first = |variant| build(&with(variant), pieces.first());
+        self.context.tune(gemm, check, self.job, build_first)?;
+        let kernel = fastest();
+        for piece in pieces {
+            batches
+                .current
+                .launches
+                .extend(index, build(&kernel, Some(piece))?);
+        }
+        Ok(())
     }
 
-    /// A weight that stays for as long as the program, or longer if it is resident.
-    fn load(&mut self, weight: &Weight, layout: WeightLayout) -> Result<Arc<GpuWeight<G::Buffer>>> {
-        let key = WeightKey::new(weight, layout);
-        if let Some(loaded) = self.weights.loaded.get(&key) {
-            return Ok(loaded.clone());
+    fn vector(&self, weight: Option<&Weight>) -> Result<Option<BufferSlice<G::Buffer>>> {
+        let slice = |weight| Ok(self.loaded(weight, VECTOR_LAYOUT)?.pieces[0].data.clone());
+        weight.map(slice).transpose()
+    }
+
+    fn loaded(&self, weight: &Weight, layout: WeightLayout) -> Result<&GpuWeight<G::Buffer>> {
+        match self.weights.loaded.get(&WeightKey::new(weight, layout)) {
+            Some(loaded) => Ok(loaded),
+            None => Err(Error::Shape(format!("{} was not loaded", weight.name()))),
         }
-        let upload = || self.uploader.load(weight, layout);
-        let is_resident = self.residency == Residency::Resident;
-        let loaded = self
-            .context
-            .resident
-            .get_or_load(key, is_resident, upload)?;
-        if !weight.deltas().is_empty() {
-            let merge = self.uploader.prepare_merge(loaded.clone(), self.memory)?;
-            self.merges.push(merge);
-        }
-        self.weights.loaded.insert(key, loaded.clone());
-        Ok(loaded)
     }
 
     /// Gives a piece its place in a slot, in a new batch if need be, and gives the launches that
@@ -187,7 +250,8 @@ impl<'a, G: Gpu> Compiler<'a, G> {
         let upload = (slice.clone(), piece.weight.clone());
         batches.current.uploads.push(upload);
 
-        let stored = self.uploader.stored_matrix(piece, slice)?;
+        let scales = self.slabs.take_any(piece.input_bytes(MergeInput::Scales))?;
+        let stored = self.uploader.stored_matrix(piece, slice, scales)?;
         let Some(encoding) = piece.repacked else {
             let launches = build(Some(&stored))?;
             self.weights.streamed.push(stored);
@@ -195,7 +259,9 @@ impl<'a, G: Gpu> Compiler<'a, G> {
         };
         let slice = slots.repacked.with_range(0..piece.repacked_bytes());
         let repacked = plain_matrix(piece, slice, encoding);
-        let repack = self.uploader.repack(piece, stored, &repacked)?;
+        let repack = self
+            .uploader
+            .repack(piece, stored, &repacked, &mut self.slabs)?;
         let mut launches = self.context.gpu.repack_launches(&repack)?;
         launches.extend(build(Some(&repacked))?);
         self.weights.repacks.push((repack, piece.weight.clone()));

@@ -1,16 +1,18 @@
 //! What all the programs on one GPU share.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::device::Gpu;
 use super::memory::{Allocation, Arena, Memory};
 use super::slicer::Slicer;
 use super::weights::{GpuWeight, Uploader};
 use crate::error::Result;
-use crate::exec::executor::WeightResidency;
+use crate::exec::executor::{Residency, WeightResidency};
 use crate::exec::footprint::ArenaSize;
 use crate::exec::weight_cache::WeightCache;
 use crate::ops::Array;
+use crate::pace::Scheduling;
 use crate::plan::{DType, View};
 use crate::progress::{Monitor, lock};
 
@@ -27,6 +29,9 @@ pub(super) struct GpuContext<G: Gpu> {
     pub shared_arena: Mutex<SharedArena<G::Buffer>>,
     pub gpu: G,
     pub slicer: Slicer,
+    pub scheduling: Mutex<Scheduling>,
+    /// How long one request may spend on autotuning.
+    pub tuning_limit: Duration,
     /// Whether each instruction is waited for and timed.
     pub profiled: bool,
 }
@@ -42,7 +47,6 @@ impl<G: Gpu> GpuContext<G> {
             slicer: &self.slicer,
             monitor,
             host_residency: residency.host,
-            staging: Default::default(),
         }
     }
 
@@ -59,18 +63,43 @@ impl<G: Gpu> GpuContext<G> {
         }))
     }
 
-    /// The shared arena if that is large enough, and otherwise a new one.
-    pub fn arena(&self, size: &ArenaSize) -> Result<Arc<Arena<G::Buffer>>> {
+    /// The shared arena if that is large enough, and otherwise a new one. Only a program that is to
+    /// stay allocates the shared one.
+    pub fn arena(&self, size: &ArenaSize, residency: Residency) -> Result<Arc<Arena<G::Buffer>>> {
+        let is_resident = residency == Residency::Resident;
         let mut shared = lock(&self.shared_arena);
         match &*shared {
             SharedArena::Allocated(arena) if arena.size.covers(size) => Ok(arena.clone()),
-            SharedArena::Planned(planned) if planned.covers(size) => {
+            SharedArena::Planned(planned) if is_resident && planned.covers(size) => {
                 let arena = self.new_arena(planned)?;
                 *shared = SharedArena::Allocated(arena.clone());
                 Ok(arena)
             }
             _ => self.new_arena(size),
         }
+    }
+
+    /// The last word of the workspace, if kernels flag overflows there.
+    fn overflow_flag<'a>(&self, memory: &'a Memory<G::Buffer>) -> Option<(&'a G::Buffer, usize)> {
+        let is_used = self.gpu.target().flags_overflow && memory.dtype == DType::F16;
+        let workspace = memory.workspace().filter(|_| is_used)?;
+        Some((workspace, memory.workspace_bytes() - 4))
+    }
+
+    pub fn clear_overflow_flag(&self, memory: &Memory<G::Buffer>) -> Result<()> {
+        match self.overflow_flag(memory) {
+            Some((buffer, offset)) => self.gpu.upload(buffer, offset, &[0; 4], false),
+            None => Ok(()),
+        }
+    }
+
+    /// Waits for the queued work, if there is a flag.
+    pub fn read_overflow_flag(&self, memory: &Memory<G::Buffer>) -> Result<bool> {
+        let mut flag = [0; 4];
+        if let Some((buffer, offset)) = self.overflow_flag(memory) {
+            self.gpu.download(buffer, offset, &mut flag)?;
+        }
+        Ok(flag != [0; 4])
     }
 
     /// Queues a copy of `array` into a contiguous view.

@@ -13,6 +13,8 @@ use crate::pace::Scheduling;
 use crate::plan::{SurfaceTile, View};
 use crate::weights::Encoding;
 
+pub(in crate::exec) const TUNING_LIMIT: Duration = Duration::from_secs(2);
+
 /// Some rows of a weight, as a GEMM reads them.
 pub(in crate::exec) struct DeviceMatrix<B> {
     pub data: BufferSlice<B>,
@@ -71,6 +73,16 @@ pub(in crate::exec) struct Cost {
 
 impl Cost {
     pub const FLOPS_PER_ELEMENT: f64 = 50.0;
+
+    /// That of a launch that cannot be cut.
+    #[cfg(feature = "cuda")]
+    pub fn whole(flops: f64) -> Self {
+        Self {
+            groups: 1,
+            wave: 1,
+            flops,
+        }
+    }
 }
 
 /// Some of a launch's groups. Only the first of a submission starts past its launch's first group.
@@ -123,6 +135,24 @@ pub(in crate::exec) trait Gpu: Sized + Send + Sync + 'static {
 
     /// Waits for its launches and copies.
     fn wait(&self) -> Result<()>;
+
+    /// How many submissions it keeps in flight, where no frame budget has it wait for each.
+    const SUBMISSIONS_IN_FLIGHT: usize = 1;
+
+    /// Waits until it can take another submission.
+    fn wait_for_room(&self) -> Result<()> {
+        self.wait()
+    }
+
+    /// Waits, and fails if the device has been lost.
+    fn check_alive(&self) -> Result<()> {
+        self.wait()
+    }
+
+    /// How long one request may spend on autotuning, unless the user says.
+    fn default_tuning_limit(&self) -> Duration {
+        TUNING_LIMIT
+    }
 
     /// Waits for the host's own work on a shared queue, so that it is not timed as ours.
     fn wait_for_host(&self) -> Result<()>;

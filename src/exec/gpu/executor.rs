@@ -8,27 +8,49 @@ use super::device::Gpu;
 use super::program::GpuProgram;
 use super::slicer::Slicer;
 use crate::error::Result;
-use crate::exec::executor::{Executor, JobContext, Program, WeightResidency, usable_dtypes};
+use crate::exec::executor::{Executor, JobContext, KernelCheck, Program, WeightResidency};
 use crate::exec::footprint::ArenaSize;
+use crate::exec::hardware::ExecutorOptions;
 use crate::exec::tracker::Tracker;
 use crate::exec::weight_cache::{WeightCache, WeightKey};
 use crate::pace::Scheduling;
 use crate::plan::{DType, Graph};
 use crate::progress::lock;
 
-pub(in crate::exec) fn start(gpu: impl Gpu, profiled: bool) -> Arc<dyn Executor> {
+pub(in crate::exec) fn start(gpu: impl Gpu, options: &ExecutorOptions) -> Arc<dyn Executor> {
+    for failure in gpu.target().verdicts.failures() {
+        tracing::warn!("{failure}");
+    }
     Arc::new(GpuContext {
         resident: WeightCache::default(),
         shared_arena: Mutex::new(SharedArena::None),
         slicer: Slicer::new(gpu.set_scheduling(Scheduling::default())),
+        scheduling: Mutex::default(),
+        tuning_limit: options.autotune.unwrap_or(gpu.default_tuning_limit()),
         gpu,
-        profiled,
+        profiled: options.profiled,
     })
 }
 
 impl<G: Gpu> Executor for GpuContext<G> {
-    fn dtypes(&self, graph: &Graph) -> &[DType] {
-        usable_dtypes(self.gpu.target().dtypes, graph)
+    fn dtypes(&self, graph: &Graph) -> Result<Vec<DType>> {
+        self.gpu.target().working_dtypes(graph)
+    }
+
+    fn self_check(self: Arc<Self>, graph: &Graph, dtype: DType, job: &JobContext) -> Result<bool> {
+        self.check_graph(graph, dtype, job)
+    }
+
+    fn check_every_kernel(self: Arc<Self>, job: &JobContext) -> Result<Option<Vec<KernelCheck>>> {
+        self.check_all(job)
+    }
+
+    fn measure_speed(self: Arc<Self>, job: &JobContext) -> Result<()> {
+        GpuContext::measure_speed(&self, job)
+    }
+
+    fn is_lost(&self) -> bool {
+        self.gpu.check_alive().is_err()
     }
 
     fn compile(
@@ -38,7 +60,7 @@ impl<G: Gpu> Executor for GpuContext<G> {
         residency: WeightResidency,
         job: &JobContext,
     ) -> Result<Box<dyn Program>> {
-        let program = GpuProgram::compile(self, graph, dtype, residency, job.monitor)?;
+        let program = GpuProgram::compile(&self, self.gpu.target(), graph, dtype, residency, job)?;
         Ok(Box::new(program))
     }
 
@@ -46,8 +68,8 @@ impl<G: Gpu> Executor for GpuContext<G> {
         self.gpu.tracker()
     }
 
-    fn evict_weights(&self, wanted: &HashSet<WeightKey>, spare: u64) {
-        self.resident.evict(wanted, spare);
+    fn evict_weights(&self, wanted: &HashSet<WeightKey>, spare: u64) -> bool {
+        self.resident.evict(wanted, spare)
     }
 
     fn shared_arena(&self) -> Option<ArenaSize> {
@@ -62,6 +84,7 @@ impl<G: Gpu> Executor for GpuContext<G> {
     }
 
     fn set_scheduling(&self, mode: Scheduling) {
+        *lock(&self.scheduling) = mode;
         *lock(&self.slicer.max_submission) = self.gpu.set_scheduling(mode);
     }
 

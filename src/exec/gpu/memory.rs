@@ -134,6 +134,10 @@ impl<B> Memory<B> {
         self.arena.allocations[WORKSPACE].first_page()
     }
 
+    pub(super) fn workspace_bytes(&self) -> usize {
+        self.arena.size.0[WORKSPACE]
+    }
+
     /// The first `bytes` of the buffer for `input`, or `None` if there are none.
     pub(super) fn merge_buffer(&self, input: MergeInput, bytes: usize) -> Option<BufferSlice<B>> {
         let allocation = &self.arena.allocations[FIRST_MERGE_BUFFER + input as usize];

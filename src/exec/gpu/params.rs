@@ -124,7 +124,15 @@ pub(in crate::exec) struct NormParams {
     pub scale_repeat: Int,
     pub shift_repeat: Int,
     pub eps: f32,
-    pub unused: Int,
+    /// The threads that share a run, in a kernel that keeps it in registers.
+    pub lanes: Int,
+}
+
+impl NormParams {
+    /// Each has up to three vectors of eight.
+    pub fn lanes_for(size: usize) -> usize {
+        size.div_ceil(24).next_power_of_two()
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -2,20 +2,21 @@
 //! the host.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::compiler::{Batch, Compiler, ProgramWeights};
 use super::context::GpuContext;
 use super::device::Gpu;
 use super::memory::Memory;
+use super::runner::Runner;
 use super::sizing::Lowered;
-use super::slicer::HostWork;
+use super::target::Target;
 use super::weights::LoraMerge;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::exec::executor::{JobContext, Program, Residency, WeightResidency};
 use crate::ops::Array;
-use crate::plan::{Bindings, DType, Graph, Instruction, Io, Plan};
-use crate::progress::{Monitor, lock};
+use crate::plan::{Bindings, DType, Graph, Io, Plan};
+use crate::progress::lock;
 
 struct CompiledEntry<G: Gpu> {
     /// All of `step`, if its weights stay put.
@@ -34,26 +35,29 @@ pub(super) struct GpuProgram<G: Gpu> {
     memory: Memory<G::Buffer>,
     graph: Arc<Graph>,
     plan: Plan,
+    /// Whether the request's setup has flagged an overflow.
+    setup_overflowed: bool,
     runner: Runner<G>,
 }
 
 impl<G: Gpu> GpuProgram<G> {
+    /// `target` is the GPU's own, or for a self-check has fewer variants.
     pub fn compile(
-        context: Arc<GpuContext<G>>,
+        context: &Arc<GpuContext<G>>,
+        target: &Target,
         graph: &Arc<Graph>,
         dtype: DType,
         residency: WeightResidency,
-        monitor: &Monitor,
+        job: &JobContext,
     ) -> Result<Self> {
-        let lowered = Lowered::new(context.gpu.target(), graph, dtype)?;
+        let lowered = Lowered::new(target, graph, dtype)?;
         let memory = Memory {
             dtype,
-            arena: context.arena(&lowered.arena)?,
+            arena: context.arena(&lowered.arena, residency.device)?,
             persistent: context.allocate_all(&lowered.layout.persistent)?,
             layout: lowered.layout.clone(),
         };
-        let uploader = context.uploader(monitor, residency);
-        let mut compiler = Compiler::new(&context, uploader, &memory, &lowered, residency.device)?;
+        let mut compiler = Compiler::new(context, target, &memory, &lowered, residency, job)?;
         let setup = compiler.compile(&lowered.plan.setup)?;
         let mut entry_points = Vec::new();
         for entry in &lowered.plan.entry_points {
@@ -80,8 +84,18 @@ impl<G: Gpu> GpuProgram<G> {
             memory,
             graph: graph.clone(),
             plan: lowered.plan,
-            runner: Runner { context, residency },
+            setup_overflowed: false,
+            runner: Runner {
+                context: context.clone(),
+                residency,
+            },
         })
+    }
+
+    /// The time of the first entry point's launches, on whatever its buffers hold.
+    pub fn time_step(&mut self, job: &JobContext) -> Result<Duration> {
+        let launches = &mut self.entry_points[0].step[0].launches;
+        self.runner.context.time_list(launches, job)
     }
 }
 
@@ -99,7 +113,10 @@ impl<G: Gpu> Program for GpuProgram<G> {
         for (view, array) in self.plan.constants.iter().zip(arrays) {
             context.write(&self.memory, view, &array)?;
         }
-        self.runner.run(&mut self.setup, &self.plan.setup, job)
+        context.clear_overflow_flag(&self.memory)?;
+        self.runner.run(&mut self.setup, &self.plan.setup, job)?;
+        self.setup_overflowed = context.read_overflow_flag(&self.memory)?;
+        Ok(())
     }
 
     fn run(&mut self, entry_point: usize, io: Io, job: &JobContext) -> Result<Vec<Array>> {
@@ -113,6 +130,7 @@ impl<G: Gpu> Program for GpuProgram<G> {
         for (view, array) in entry.inputs.iter().zip(io.inputs) {
             context.write(memory, view, array)?;
         }
+        context.clear_overflow_flag(memory)?;
         if let Some(tile) = io.source {
             gpu.read_surface(&mut compiled.canvas, memory, &entry.inputs[0], tile)?;
         }
@@ -122,6 +140,9 @@ impl<G: Gpu> Program for GpuProgram<G> {
             _ => self
                 .runner
                 .run(&mut compiled.step, &entry.instructions, job)?,
+        }
+        if self.setup_overflowed || context.read_overflow_flag(memory)? {
+            return Err(Error::NotFinite { stage: "network" });
         }
         if let Some(tile) = io.target {
             gpu.write_surface(&mut compiled.canvas, memory, &entry.outputs[0], tile)?;
@@ -157,75 +178,4 @@ impl<G: Gpu> Program for GpuProgram<G> {
 
     /// It keeps its memory, which the fit planner counts for as long as it is cached.
     fn unbind(&mut self) {}
-}
-
-struct Runner<G: Gpu> {
-    context: Arc<GpuContext<G>>,
-    residency: WeightResidency,
-}
-
-impl<G: Gpu> Runner<G> {
-    /// Each batch's weights are uploaded while the batch before it computes.
-    fn run(
-        &self,
-        batches: &mut [Batch<G>],
-        instructions: &[Instruction],
-        job: &JobContext,
-    ) -> Result<()> {
-        let gpu = &self.context.gpu;
-        let uploader = self.context.uploader(job.monitor, self.residency);
-        let upload = |batch: &Batch<G>| -> Result<()> {
-            for (slice, weight) in &batch.uploads {
-                uploader.copy_stored(slice, weight, true)?;
-            }
-            Ok(())
-        };
-        upload(&batches[0])?;
-        gpu.wait()?;
-        let mut remaining = batches;
-        while let [batch, later @ ..] = remaining {
-            let upload_next = || upload(&later[0]);
-            let mut host_work: HostWork = (!later.is_empty()).then_some(&upload_next);
-            self.run_batch(batch, instructions, job, &mut host_work)?;
-            if let Some(work) = host_work {
-                work()?;
-                gpu.wait()?;
-            }
-            remaining = later;
-        }
-        Ok(())
-    }
-
-    fn run_batch(
-        &self,
-        batch: &mut Batch<G>,
-        instructions: &[Instruction],
-        job: &JobContext,
-        host_work: &mut HostWork,
-    ) -> Result<()> {
-        let GpuContext { gpu, slicer, .. } = &*self.context;
-        let list = &mut batch.launches;
-        let count = list.launches.len();
-        if !self.context.profiled {
-            return list.run(gpu, slicer, job.monitor, 0..count, host_work);
-        }
-        let mut start = 0;
-        while start < count {
-            let index = list.instructions[start];
-            let end = list.instructions.partition_point(|&other| other <= index);
-            let started = Instant::now();
-            list.run(gpu, slicer, job.monitor, start..end, host_work)?;
-            lock(&job.profile).record_instruction(&instructions[index], started.elapsed());
-            start = end;
-        }
-        Ok(())
-    }
-}
-
-impl<G: Gpu> Drop for Runner<G> {
-    /// The program's buffers have just been dropped, and wgpu frees them only when it is waited
-    /// for.
-    fn drop(&mut self) {
-        let _ = self.context.gpu.wait();
-    }
 }

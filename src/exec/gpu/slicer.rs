@@ -1,6 +1,7 @@
 //! Submitting launches in slices of bounded time. A long kernel is cut by its workgroups, which
 //! changes no result.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -75,6 +76,23 @@ struct Submission<'a, L> {
     next: Cursor,
 }
 
+/// What some submitted work should take.
+struct Expectation {
+    launches: Range<usize>,
+    flops: f64,
+    seconds: f64,
+}
+
+impl Expectation {
+    fn and(self, next: Self) -> Self {
+        Self {
+            launches: self.launches.start..next.launches.end,
+            flops: self.flops + next.flops,
+            seconds: self.seconds + next.seconds,
+        }
+    }
+}
+
 impl<G: Gpu> LaunchList<G> {
     pub fn extend(&mut self, instruction: usize, launches: Vec<G::Launch>) {
         self.launches.extend(launches);
@@ -96,6 +114,8 @@ impl<G: Gpu> LaunchList<G> {
             launch: launches.start,
             group: 0,
         };
+        let mut in_flight = VecDeque::new();
+        let mut last_end = Instant::now();
         while cursor.launch < launches.end {
             let first = cursor.launch;
             let default_speed = *lock(&slicer.seconds_per_flop);
@@ -105,32 +125,57 @@ impl<G: Gpu> LaunchList<G> {
             if left.is_some() {
                 monitor.uncounted(|| gpu.wait_for_host())?;
             }
-            let allowance = slicer.allowance(left);
+            // Together they keep the host's own work waiting no longer than one would.
+            let depth = if left.is_some() {
+                1
+            } else {
+                G::SUBMISSIONS_IN_FLIGHT
+            };
+            let allowance = slicer.allowance(left) / depth as f64;
             let submission = self.submission(cursor, launches.end, allowance, default_speed);
             cursor = submission.next;
 
-            let started = Instant::now();
+            if in_flight.is_empty() {
+                last_end = Instant::now();
+            }
             gpu.submit(&submission.ranges)?;
+            in_flight.push_back(Expectation {
+                launches: first..first + submission.ranges.len(),
+                flops: submission.flops,
+                seconds: submission.expected_seconds,
+            });
             let overlapped = host_work.take_if(|_| left.is_none());
             if let Some(work) = overlapped {
                 work()?;
             }
-            gpu.wait()?;
-            let seconds = started.elapsed().as_secs_f64().max(1e-6);
-
+            let ended = if depth == 1 || cursor.launch == launches.end {
+                gpu.wait()?;
+                in_flight.len()
+            } else {
+                gpu.wait_for_room()?;
+                (in_flight.len() + 1).saturating_sub(depth)
+            };
+            let Some(expected) = in_flight.drain(..ended).reduce(Expectation::and) else {
+                continue;
+            };
+            let seconds = last_end.elapsed().as_secs_f64().max(1e-6);
+            last_end = Instant::now();
             // A short slice's time is mostly the wait, and an overlapped one's may be the host's.
             let is_informative = overlapped.is_none() && seconds > allowance / 4.0;
-            if is_informative || seconds < submission.expected_seconds {
-                let correction = (seconds / submission.expected_seconds).clamp(0.25, 16.0);
-                let measured = seconds / submission.flops;
-                let count = submission.ranges.len();
-                for speed in &mut self.seconds_per_flop[first..first + count] {
-                    *speed = Some(speed.unwrap_or(default_speed) * correction);
-                }
-                *lock(&slicer.seconds_per_flop) = (default_speed * measured).sqrt();
+            if is_informative || seconds < expected.seconds {
+                self.learn(slicer, expected, seconds);
             }
         }
         Ok(())
+    }
+
+    fn learn(&mut self, slicer: &Slicer, expected: Expectation, seconds: f64) {
+        let default_speed = &mut *lock(&slicer.seconds_per_flop);
+        let correction = (seconds / expected.seconds).clamp(0.25, 16.0);
+        for speed in &mut self.seconds_per_flop[expected.launches] {
+            *speed = Some(speed.unwrap_or(*default_speed) * correction);
+        }
+        *default_speed = (*default_speed * seconds / expected.flops).sqrt();
     }
 
     /// As much as fits in `allowance` seconds, in whole waves, and at least one wave.

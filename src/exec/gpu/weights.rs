@@ -1,16 +1,17 @@
 //! Putting weights on a GPU.
 
-use std::cell::Cell;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::device::{DeviceMatrix, Gpu, Repack};
 use super::memory::{BufferSlice, Memory, MergeInput};
 use super::params::{Int, RepackParams};
-use super::sizing::{Piece, VECTOR_LAYOUT, padded};
+use super::piece::{Piece, VECTOR_LAYOUT, padded};
+use super::slabs::{Slabs, allocate, slab_bytes};
 use super::slicer::{LaunchList, Slicer};
 use crate::error::{Error, Result};
 use crate::exec::executor::Residency;
+use crate::exec::footprint::WeightBuffers;
 use crate::exec::weight_cache::{DeviceWeight, WeightLayout};
 use crate::progress::{Monitor, lock};
 use crate::weights::{Encoding, Weight};
@@ -24,6 +25,8 @@ pub(super) struct GpuWeight<B> {
     source: Weight,
     layout: WeightLayout,
     pub pieces: Vec<DeviceMatrix<B>>,
+    /// What its slabs take. The weights that lie in them share this.
+    slab_bytes: Arc<u64>,
     /// The strengths at which its LoRAs are merged into the pieces, once they are.
     merged_strengths: Mutex<Option<Vec<f32>>>,
 }
@@ -37,6 +40,10 @@ impl<B> DeviceWeight for GpuWeight<B> {
         let pieces = self.pieces.iter();
         let slices = pieces.flat_map(|piece| piece.scales.iter().chain([&piece.data]));
         slices.map(|slice| slice.bytes.len() as u64).sum()
+    }
+
+    fn group(&self) -> (usize, u64) {
+        (Arc::as_ptr(&self.slab_bytes).addr(), *self.slab_bytes)
     }
 }
 
@@ -59,18 +66,9 @@ pub(super) struct Uploader<'a, G: Gpu> {
     pub monitor: &'a Monitor,
     /// How long the files' pages stay in RAM.
     pub host_residency: Residency,
-    /// Holds each piece as it is stored, until it is repacked.
-    pub staging: Cell<Option<BufferSlice<G::Buffer>>>,
 }
 
 impl<G: Gpu> Uploader<'_, G> {
-    pub fn allocate(&self, bytes: usize) -> Result<BufferSlice<G::Buffer>> {
-        Ok(BufferSlice {
-            buffer: Arc::new(self.gpu.allocate(bytes)?),
-            bytes: 0..bytes,
-        })
-    }
-
     fn copy(&self, to: &G::Buffer, offset: usize, bytes: &[u8], prefetch: bool) -> Result<()> {
         for (index, chunk) in bytes.chunks(COPY_BYTES).enumerate() {
             let is_paced = self.monitor.admit(COPY_TIME)?.is_some();
@@ -105,24 +103,18 @@ impl<G: Gpu> Uploader<'_, G> {
         }
     }
 
-    /// A new buffer with these values, or `None` if there are none.
-    fn floats(&self, values: &[f32]) -> Result<Option<BufferSlice<G::Buffer>>> {
-        if values.is_empty() {
-            return Ok(None);
-        }
-        let slice = self.allocate(padded(4 * values.len()))?;
-        self.write_floats(&slice, values)?;
-        Ok(Some(slice))
-    }
-
-    /// A piece whose stored form is, or will be, in `data`.
+    /// A piece whose stored form is, or will be, in `data`. This fills `scales`.
     pub fn stored_matrix(
         &self,
         piece: &Piece,
         data: BufferSlice<G::Buffer>,
+        scales: Option<BufferSlice<G::Buffer>>,
     ) -> Result<DeviceMatrix<G::Buffer>> {
+        if let Some(slice) = &scales {
+            self.write_floats(slice, piece.weight.scales())?;
+        }
         Ok(DeviceMatrix {
-            scales: self.floats(piece.weight.scales())?,
+            scales,
             scale_count: piece.weight.scales().len(),
             ..plain_matrix(piece, data, piece.weight.encoding()?)
         })
@@ -134,18 +126,19 @@ impl<G: Gpu> Uploader<'_, G> {
         piece: &Piece,
         from: DeviceMatrix<G::Buffer>,
         to: &DeviceMatrix<G::Buffer>,
+        slabs: &mut Slabs<G>,
     ) -> Result<Repack<G::Buffer>> {
-        let weight = &piece.weight;
-        let lora_up = match piece.lora_rank() {
-            0 => None,
-            _ => Some(self.allocate(piece.input_bytes(MergeInput::LoraUp))?),
-        };
+        let lora_up = slabs.take_any(piece.input_bytes(MergeInput::LoraUp))?;
+        let lora_down = slabs.take_any(piece.input_bytes(MergeInput::LoraDown))?;
+        if let Some(slice) = &lora_down {
+            self.write_floats(slice, &piece.weight.lora_down())?;
+        }
         Ok(Repack {
             params: repack_params(piece, &from, to)?,
             from,
             to: to.data.clone(),
             lora_up,
-            lora_down: self.floats(&weight.lora_down())?,
+            lora_down,
         })
     }
 
@@ -163,71 +156,98 @@ impl<G: Gpu> Uploader<'_, G> {
     }
 
     fn write_floats(&self, to: &BufferSlice<G::Buffer>, values: &[f32]) -> Result<()> {
-        self.copy(&to.buffer, 0, bytemuck::cast_slice(values), false)
+        self.copy(
+            &to.buffer,
+            to.bytes.start,
+            bytemuck::cast_slice(values),
+            false,
+        )
     }
 
-    /// Allocates a weight and fills it. One with a LoRA is filled by [`Uploader::merge_loras`].
-    pub fn load(&self, weight: &Weight, layout: WeightLayout) -> Result<GpuWeight<G::Buffer>> {
-        let mut pieces = Vec::new();
-        if layout == VECTOR_LAYOUT {
-            pieces.extend(self.floats(&weight.to_vec()?)?.map(|data| DeviceMatrix {
-                data,
-                encoding: Encoding::F32,
-                rows: 0..1,
-                scales: None,
-                scale_count: 0,
-            }));
-            self.release_pages(weight);
-        } else {
-            for piece in Piece::split(self.gpu.target(), weight, layout)? {
-                pieces.push(self.load_piece(&piece)?);
+    /// Allocates slabs for some weights and fills them, through a staging buffer of this size. One
+    /// with a LoRA is filled by [`Uploader::merge_loras`].
+    pub fn load(
+        &self,
+        weights: &[&(Weight, WeightBuffers)],
+        staging_bytes: usize,
+    ) -> Result<Vec<GpuWeight<G::Buffer>>> {
+        let sizes = || {
+            weights
+                .iter()
+                .flat_map(|(_, buffers)| &buffers.sizes)
+                .copied()
+        };
+        let slab_bytes = Arc::new(slab_bytes(self.gpu.target(), sizes()) as u64);
+        let mut slabs = Slabs::new(self.gpu, sizes());
+        let mut staging = None;
+        let mut loaded = Vec::new();
+        for (weight, buffers) in weights {
+            let layout = buffers.key.layout;
+            let mut pieces = Vec::new();
+            if layout == VECTOR_LAYOUT {
+                pieces.push(self.load_vector(weight, &mut slabs)?);
+            } else {
+                for piece in Piece::split(self.gpu.target(), weight, layout)? {
+                    if piece.staging_bytes() > 0 && staging.is_none() {
+                        staging = Some(allocate(self.gpu, staging_bytes)?);
+                    }
+                    pieces.push(self.load_piece(&piece, &mut slabs, staging.as_ref())?);
+                }
             }
+            loaded.push(GpuWeight {
+                source: weight.clone(),
+                layout,
+                pieces,
+                slab_bytes: slab_bytes.clone(),
+                merged_strengths: Mutex::default(),
+            });
         }
-        Ok(GpuWeight {
-            source: weight.clone(),
-            layout,
-            pieces,
-            merged_strengths: Mutex::default(),
+        if staging.take().is_some() {
+            // wgpu frees a buffer only when it is waited for.
+            self.gpu.check_alive()?;
+        }
+        Ok(loaded)
+    }
+
+    fn load_vector(
+        &self,
+        weight: &Weight,
+        slabs: &mut Slabs<G>,
+    ) -> Result<DeviceMatrix<G::Buffer>> {
+        let data = slabs.take(padded(4 * weight.count()))?;
+        self.write_floats(&data, &weight.to_vec()?)?;
+        self.release_pages(weight);
+        Ok(DeviceMatrix {
+            data,
+            encoding: Encoding::F32,
+            rows: 0..1,
+            scales: None,
+            scale_count: 0,
         })
     }
 
-    fn load_piece(&self, piece: &Piece) -> Result<DeviceMatrix<G::Buffer>> {
-        let Some(encoding) = piece.repacked else {
-            return self.upload_stored(piece, self.allocate(piece.stored_bytes())?);
-        };
-        let matrix = plain_matrix(piece, self.allocate(piece.repacked_bytes())?, encoding);
-        if piece.lora_rank() == 0 {
-            self.fill_repacked(piece, &matrix)?;
-        }
-        Ok(matrix)
-    }
-
-    /// The first `bytes` of the staging buffer. One that is too small is freed and replaced.
-    fn staging(&self, bytes: usize) -> Result<BufferSlice<G::Buffer>> {
-        let reusable = self
-            .staging
-            .take()
-            .filter(|whole| whole.bytes.len() >= bytes);
-        let whole = reusable.map_or_else(|| self.allocate(bytes), Ok)?;
-        let slice = whole.with_range(0..bytes);
-        self.staging.set(Some(whole));
-        Ok(slice)
-    }
-
-    fn upload_stored(
+    fn load_piece(
         &self,
         piece: &Piece,
-        to: BufferSlice<G::Buffer>,
+        slabs: &mut Slabs<G>,
+        staging: Option<&BufferSlice<G::Buffer>>,
     ) -> Result<DeviceMatrix<G::Buffer>> {
-        let matrix = self.stored_matrix(piece, to)?;
-        self.copy_stored(&matrix.data, &piece.weight, false)?;
+        let [data_bytes, scale_bytes] = piece.loaded_buffers();
+        let data = slabs.take(data_bytes)?;
+        let Some(encoding) = piece.repacked else {
+            self.copy_stored(&data, &piece.weight, false)?;
+            return self.stored_matrix(piece, data, slabs.take_any(scale_bytes)?);
+        };
+        let matrix = plain_matrix(piece, data, encoding);
+        if let Some(staging) = staging.filter(|_| piece.staging_bytes() > 0) {
+            let data = staging.with_range(0..piece.stored_bytes());
+            let scales = staging.with_range(data.bytes.end..piece.staging_bytes());
+            self.copy_stored(&data, &piece.weight, false)?;
+            let scales = Some(scales).filter(|scales| !scales.bytes.is_empty());
+            let stored = self.stored_matrix(piece, data, scales)?;
+            self.run(&mut self.launches(&self.repack(piece, stored, &matrix, slabs)?)?)?;
+        }
         Ok(matrix)
-    }
-
-    fn fill_repacked(&self, piece: &Piece, to: &DeviceMatrix<G::Buffer>) -> Result<()> {
-        let stored = self.upload_stored(piece, self.staging(piece.stored_bytes())?)?;
-        let repack = self.repack(piece, stored, to)?;
-        self.run(&mut self.launches(&repack)?)
     }
 
     fn launches(&self, repack: &Repack<G::Buffer>) -> Result<LaunchList<G>> {

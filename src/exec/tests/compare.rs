@@ -12,6 +12,7 @@ use super::runtime::SingleDevice;
 use super::subjects::{Subject, subjects};
 use crate::error::Result;
 use crate::exec::cpu::{Cpu, instruction_set};
+use crate::exec::probe::ROUNDINGS;
 use crate::exec::{Executor, Residency};
 use crate::ops::reference::{Reference, rearrange};
 use crate::ops::{Array, Movement, Op, Ops};
@@ -21,10 +22,6 @@ use crate::progress::Monitor;
 
 /// The tolerance for f32 sums of up to a few thousand terms, in another order.
 pub(super) const SUMS: f32 = 3e-5;
-
-/// A 16-bit kernel rounds its weights and its result. Summed over a row, doubled by a gate, and at
-/// the far end of millions of results, that comes to this many roundings of one value.
-const ROUNDINGS: f32 = 12.0;
 
 /// The emulator takes seconds for each billion FLOPs.
 const MAX_EMULATED_FLOPS: f64 = 1.5e8;

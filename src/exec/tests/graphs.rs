@@ -12,8 +12,8 @@ use super::runtime::SingleDevice;
 use super::subjects::subjects;
 use crate::error::Result;
 use crate::exec::Residency;
-use crate::ops::{Activation, Array, AttentionConfig, Dims, Epilogue, Linear, Ops};
-use crate::plan::{Bindings, Io, Runtime};
+use crate::ops::{Activation, Array, AttentionConfig, Dims, Epilogue, Linear, Op, Ops};
+use crate::plan::{Bindings, Io, Module, Runtime, Traced, Tracer};
 use crate::progress::Monitor;
 use crate::weights::Encoding;
 
@@ -190,6 +190,33 @@ fn a_residual_stream_stays_f32_while_gemms_run_in_16_bits() -> Result<()> {
             bias: None,
         })
     })
+}
+
+/// Passes f16's range in a value that is not an output, in the step or in the setup.
+#[test]
+fn an_overflow_that_later_ops_would_hide_is_still_caught() -> Result<()> {
+    let monitor = Monitor::default();
+    let large = Array::filled(&[1, 8], 49152.0);
+    let eighth = Array::filled(&[1, 8], 0.125);
+    for is_in_setup in [false, true] {
+        let tracer = Tracer::new(Module::DENOISER);
+        let constant = tracer.constant(&large.dims);
+        let gate = tracer.input(&eighth.dims);
+        let input = tracer.input(&large.dims);
+        let x = if is_in_setup { &constant } else { &input };
+        let with = |x, epilogue| Traced::compute(Op::Elementwise { x, epilogue });
+        let sum = with(x, Epilogue::none().with_residual(&constant))?;
+        tracer.end_entry_point(&[&with(&sum, Epilogue::none().with_gate(&gate))?]);
+        let graph = Arc::new(tracer.finish()?);
+        for subject in subjects()? {
+            let runtime = SingleDevice::new(subject.executor, &monitor);
+            let found = runtime
+                .bind(&graph, vec![large.clone()])?
+                .call(0, &[&eighth, &large])?;
+            assert_eq!(found.data, [12288.0; 8], "{}", subject.name);
+        }
+    }
+    Ok(())
 }
 
 struct OneLayer(Array, Linear);

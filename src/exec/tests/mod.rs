@@ -1,6 +1,8 @@
 //! Every executor against the candle reference, on seeded odd shapes.
 
 mod compare;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpus;
 mod graphs;
 mod ops;
 mod random;
@@ -10,5 +12,3 @@ mod subjects;
 
 pub(crate) use random::{random_array, random_weight_as};
 pub(crate) use runtime::SingleDevice;
-#[cfg(all(feature = "cuda", target_os = "linux", target_arch = "x86_64"))]
-pub(super) use subjects::{COMPARED_ON, ON_CUDA};

@@ -114,6 +114,126 @@ fn compare_op(cases: u64, tolerance: f32, make: impl Fn(&mut Rng) -> Op<Array>) 
     })
 }
 
+/// In layouts that keep rows of whole vectors aligned, which the fastest GPU kernels need.
+fn compare_aligned(cases: u64, tolerance: f32, make: impl Fn(&mut Rng) -> Op<Array>) -> Result<()> {
+    compare(cases, tolerance, |rng| {
+        let op = make(rng);
+        let mut case = OpCase::new(rng, op);
+        for layout in case.operands.iter_mut().chain([&mut case.result]) {
+            layout.margin = layout.margin.next_multiple_of(8);
+        }
+        case
+    })
+}
+
+fn aligned_size(rng: &mut Rng, max: usize) -> usize {
+    8 * rng.usize(1..=max / 8)
+}
+
+#[test]
+fn aligned_linear_layers_match_the_reference() -> Result<()> {
+    compare_aligned(24, SUMS, |rng| {
+        // Every sixth is deep enough for split-K in large tiles.
+        let is_deep = rng.get_seed().is_multiple_of(6);
+        let rows = rng.usize(1..if is_deep { 60 } else { 200 });
+        let inputs = aligned_size(rng, 200) + if is_deep { 2048 } else { 0 };
+        let outputs = aligned_size(rng, if is_deep { 128 } else { 400 });
+        Op::Linear {
+            x: random_array(rng, &[2, rows, inputs]),
+            layer: Linear {
+                weight: random_weight(rng, &[outputs, inputs]),
+                bias: rng.bool().then(|| random_weight(rng, &[outputs])),
+            },
+            epilogue: random_epilogue(rng, &[2, rows, outputs]),
+        }
+    })
+}
+
+#[test]
+fn fp8_weights_with_a_scale_for_each_row_match_the_reference() -> Result<()> {
+    compare_aligned(4, SUMS, |rng| {
+        let rows = rng.usize(65..300);
+        let inputs = 64 * rng.usize(1..6);
+        let outputs = 64 + aligned_size(rng, 200);
+        let weight = random_weight_as(rng, &[outputs, inputs], Encoding::F8E4M3);
+        Op::Linear {
+            x: random_array(rng, &[1, rows, inputs]),
+            layer: Linear {
+                weight: weight.with_scales(random_array(rng, &[outputs]).data),
+                bias: Some(random_weight(rng, &[outputs])),
+            },
+            epilogue: random_epilogue(rng, &[1, rows, outputs]),
+        }
+    })
+}
+
+#[test]
+fn aligned_convolutions_match_the_reference() -> Result<()> {
+    compare_aligned(16, WINOGRAD, |rng| {
+        let dims = [
+            rng.usize(1..3),
+            rng.usize(2..12),
+            rng.usize(2..12),
+            aligned_size(rng, 80),
+        ];
+        let outputs = aligned_size(rng, 200);
+        let stride = rng.usize(1..3);
+        conv_3x3(rng, dims, outputs, stride)
+    })
+}
+
+#[test]
+fn aligned_attention_matches_the_reference() -> Result<()> {
+    compare_aligned(24, SUMS, |rng| {
+        let head_dim = 8 * (1 + rng.get_seed() as usize);
+        let queries = rng.usize(1..150);
+        let keys = rng.usize(1..200);
+        // Later keys score higher, so that the earlier sums have to be rescaled.
+        let mut key = random_array(rng, &[2, keys, head_dim]);
+        for (index, value) in key.data.iter_mut().enumerate() {
+            *value *= 1.0 + (index / head_dim % keys) as f32 / 40.0;
+        }
+        Op::Attention {
+            query: random_array(rng, &[2, queries, 2 * head_dim]),
+            key,
+            value: random_array(rng, &[2, keys, head_dim]),
+            mask: None,
+            config: AttentionConfig::new(2),
+        }
+    })
+}
+
+#[test]
+fn aligned_norms_and_rope_match_the_reference() -> Result<()> {
+    let sizes = [8, 64, 128, 320, 776, 1280, 3072, 6144, 6152];
+    compare_aligned(3 * sizes.len() as u64, SUMS, |rng| {
+        let seed = rng.get_seed() as usize;
+        let size = sizes[seed / 3];
+        let heads = if seed.is_multiple_of(3) { 1 } else { 3 };
+        let rows = rng.usize(1..12);
+        let x = random_array(rng, &[2, rows, heads * size]);
+        if seed % 3 == 2 {
+            let table = random_array(rng, &[rows, size]);
+            let layout = RopeLayout::Interleaved;
+            return Op::Rope { x, table, layout };
+        }
+        Op::Norm {
+            x: x.map(|value| value + 3.0),
+            layer: Norm {
+                kind: choose(rng, &[NormKind::Layer, NormKind::Rms]),
+                size,
+                weight: rng.bool().then(|| random_weight(rng, &[size])),
+                bias: rng.bool().then(|| random_weight(rng, &[size])),
+                eps: 1e-5,
+            },
+            modulation: (heads == 1).then(|| Modulation {
+                scale: random_array(rng, &[2, size]),
+                shift: random_array(rng, &[1, size]),
+            }),
+        }
+    })
+}
+
 #[test]
 fn linear_matches_the_reference() -> Result<()> {
     compare_op(80, SUMS, |rng| {
@@ -141,10 +261,10 @@ fn every_encoding_is_dequantized_in_large_gemms_and_in_deep_ones() -> Result<()>
         Encoding::F16,
     ];
     encodings.extend(block_encodings());
-    compare_op(2 * encodings.len() as u64, SUMS, |rng| {
+    compare_aligned(3 * encodings.len() as u64, SUMS, |rng| {
         let seed = rng.get_seed() as usize;
-        let [rows, inputs, outputs] = [[250, 256, 230], [3, 2048, 21]][seed % 2];
-        let weight = random_weight_as(rng, &[outputs, inputs], encodings[seed / 2]);
+        let [rows, inputs, outputs] = [[150, 512, 232], [3, 2048, 21], [5, 1024, 24]][seed % 3];
+        let weight = random_weight_as(rng, &[outputs, inputs], encodings[seed / 3]);
         Op::Linear {
             x: random_array(rng, &[1, rows, inputs]),
             layer: Linear {

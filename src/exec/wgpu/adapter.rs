@@ -1,24 +1,26 @@
 //! Finding adapters, asking their drivers for the free memory, and opening them.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use pollster::block_on;
 use wgpu::{Backend, CooperativeScalarType, DeviceType, Features};
 
 use super::backend::Wgpu;
-use super::capabilities::Capabilities;
+use super::capabilities::{BLOCK_BYTES, Capabilities, CooperativeMatrices};
 use super::device::Device;
 use super::host::WgpuHost;
+use super::shader::SOURCES;
 use crate::error::{Error, Result};
 use crate::exec::executor::Executor;
 use crate::exec::footprint::Sizing;
-use crate::exec::gpu;
+use crate::exec::gpu::{self, Target, Verdicts};
 use crate::exec::hardware::{DeviceProperties, ExecutorOptions, Hardware, MemoryInfo};
 
 pub(crate) struct Adapter {
     adapter: wgpu::Adapter,
     /// A device of the host's on the same GPU, which is used in place of a new one.
     host: Option<WgpuHost>,
+    verdicts: OnceLock<Arc<Verdicts>>,
 }
 
 /// One API's adapters, the discrete ones first and the software ones last.
@@ -45,6 +47,7 @@ pub(crate) fn adapters(api: Backend) -> Result<Vec<Adapter>> {
     let without_host = |adapter| Adapter {
         adapter,
         host: None,
+        verdicts: OnceLock::new(),
     };
     Ok(found.into_iter().map(without_host).collect())
 }
@@ -81,60 +84,106 @@ impl Adapter {
         }
     }
 
-    /// Whether it has the shape and the subgroup size that `gemm_cooperative.wgsl` is written for.
-    fn suits_cooperative_gemm(&self) -> bool {
-        let info = self.adapter.get_info();
-        let suits = |shape: &wgpu::CooperativeMatrixProperties| {
-            [shape.m_size, shape.n_size, shape.k_size] == [16; 3]
-                && shape.ab_type == CooperativeScalarType::F16
-                && shape.cr_type == CooperativeScalarType::F32
+    /// The largest of its shapes that the kernels can use.
+    fn cooperative_matrices(&self) -> Option<CooperativeMatrices> {
+        let needed = Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP;
+        let subgroup_size = self.adapter.get_info().subgroup_max_size as usize;
+        if !self.features().contains(needed) || subgroup_size > 64 {
+            return None;
+        }
+        let shapes = self.adapter.cooperative_matrix_properties();
+        let has_side = |side: &u32| {
+            shapes.iter().any(|shape| {
+                [shape.m_size, shape.n_size, shape.k_size] == [*side; 3]
+                    && shape.ab_type == CooperativeScalarType::F16
+                    && shape.cr_type == CooperativeScalarType::F32
+            })
         };
-        info.subgroup_min_size == 32
-            && info.subgroup_max_size == 32
-            && self
-                .adapter
-                .cooperative_matrix_properties()
-                .iter()
-                .any(suits)
+        let side = [16, 8].into_iter().find(has_side)? as usize;
+        Some(CooperativeMatrices {
+            side,
+            subgroup_size,
+        })
     }
 
-    pub(in crate::exec) fn capabilities(&self, options: ExecutorOptions) -> Capabilities {
+    /// Only Vulkan says whether `dot4I8Packed` is fast.
+    fn has_int8_dot(&self) -> Option<bool> {
+        #[cfg(not(target_vendor = "apple"))]
+        {
+            use ash::vk;
+
+            // SAFETY: the adapter is only queried.
+            let adapter = unsafe { self.adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
+            let extension = ash::khr::shader_integer_dot_product::NAME;
+            if adapter
+                .physical_device_capabilities()
+                .supports_extension(extension)
+            {
+                let mut dot = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
+                let mut query = vk::PhysicalDeviceProperties2::default().push_next(&mut dot);
+                let instance = adapter.shared_instance().raw_instance();
+                // SAFETY: the device has the extension whose struct is chained.
+                unsafe {
+                    instance
+                        .get_physical_device_properties2(adapter.raw_physical_device(), &mut query)
+                };
+                return Some(dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE);
+            }
+        }
+        None
+    }
+
+    pub(in crate::exec) fn capabilities(&self, options: &ExecutorOptions) -> Capabilities {
         let mut capabilities = Capabilities::new(&self.limits(), self.features(), options);
-        capabilities.cooperative_matrices &= self.suits_cooperative_gemm();
+        if options.cooperative_matrices && capabilities.f16 {
+            capabilities.cooperative_matrices = self.cooperative_matrices();
+        }
         capabilities.software = self.adapter.get_info().device_type == DeviceType::Cpu;
+        capabilities.int8_dot = !capabilities.software && self.has_int8_dot() == Some(true);
         capabilities
+    }
+
+    fn target(&self, options: &ExecutorOptions) -> Target {
+        let open = || {
+            let info = self.adapter.get_info();
+            let driver = format!("{} {} {}", info.backend, info.driver, info.driver_info);
+            Arc::new(Verdicts::open(options, &info.name, &driver, SOURCES))
+        };
+        self.capabilities(options)
+            .target(self.verdicts.get_or_init(open).clone())
     }
 
     /// Starts it as if it had only these capabilities.
     pub(in crate::exec) fn start_with(
         &self,
         capabilities: Capabilities,
-        profiled: bool,
+        target: Target,
+        options: &ExecutorOptions,
     ) -> Result<Arc<dyn Executor>> {
         let host = match &self.host {
             Some(host) => host.clone(),
             None => self.open(capabilities)?,
         };
-        let wgpu = Wgpu {
-            device: Device::new(host, capabilities)?,
-            target: capabilities.target(),
-        };
-        Ok(gpu::start(wgpu, profiled))
+        let device = Device::new(host, capabilities)?;
+        Ok(gpu::start(Wgpu { device, target }, options))
     }
 
     fn open(&self, capabilities: Capabilities) -> Result<WgpuHost> {
         let mut descriptor = wgpu::DeviceDescriptor {
             label: Some("rushlight"),
             required_limits: self.adapter.limits(),
-            memory_hints: wgpu::MemoryHints::MemoryUsage,
+            memory_hints: wgpu::MemoryHints::Manual {
+                suballocated_device_memory_block_size: BLOCK_BYTES as u64..BLOCK_BYTES as u64,
+            },
             ..Default::default()
         };
         let features = &mut descriptor.required_features;
         features.set(Features::SHADER_F16, capabilities.f16);
         features.set(Features::SUBGROUP, capabilities.subgroups);
-        if capabilities.cooperative_matrices {
+        if capabilities.cooperative_matrices.is_some() {
             features.insert(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
-            // SAFETY: the user has asked for this feature, and was told that it is untried.
+            // SAFETY: only our own kernels use the feature, and each is checked before it is
+            // trusted.
             descriptor.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
         }
         let opened = block_on(self.adapter.request_device(&descriptor));
@@ -223,15 +272,11 @@ impl Hardware for Adapter {
         })
     }
 
-    fn sizing(&self, options: ExecutorOptions) -> Arc<dyn Sizing> {
-        Arc::new(self.capabilities(options).target())
+    fn sizing(&self, options: &ExecutorOptions) -> Arc<dyn Sizing> {
+        Arc::new(self.target(options))
     }
 
-    fn start(&self, options: ExecutorOptions) -> Result<Arc<dyn Executor>> {
-        let capabilities = self.capabilities(options);
-        if options.cooperative_matrices && !capabilities.cooperative_matrices {
-            tracing::warn!("this adapter has no cooperative matrices that the kernels can use");
-        }
-        self.start_with(capabilities, options.profiled)
+    fn start(&self, options: &ExecutorOptions) -> Result<Arc<dyn Executor>> {
+        self.start_with(self.capabilities(options), self.target(options), options)
     }
 }

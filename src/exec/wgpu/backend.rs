@@ -7,7 +7,9 @@ use super::dispatch::{self, Launch};
 use super::launches::{self, LaunchBuilder};
 use super::pixels::{Canvas, Transfer};
 use crate::error::Result;
-use crate::exec::gpu::{Gpu, Kernel, KernelWeights, LaunchRange, Memory, Repack, Target};
+use crate::exec::gpu::{
+    Gpu, Kernel, KernelWeights, LaunchRange, Memory, Repack, TUNING_LIMIT, Target,
+};
 use crate::exec::tracker::Tracker;
 use crate::pace::Scheduling;
 use crate::plan::{SurfaceTile, View};
@@ -69,6 +71,26 @@ impl Gpu for Wgpu {
 
     fn wait(&self) -> Result<()> {
         self.device.wait()
+    }
+
+    const SUBMISSIONS_IN_FLIGHT: usize = 2;
+
+    fn wait_for_room(&self) -> Result<()> {
+        self.device.wait_for_previous()
+    }
+
+    fn check_alive(&self) -> Result<()> {
+        self.device.submit(|_| ())?;
+        self.device.wait()
+    }
+
+    /// A software adapter's timings are the CPU's noise.
+    fn default_tuning_limit(&self) -> Duration {
+        if self.device.capabilities.software {
+            Duration::ZERO
+        } else {
+            TUNING_LIMIT
+        }
     }
 
     fn wait_for_host(&self) -> Result<()> {

@@ -11,7 +11,7 @@ use wgpu::{BufferBindingType, BufferUsages, ErrorFilter};
 
 use super::capabilities::{ALIGNMENT, Capabilities};
 use super::host::WgpuHost;
-use super::shader::{BOUNDS_CHECKS, Shader};
+use super::shader::Shader;
 use crate::error::{Error, Result};
 use crate::exec::tracker::{Reservation, Tracker};
 use crate::progress::lock;
@@ -19,6 +19,9 @@ use crate::progress::lock;
 /// Every kernel has one bind group layout, with this many storage buffers. It writes the first and
 /// the last.
 pub(super) const STORAGE_SLOTS: usize = 8;
+
+/// Debug builds, and so the tests, check each access of a shader.
+const BOUNDS_CHECKS: bool = cfg!(debug_assertions);
 
 /// Uploads are submitted once this much is staged.
 const STAGING_BYTES: usize = 32 << 20;
@@ -87,6 +90,7 @@ struct QueueState {
     /// Uploads that are not submitted yet.
     staged_bytes: usize,
     last_submission: Option<wgpu::SubmissionIndex>,
+    previous_submission: Option<wgpu::SubmissionIndex>,
     params: Option<ParamsPage>,
 }
 
@@ -255,7 +259,7 @@ impl Device {
             return Ok(pipeline.clone());
         }
         let name = Some(shader.entry_point.name());
-        let source = wgpu::ShaderSource::Wgsl(shader.source(self.capabilities.subgroups).into());
+        let source = wgpu::ShaderSource::Wgsl(shader.source(BOUNDS_CHECKS).into());
         let checks = if BOUNDS_CHECKS {
             wgpu::ShaderRuntimeChecks::checked()
         } else {
@@ -375,6 +379,7 @@ impl Device {
             if let Some(page) = &mut state.params {
                 page.flush(&self.host.queue);
             }
+            state.previous_submission = state.last_submission.take();
             state.last_submission = self.host.queue.submit([encoder.finish()]);
             state.staged_bytes = 0;
             state.last_submission.is_some()
@@ -392,6 +397,12 @@ impl Device {
         let polled = catch_unwind(AssertUnwindSafe(|| self.host.device.poll(wait)));
         polled.map_err(|_| lost())?.map_err(failed)?;
         Ok(())
+    }
+
+    /// Waits for all but our last submission.
+    pub fn wait_for_previous(&self) -> Result<()> {
+        let previous = lock(&self.queue_state).previous_submission.clone();
+        previous.map_or(Ok(()), |previous| self.wait_for(Some(previous)))
     }
 
     /// Waits for our own work and copies.
@@ -437,10 +448,13 @@ impl Device {
     }
 }
 
+/// wgpu's messages have several lines.
 fn failed(error: impl std::fmt::Display) -> Error {
-    Error::Device(format!("the GPU failed: {error}"))
+    let message = error.to_string();
+    let words = Vec::from_iter(message.split_whitespace());
+    Error::Device(format!("the GPU failed: {}", words.join(" ")))
 }
 
 fn lost() -> Error {
-    Error::Device("the GPU's device was lost: make a new engine".into())
+    Error::Device("the GPU's device was lost".into())
 }

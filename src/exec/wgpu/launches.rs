@@ -4,11 +4,13 @@ use std::ops::Range;
 
 use bytemuck::{Pod, bytes_of};
 
-use super::capabilities::COOPERATIVE_GEMM;
+use super::capabilities::{
+    COOPERATIVE, COOPERATIVE_ATTENTION, INT8, SUBGROUP_GROUP_NORM, SUBGROUP_NORM,
+};
 use super::device::{Buffer, Device};
 use super::dispatch::{Dispatch, Grid, Launch, Operand, TensorOperand, slot};
 use super::region::{Region, bounding_box, conv_input, strided_span};
-use super::shader::{EntryPoint, GemmConfig, Taps};
+use super::shader::{Arithmetic, EntryPoint, GemmConfig, Taps};
 use crate::error::Result;
 use crate::exec::gpu::{
     Attention, CopyAxisParams, Cost, Elementwise, Gemm, GroupNorm, Int, Kernel, KernelWeights,
@@ -142,13 +144,20 @@ impl<'a> LaunchBuilder<'a> {
 
     fn gemm(&self, gemm: &'a Gemm) -> Result<Vec<Launch>> {
         let (weight, params) = self.weights.gemm(gemm)?;
-        let tile = gemm.variant.tile;
+        let tile = gemm.variant.tile.rows;
         let rows = params.rows.get();
         let columns = params.columns.get();
         let split_k = params.split_k.get();
         let config = GemmConfig {
             tile,
-            is_cooperative: gemm.variant.name == COOPERATIVE_GEMM,
+            arithmetic: match (
+                gemm.variant.family,
+                self.device.capabilities.cooperative_matrices,
+            ) {
+                (COOPERATIVE, Some(matrices)) => Arithmetic::Cooperative(matrices),
+                (INT8, _) => Arithmetic::Int8,
+                _ => Arithmetic::Plain,
+            },
             encoding: weight.encoding,
             conv: gemm.conv.map(|conv| Taps {
                 time: conv.time.kernel,
@@ -164,8 +173,7 @@ impl<'a> LaunchBuilder<'a> {
             units: tile,
             workgroups: columns.div_ceil(tile) * split_k,
         };
-        let area = rows.next_multiple_of(tile) * columns.next_multiple_of(tile);
-        dispatch.flops = 2.0 * area as f64 * gemm.weight.columns() as f64;
+        dispatch.flops = gemm.tiled_flops(columns);
         let mut launches = dispatch.launches(self.device)?;
         if split_k > 1 {
             let mut reduce = self.with_epilogue(EntryPoint::SplitKReduce, &params, gemm.epilogue);
@@ -216,7 +224,17 @@ impl<'a> LaunchBuilder<'a> {
         };
 
         let max_head_dim = attention.variant.max_head_dim;
-        let mut dispatch = self.memory_bound(EntryPoint::Attention { max_head_dim }, params);
+        let is_cooperative =
+            COOPERATIVE_ATTENTION.contains(&(attention.variant.kernel, max_head_dim));
+        let entry_point = EntryPoint::Attention {
+            max_head_dim,
+            cooperative: self
+                .device
+                .capabilities
+                .cooperative_matrices
+                .filter(|_| is_cooperative),
+        };
+        let mut dispatch = self.memory_bound(entry_point, params);
         let memory = self.memory;
         dispatch.operands[slot::OUT] = matrix(memory, self.out, head_dim, query_rows);
         dispatch.operands[slot::QUERY] = matrix(memory, attention.query, head_dim, query_rows);
@@ -242,7 +260,7 @@ impl<'a> LaunchBuilder<'a> {
     }
 
     fn group_norm(&self, group_norm: &'a GroupNorm) -> Vec<Dispatch<'a>> {
-        let GroupNorm { x, params } = group_norm;
+        let GroupNorm { variant, x, params } = group_norm;
         let batch = params.batch.get();
         let parts = params.parts.get();
         let first_row = move |part: usize| {
@@ -255,7 +273,8 @@ impl<'a> LaunchBuilder<'a> {
         statistics.operands[slot::X] = matrix(self.memory, x, x.width(), part_rows);
         statistics.units = batch * parts;
 
-        let mut affine = self.memory_bound(EntryPoint::GroupNormAffine, params);
+        let subgroups = variant.kernel == SUBGROUP_GROUP_NORM;
+        let mut affine = self.memory_bound(EntryPoint::GroupNormAffine { subgroups }, params);
         affine.operands[slot::OUT] = Operand::Absent;
         affine.units = batch * params.groups.get();
         affine.grid = Grid::WORKGROUP_PER_UNIT;
@@ -269,7 +288,8 @@ impl<'a> LaunchBuilder<'a> {
     fn norm(&self, norm: &'a Norm) -> Dispatch<'a> {
         let heads = norm.params.heads.get();
         let size = norm.params.size.get();
-        let mut dispatch = self.memory_bound(EntryPoint::Norm, &norm.params);
+        let subgroups = norm.variant.kernel == SUBGROUP_NORM;
+        let mut dispatch = self.memory_bound(EntryPoint::Norm { subgroups }, &norm.params);
         dispatch.operands[slot::OUT] = matrix(self.memory, self.out, size, units_per_row(heads));
         dispatch.operands[slot::X] = matrix(self.memory, norm.x, size, units_per_row(heads));
         // A norm that is modulated has one head.

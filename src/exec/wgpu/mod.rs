@@ -11,6 +11,9 @@ mod launches;
 mod pixels;
 mod region;
 mod shader;
+// On Apple's systems wgpu leaves out naga's SPIR-V writer.
+#[cfg(all(test, not(target_vendor = "apple")))]
+mod tests;
 
 pub(crate) use adapter::{Adapter, adapters};
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! The embedded WGSL, and how a kernel's source is put together from it.
 
+use super::capabilities::CooperativeMatrices;
 use crate::plan::DType;
 use crate::weights::Encoding;
 
@@ -9,8 +10,27 @@ macro_rules! wgsl {
     };
 }
 
-/// Debug builds, and so the tests, check each access of a shader.
-pub(super) const BOUNDS_CHECKS: bool = cfg!(debug_assertions);
+/// All that the self-check covers. A change to any calls for a new one.
+pub(super) static SOURCES: &[&str] = &[
+    wgsl!("attention", "attention_cooperative", "attention_problem"),
+    wgsl!("common", "copy", "elementwise", "encodings", "epilogue"),
+    wgsl!("gemm", "gemm_cooperative", "gemm_int8", "gemm_tiled"),
+    wgsl!(
+        "group_norm",
+        "norm",
+        "repack",
+        "rope",
+        "sum_shared",
+        "sum_subgroups"
+    ),
+    wgsl!(
+        "load_scalar",
+        "load_vector",
+        "store_scalar",
+        "store_vector",
+        "vectors"
+    ),
+];
 
 /// The first bindings may be tensors: the result, three inputs and attention's mask.
 pub(super) const TENSOR_SLOTS: usize = 5;
@@ -24,9 +44,16 @@ pub(super) struct Taps {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Arithmetic {
+    Plain,
+    Int8,
+    Cooperative(CooperativeMatrices),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct GemmConfig {
     pub tile: usize,
-    pub is_cooperative: bool,
+    pub arithmetic: Arithmetic,
     pub encoding: Encoding,
     pub conv: Option<Taps>,
 }
@@ -38,10 +65,17 @@ pub(super) enum EntryPoint {
     Gemm(GemmConfig),
     SplitKReduce,
     Repack(Encoding),
-    Attention { max_head_dim: usize },
-    Norm,
+    Attention {
+        max_head_dim: usize,
+        cooperative: Option<CooperativeMatrices>,
+    },
+    Norm {
+        subgroups: bool,
+    },
     GroupNormStatistics,
-    GroupNormAffine,
+    GroupNormAffine {
+        subgroups: bool,
+    },
     GroupNormApply,
     Rope,
     Elementwise,
@@ -61,7 +95,7 @@ impl EntryPoint {
         match self {
             Self::Gemm(_) | Self::SplitKReduce | Self::Elementwise => &["x", "gate", "residual"],
             Self::Attention { .. } => &["query", "key", "value", "mask"],
-            Self::Norm => &["x", "scale", "shift"],
+            Self::Norm { .. } => &["x", "scale", "shift"],
             Self::Rope => &["x", "table"],
             Self::Repack(_) | Self::FromPixels => &[],
             _ => &["x"],
@@ -73,28 +107,47 @@ impl EntryPoint {
         !matches!(self, Self::Repack(_) | Self::ToPixels)
     }
 
-    fn body(self, subgroups: bool) -> String {
-        let sum = if subgroups {
-            wgsl!("sum_subgroups")
-        } else {
-            wgsl!("sum_shared")
+    fn cooperative_matrices(self) -> Option<CooperativeMatrices> {
+        match self {
+            Self::Gemm(GemmConfig {
+                arithmetic: Arithmetic::Cooperative(matrices),
+                ..
+            }) => Some(matrices),
+            Self::Attention { cooperative, .. } => cooperative,
+            _ => None,
+        }
+    }
+
+    fn body(self) -> String {
+        let sum = match self {
+            Self::Norm { subgroups: true } | Self::GroupNormAffine { subgroups: true } => {
+                wgsl!("sum_subgroups")
+            }
+            _ => wgsl!("sum_shared"),
         };
         match self {
             Self::Gemm(config) => gemm_body(config),
             Self::SplitKReduce => gemm_body(GemmConfig {
                 tile: 64,
-                is_cooperative: false,
+                arithmetic: Arithmetic::Plain,
                 encoding: Encoding::F32,
                 conv: None,
             }),
             Self::Repack(encoding) => {
                 constant("ENCODING", encoding.kernel_id()) + wgsl!("vectors", "encodings", "repack")
             }
-            Self::Attention { max_head_dim } => {
-                constant("HEAD_CHUNKS", max_head_dim / 32) + wgsl!("attention")
+            Self::Attention {
+                max_head_dim,
+                cooperative,
+            } => {
+                let kernel = match cooperative {
+                    Some(_) => wgsl!("attention_problem", "attention_cooperative"),
+                    None => wgsl!("attention_problem", "attention"),
+                };
+                constant("HEAD_DIM", max_head_dim) + kernel
             }
-            Self::Norm => [sum, wgsl!("vectors", "norm")].concat(),
-            Self::GroupNormStatistics | Self::GroupNormAffine | Self::GroupNormApply => {
+            Self::Norm { .. } => [sum, wgsl!("vectors", "norm")].concat(),
+            Self::GroupNormStatistics | Self::GroupNormAffine { .. } | Self::GroupNormApply => {
                 [sum, wgsl!("vectors", "group_norm")].concat()
             }
             Self::Rope => wgsl!("rope").into(),
@@ -121,10 +174,10 @@ fn gemm_body(config: GemmConfig) -> String {
     source += &format!("const IS_CONV = {};\n", config.conv.is_some());
     source += &format!("const KERNEL = vec3u({time}u, {y}u, {x}u);\n");
     source += wgsl!("vectors", "epilogue", "encodings", "gemm");
-    source += if config.is_cooperative {
-        wgsl!("gemm_cooperative")
-    } else {
-        wgsl!("gemm_tiled")
+    source += match config.arithmetic {
+        Arithmetic::Plain => wgsl!("gemm_tiled"),
+        Arithmetic::Int8 => wgsl!("gemm_int8"),
+        Arithmetic::Cooperative(_) => wgsl!("gemm_cooperative"),
     };
     source
 }
@@ -144,7 +197,10 @@ impl TensorFormat {
         } else {
             scalar_template
         };
-        template.replace("DTYPE", &self.dtype.to_string())
+        let is_narrow = self.dtype == DType::F16;
+        template
+            .replace("DTYPE", &self.dtype.to_string())
+            .replace("IS_NARROW", &is_narrow.to_string())
     }
 }
 
@@ -158,16 +214,25 @@ pub(super) struct Shader {
 }
 
 impl Shader {
-    pub fn source(&self, subgroups: bool) -> String {
+    pub fn source(&self, bounds_checks: bool) -> String {
         let mut source = String::new();
         if self.dtype == DType::F16 {
             source += "enable f16;\n";
         }
-        if matches!(self.entry_point, EntryPoint::Gemm(config) if config.is_cooperative) {
+        if let Some(CooperativeMatrices {
+            side,
+            subgroup_size,
+        }) = self.entry_point.cooperative_matrices()
+        {
             source += "enable wgpu_cooperative_matrix;\n";
+            source += &constant("SIDE", side);
+            source += &constant("MAX_SUBGROUP_SIZE", subgroup_size);
+            source += &format!("alias FragmentA = coop_mat{side}x{side}<f16, A>;\n");
+            source += &format!("alias FragmentB = coop_mat{side}x{side}<f16, B>;\n");
+            source += &format!("alias Accumulator = coop_mat{side}x{side}<f32, C>;\n");
         }
         source += &format!("alias T = {};\n", self.dtype);
-        source += &format!("const BOUNDS_CHECKS = {BOUNDS_CHECKS};\n");
+        source += &format!("const BOUNDS_CHECKS = {bounds_checks};\n");
         source += wgsl!("common");
         if self.entry_point.stores_tensor() {
             source += &self.tensors[0].instantiate(wgsl!("store_vector"), wgsl!("store_scalar"));
@@ -178,43 +243,6 @@ impl Shader {
                 .replace("NAME", name)
                 .replace("SLOT", &format!("{slot}u"));
         }
-        source + &self.entry_point.body(subgroups)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use wgpu::naga::front::wgsl;
-    use wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
-
-    use super::*;
-
-    /// No software adapter can run this variant, so it is only compiled.
-    #[test]
-    fn the_cooperative_gemm_is_valid() {
-        let format = TensorFormat {
-            dtype: DType::F16,
-            is_vectorized: true,
-        };
-        let shader = Shader {
-            entry_point: EntryPoint::Gemm(GemmConfig {
-                tile: 128,
-                is_cooperative: true,
-                encoding: Encoding::F16,
-                conv: Some(Taps {
-                    time: 1,
-                    y: 3,
-                    x: 3,
-                }),
-            }),
-            dtype: DType::F16,
-            tensors: [format; TENSOR_SLOTS],
-        };
-        let source = shader.source(true);
-        assert!(source.contains("coopMultiplyAdd"));
-        let module = wgsl::parse_str(&source)
-            .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
-        let mut validator = Validator::new(ValidationFlags::all(), Capabilities::all());
-        validator.validate(&module).unwrap();
+        source + &self.entry_point.body()
     }
 }

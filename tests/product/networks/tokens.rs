@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Error, Result};
-use flate2::read::GzDecoder;
+use lzma_rust2::LzmaReader;
 use rushlight::candle_core::{Device, Tensor};
 use serde_json::Value;
 use tokenizers::models::bpe::BPE;
@@ -60,9 +60,9 @@ impl Prompt {
 
     /// With the end token.
     pub fn t5_ids(&self) -> Result<Vec<u32>> {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("assets/vocabularies/t5.json.gz");
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("assets/vocabularies/t5.json.lzma");
         let mut json = Vec::new();
-        GzDecoder::new(File::open(path)?).read_to_end(&mut json)?;
+        LzmaReader::new_mem_limit(File::open(path)?, u32::MAX, None)?.read_to_end(&mut json)?;
         let tokenizer = Tokenizer::from_bytes(json).map_err(Error::msg)?;
         let encoding = tokenizer.encode(self.text, true).map_err(Error::msg)?;
         Ok(encoding.get_ids().to_vec())
