@@ -130,6 +130,11 @@ impl LaunchBuilder<'_> {
             wave: self.busy_workgroups.div_ceil(blocks_per_group),
             flops,
         };
+        self.launch(name, arguments, grid, cost)
+    }
+
+    /// Of the kernel's form for the compute dtype.
+    fn launch(&self, name: &str, arguments: &impl Pod, grid: Grid, cost: Cost) -> Result<Launch> {
         let name = format!("{name}_{}", self.memory.dtype);
         Launch::new(self.stream, &name, arguments, grid, cost)
     }
@@ -244,15 +249,9 @@ impl LaunchBuilder<'_> {
             let blocks = [groups, params.batch.get(), 1];
             let bytes = group_bytes(group_norm.x, groups);
             let grid = Grid::new(blocks, ONE_PASS_GROUP_NORM_THREADS, bytes)?;
-            let name = format!("{}_{}", group_norm.variant.kernel, self.memory.dtype);
             let cost = Cost::whole(self.out.count() as f64 * Cost::FLOPS_PER_ELEMENT);
-            return Ok(vec![Launch::new(
-                self.stream,
-                &name,
-                &arguments,
-                grid,
-                cost,
-            )?]);
+            let launch = self.launch(group_norm.variant.kernel, &arguments, grid, cost)?;
+            return Ok(vec![launch]);
         }
         let vectors = params.channels.get().div_ceil(VECTOR);
         let pass = |name, threads| self.memory_bound(name, &arguments, threads, params.batch.get());

@@ -63,16 +63,11 @@ fn dense_layout(problem: &GemmProblem) -> Option<WeightLayout> {
     aligned_layout(problem).filter(|_| !stays_quantized(problem))
 }
 
-/// Whether a problem fills most of a 128×128 tile.
-fn is_large(problem: &GemmProblem) -> bool {
-    problem.rows > 64 && problem.columns > 64
-}
-
 fn layout_8_bit(problem: &GemmProblem, encodings: &[Encoding]) -> Option<WeightLayout> {
     let suits = stays_quantized(problem)
         && encodings.contains(&problem.encoding)
         && problem.depth.is_multiple_of(64)
-        && is_large(problem);
+        && problem.is_large();
     aligned_layout(problem).filter(|_| suits)
 }
 
@@ -126,7 +121,7 @@ fn wgmma_variants() -> [GemmVariant; 3] {
     ];
     variants.map(|(kernel, columns, stages)| GemmVariant {
         family: "wgmma",
-        weight_layout: |problem| dense_layout(problem).filter(|_| is_large(problem)),
+        weight_layout: |problem| dense_layout(problem).filter(|_| problem.is_large()),
         ..tensor_core(kernel, [128, columns, 64], 256, stages)
     })
 }

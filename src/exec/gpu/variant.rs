@@ -22,6 +22,13 @@ pub(in crate::exec) struct GemmProblem {
     pub is_aligned: bool,
 }
 
+impl GemmProblem {
+    /// Whether it fills most of a 128×128 tile.
+    pub fn is_large(&self) -> bool {
+        self.rows > 64 && self.columns > 64
+    }
+}
+
 /// The part of a result that one workgroup computes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::exec) struct Tile {

@@ -203,6 +203,25 @@ fn aligned_attention_matches_the_reference() -> Result<()> {
     })
 }
 
+/// Only a norm of one head is modulated.
+fn random_norm(rng: &mut Rng, x: Array, size: usize) -> Op<Array> {
+    let has_one_head = x.width() == size;
+    Op::Norm {
+        x: x.map(|value| value + 3.0),
+        layer: Norm {
+            kind: choose(rng, &[NormKind::Layer, NormKind::Rms]),
+            size,
+            weight: rng.bool().then(|| random_weight(rng, &[size])),
+            bias: rng.bool().then(|| random_weight(rng, &[size])),
+            eps: 1e-5,
+        },
+        modulation: has_one_head.then(|| Modulation {
+            scale: random_array(rng, &[2, size]),
+            shift: random_array(rng, &[1, size]),
+        }),
+    }
+}
+
 #[test]
 fn aligned_norms_and_rope_match_the_reference() -> Result<()> {
     let sizes = [8, 64, 128, 320, 776, 1280, 3072, 6144, 6152];
@@ -217,20 +236,7 @@ fn aligned_norms_and_rope_match_the_reference() -> Result<()> {
             let layout = RopeLayout::Interleaved;
             return Op::Rope { x, table, layout };
         }
-        Op::Norm {
-            x: x.map(|value| value + 3.0),
-            layer: Norm {
-                kind: choose(rng, &[NormKind::Layer, NormKind::Rms]),
-                size,
-                weight: rng.bool().then(|| random_weight(rng, &[size])),
-                bias: rng.bool().then(|| random_weight(rng, &[size])),
-                eps: 1e-5,
-            },
-            modulation: (heads == 1).then(|| Modulation {
-                scale: random_array(rng, &[2, size]),
-                shift: random_array(rng, &[1, size]),
-            }),
-        }
+        random_norm(rng, x, size)
     })
 }
 
@@ -490,20 +496,8 @@ fn norm_matches_the_reference() -> Result<()> {
         let rows = random_size(rng, 200);
         let size = 2 + random_size(rng, 700);
         let heads = rng.usize(1..3);
-        Op::Norm {
-            x: random_array(rng, &[2, rows, heads * size]).map(|value| value + 3.0),
-            layer: Norm {
-                kind: choose(rng, &[NormKind::Layer, NormKind::Rms]),
-                size,
-                weight: rng.bool().then(|| random_weight(rng, &[size])),
-                bias: rng.bool().then(|| random_weight(rng, &[size])),
-                eps: 1e-5,
-            },
-            modulation: (heads == 1).then(|| Modulation {
-                scale: random_array(rng, &[2, size]),
-                shift: random_array(rng, &[1, size]),
-            }),
-        }
+        let x = random_array(rng, &[2, rows, heads * size]);
+        random_norm(rng, x, size)
     })
 }
 

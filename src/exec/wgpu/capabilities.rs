@@ -39,13 +39,8 @@ fn weight_layout(problem: &GemmProblem, fallback: Encoding) -> Option<WeightLayo
     })
 }
 
-/// Whether a problem fills most of a 128×128 tile.
-fn is_large(problem: &GemmProblem) -> bool {
-    problem.rows > 64 && problem.columns > 64
-}
-
 fn int8_layout(problem: &GemmProblem) -> Option<WeightLayout> {
-    let suits = problem.encoding.block_size() > 1 && is_large(problem);
+    let suits = problem.encoding.block_size() > 1 && problem.is_large();
     weight_layout(problem, Encoding::F16)
         .filter(|&layout| suits && layout == WeightLayout::AsStored)
 }
