@@ -96,7 +96,7 @@ impl Machine {
             sequential_cfg: options.sequential_cfg,
             ..PlacementSpec::parse(&options.backend, &options.params_backend)?
         };
-        let cpu = Arc::new(Cpu::new(threads)?);
+        let cpu = Arc::new(Cpu::new(threads, options.executor.exact)?);
         let cpu_device = Device {
             executor: Mutex::new(Some(cpu.clone())),
             ..Device::new(DeviceId::CPU, DeviceInfo::cpu(), cpu.clone())

@@ -7,18 +7,21 @@
 use std::ops::Range;
 
 use super::epilogue::FusedEpilogue;
-use super::gemm::{Lhs, Update, macrokernel};
-use super::memory::{Matrix, MatrixMut, take_front};
+use super::gemm::{Format, Lhs, Update, convert_panel, convert_row};
+use super::kernels::KernelContext;
+use super::matrix::{MatrixMut, take_front};
+use super::memory::Matrix;
+use super::pace::Pace;
 use super::pack::{GemmWeight, pack};
-use super::simd::Simd;
+use super::simd::{Simd, vectorized};
 use super::split::{Grid, Split};
-use super::workers::Workers;
+use super::workers::Block;
 use crate::error::Result;
 use crate::ops::{Conv, Epilogue, Size};
 
-/// About the depth of one slice of the GEMM: 32 channels of a 3×3 kernel.
-const KC: usize = 288;
-const NC: usize = 192;
+/// About the words in one slice of the GEMM: in f32, 32 channels of a 3×3 kernel.
+const KC_WORDS: usize = 288;
+const NC: usize = 256;
 const MC: usize = 1024;
 
 /// A convolution's operands.
@@ -81,77 +84,89 @@ impl<'a> ConvInput<'a> {
 
 pub(super) fn conv<S: Simd>(
     simd: S,
-    workers: &mut Workers,
+    context: &mut KernelContext,
     input: ConvInput,
     epilogue: &Epilogue<Matrix>,
     out: MatrixMut,
 ) -> Result<()> {
     let epilogue = FusedEpilogue::new(input.layer.bias.as_ref(), epilogue, &out)?;
+    let gemm = context.arithmetic.dense(out.rows(), input.x.width());
+    let layout = gemm.layout();
     let output_size = input.output_size();
     let taps = input.layer.taps();
-    let slice_channels = (KC / taps).max(1);
+    let values_per_word = if layout.format == Format::F32 { 1 } else { 2 };
+    let slice_channels = (KC_WORDS * values_per_word / taps).max(1);
     let slice_channels = slice_channels.next_multiple_of(input.weight.stored.encoding.block_size());
     let slices = Split::new(input.x.width(), slice_channels, slice_channels);
-    let grid = workers.balance(
-        Grid {
-            rows: Split::new(out.rows(), S::MR, MC),
-            columns: Split::new(out.columns(), S::NR, NC),
-        },
-        2 * taps * input.x.width(),
-    );
+    let grid = context.workers.balance(Grid {
+        rows: Split::new(out.rows(), gemm.mr(), MC),
+        columns: Split::new(out.columns(), S::NR, NC),
+    });
     let max_depth = taps * slice_channels;
-    let panels_len = max_depth * grid.columns.max_len();
-    let scratch_len = panels_len + max_depth * (S::NR + 2 * S::MR);
-    workers.run_grid(
-        out,
-        grid,
-        scratch_len,
-        |rows, columns, mut out, mut scratch| {
-            let panels = take_front(&mut scratch, panels_len);
-            let staging = take_front(&mut scratch, max_depth * S::NR);
-            let patches = scratch;
-            for channels in slices.iter() {
-                let depth = taps * channels.len();
-                pack_by_tap(simd, &input, &columns, &channels, staging, panels);
-                for strip in Split::new(rows.len(), 1, 2 * S::MR).iter() {
-                    let first_row = rows.start + strip.start;
-                    let strip_rows = first_row..first_row + strip.len();
-                    for (row, patch) in strip_rows.zip(patches.chunks_mut(depth)) {
-                        input.gather(output_size, row, &channels, patch);
-                    }
-                    let a = Lhs::row_major(patches, depth);
-                    let c = out.view(strip.clone(), 0..columns.len());
-                    let update = Update::for_block_at(channels.start);
-                    macrokernel(simd, a, panels, depth, c, update);
-                    if channels.end == input.x.width() {
-                        let block = out.view(strip, 0..columns.len());
-                        epilogue.apply(simd, first_row, columns.start, block);
-                    }
-                }
+    let strip_rows = gemm.mr().max(24);
+    let lens = [
+        layout.column_len(max_depth) * grid.columns.max_len(),
+        2 * max_depth * S::NR,
+        layout.row_len(max_depth) * strip_rows,
+    ];
+    let task = |block: Block, mut scratch: &mut [f32], pace: &mut Pace| {
+        let Block {
+            rows,
+            columns,
+            mut out,
+        } = block;
+        let [panels, staging, patches] = lens.map(|len| take_front(&mut scratch, len));
+        for channels in slices.iter() {
+            let depth = taps * channels.len();
+            let row_len = layout.row_len(depth);
+            let firsts = columns.clone().step_by(S::NR);
+            for (first, panel) in firsts.zip(panels.chunks_mut(layout.column_len(depth) * S::NR)) {
+                let outputs = first..columns.end.min(first + S::NR);
+                let by_tap = pack_by_tap(simd, &input, outputs, &channels, staging);
+                vectorized!(simd, convert_panel(simd, layout, by_tap, panel));
+                pace.step()?;
             }
-        },
-    )
+            for strip in Split::new(rows.len(), gemm.mr(), strip_rows).iter() {
+                let first_row = rows.start + strip.start;
+                for (row, to) in
+                    (first_row..first_row + strip.len()).zip(patches.chunks_mut(row_len))
+                {
+                    let patch = &mut staging[..depth];
+                    input.gather(output_size, row, &channels, patch);
+                    vectorized!(simd, convert_row(simd, layout, patch, to));
+                }
+                let a = Lhs::row_major(patches, row_len);
+                let c = out.view(strip.clone(), 0..columns.len());
+                gemm.multiply(a, panels, depth, c, Update::for_block_at(channels.start));
+                if channels.end == input.x.width() {
+                    let block = out.view(strip, 0..columns.len());
+                    epilogue.apply(simd, first_row, columns.start, block);
+                }
+                pace.step()?;
+            }
+        }
+        Ok(())
+    };
+    context.workers.run_grid(out, grid, lens.iter().sum(), task)
 }
 
-/// Packs some channels of some outputs' weights. The file orders the depth by channel and then by
-/// tap, and a patch the other way.
-fn pack_by_tap<S: Simd>(
+/// One panel of some channels in f32, for which `staging` has room twice. The file orders the depth
+/// by channel and then by tap, and a patch the other way.
+fn pack_by_tap<'a, S: Simd>(
     simd: S,
     input: &ConvInput,
-    outputs: &Range<usize>,
+    outputs: Range<usize>,
     channels: &Range<usize>,
-    staging: &mut [f32],
-    panels: &mut [f32],
-) {
+    staging: &'a mut [f32],
+) -> &'a [f32] {
     let taps = input.layer.taps();
     let depth = taps * channels.start..taps * channels.end;
-    let firsts = outputs.clone().step_by(S::NR);
-    for (first, panel) in firsts.zip(panels.chunks_mut(depth.len() * S::NR)) {
-        let rows = first..outputs.end.min(first + S::NR);
-        pack(simd, input.weight, rows, depth.clone(), staging);
-        for (k, lanes) in staging.chunks_exact(S::NR).take(depth.len()).enumerate() {
-            let position = k % taps * channels.len() + k / taps;
-            panel[position * S::NR..][..S::NR].copy_from_slice(lanes);
-        }
+    let panel_len = depth.len() * S::NR;
+    let (by_channel, by_tap) = staging[..2 * panel_len].split_at_mut(panel_len);
+    pack(simd, input.weight, outputs, depth, by_channel);
+    for (k, lanes) in by_channel.chunks_exact(S::NR).enumerate() {
+        let position = k % taps * channels.len() + k / taps;
+        by_tap[position * S::NR..][..S::NR].copy_from_slice(lanes);
     }
+    by_tap
 }

@@ -1,6 +1,6 @@
 //! Strided copies, for the movements that cannot be views.
 
-use super::memory::MatrixMut;
+use super::matrix::MatrixMut;
 use super::split::Split;
 use super::workers::{ELEMENTS_PER_TASK, Workers};
 use crate::error::Result;
@@ -20,7 +20,7 @@ pub(super) fn copy(
     // A task takes several short runs, or part of a long one.
     let runs = Split::new(loops.runs(), 1, ELEMENTS_PER_TASK / loops.width);
     let pieces = Split::new(loops.width, 1, ELEMENTS_PER_TASK);
-    workers.run(runs.count * pieces.count, 0, |task, _| {
+    workers.run(runs.count * pieces.count, 0, |task, _, _| {
         let columns = pieces.get(task % pieces.count);
         for run in runs.get(task / pieces.count) {
             let from = loops.start(run, |axis| axis.from_stride) + columns.start;
@@ -30,6 +30,7 @@ pub(super) fn copy(
             part.row(0)
                 .copy_from_slice(&source[from..][..columns.len()]);
         }
+        Ok(())
     })
 }
 

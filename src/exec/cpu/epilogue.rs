@@ -9,7 +9,8 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
-use super::memory::{CACHE_LINE_FLOATS, Matrix, MatrixMut};
+use super::matrix::MatrixMut;
+use super::memory::{CACHE_LINE_FLOATS, Matrix};
 use super::simd::{Simd, Vector, vectorized};
 use super::workers::Workers;
 use crate::error::Result;

@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::arithmetic::{Arithmetic, Coarsest};
 use super::copy;
-use super::kernels::{InstructionSet, KernelContext, Kernels};
-use super::memory::{Buffer, Matrix, MatrixMut};
+use super::kernels::{InstructionSet, KernelContext, workspace_len};
+use super::matrix::MatrixMut;
+use super::memory::{Buffer, Matrix};
 use super::threads::ThreadPool;
-use super::winograd;
-use super::workers::{WorkerState, Workers};
+use super::workers::Workers;
 use crate::error::{Error, Result};
 use crate::exec::executor::{Executor, JobContext, Program, Residency, WeightResidency};
 use crate::exec::footprint::{ArenaSize, Footprint, Sizing};
@@ -33,32 +34,43 @@ const LOWER_OPTIONS: LowerOptions = LowerOptions {
 
 /// A thread pool, and the best kernels for its CPU.
 pub(crate) struct Cpu {
-    kernels: Box<dyn Kernels>,
+    set: InstructionSet,
+    coarsest: Coarsest,
     pool: ThreadPool,
     tracker: Tracker,
 }
 
 impl Cpu {
-    pub fn new(threads: usize) -> Result<Self> {
-        Self::with_kernels(threads, InstructionSet::available().swap_remove(0))
+    /// With `is_exact`, all its arithmetic is f32.
+    pub fn new(threads: usize, is_exact: bool) -> Result<Self> {
+        Self::with_set(threads, InstructionSet::chosen()?, is_exact)
     }
 
-    /// One for each instruction set of this CPU, and one with AVX-512's tile shapes on any CPU.
+    /// One for each instruction set of this CPU, and for those that any CPU can emulate.
     #[cfg(test)]
-    pub fn of_every_kind(threads: usize) -> Result<Vec<(&'static str, Self)>> {
-        let mut sets = InstructionSet::available();
-        let wide_tiles = super::simd::Portable::<16, 12>;
-        sets.push(InstructionSet::new("AVX-512's tile shapes", wide_tiles));
-        let start = |set: InstructionSet| Ok((set.name, Self::with_kernels(threads, set)?));
-        sets.into_iter().map(start).collect()
+    pub fn of_every_kind(threads: usize, is_exact: bool) -> Result<Vec<(&'static str, Self)>> {
+        let start = |set: InstructionSet| Ok((set.name, Self::with_set(threads, set, is_exact)?));
+        InstructionSet::available().into_iter().map(start).collect()
     }
 
-    fn with_kernels(threads: usize, set: InstructionSet) -> Result<Self> {
+    fn with_set(threads: usize, set: InstructionSet, is_exact: bool) -> Result<Self> {
         Ok(Self {
-            kernels: set.kernels,
+            set,
+            coarsest: if is_exact {
+                Coarsest::F32
+            } else {
+                Coarsest::Int8
+            },
             pool: ThreadPool::new(threads)?,
             tracker: Tracker::default(),
         })
+    }
+
+    fn arithmetic(&self, coarsest: Coarsest) -> Arithmetic<'_> {
+        Arithmetic {
+            gemms: &self.set.gemms,
+            coarsest: coarsest.min(self.coarsest),
+        }
     }
 
     /// Runs `work` with this pool as rayon's current one.
@@ -75,13 +87,11 @@ impl Sizing for Cpu {
     fn footprint(&self, graph: &Graph) -> Result<Footprint> {
         let plan = lower(graph, LOWER_OPTIONS);
         let layout = MemoryLayout::new(&plan, Packing::Offsets);
+        let arithmetic = self.arithmetic(Coarsest::for_graph(graph));
         let mut workspace = 0;
         for instruction in plan.instructions() {
-            if let Some(Op::Conv { x, layer, .. }) = instruction.op()
-                && winograd::supports(&x.dims, layer)
-            {
-                let out = &instruction.out().dims;
-                workspace = workspace.max(winograd::workspace_len(&x.dims, out, self.threads()));
+            if let Instruction::Compute { op, out } = instruction {
+                workspace = workspace.max(workspace_len(arithmetic, op, out, self.threads()));
             }
         }
         let activations = layout.arena.iter().sum();
@@ -115,7 +125,8 @@ impl Executor for Cpu {
         let interpreter = Interpreter {
             memory,
             workspace: Buffer::new(&self.tracker),
-            workers: WorkerState::new(self.threads(), &self.tracker),
+            scratch: Vec::from_iter((0..self.threads()).map(|_| Buffer::new(&self.tracker))),
+            coarsest: Coarsest::for_graph(graph),
             adapter_strengths: Vec::new(),
             pages: residency.host,
             cpu: self,
@@ -183,7 +194,7 @@ impl Program for CpuProgram {
         interpreter.memory.arena.release();
         interpreter.memory.persistent.release();
         interpreter.workspace.release();
-        interpreter.workers.release();
+        interpreter.scratch.iter_mut().for_each(Buffer::release);
         if interpreter.pages == Residency::PerPhase {
             for weight in self.graph.weights() {
                 weight.release();
@@ -277,7 +288,9 @@ struct Interpreter {
     cpu: Arc<Cpu>,
     memory: Memory,
     workspace: Buffer,
-    workers: WorkerState,
+    /// One for each thread.
+    scratch: Vec<Buffer>,
+    coarsest: Coarsest,
     adapter_strengths: Vec<f32>,
     /// How long the weights' pages stay in RAM.
     pages: Residency,
@@ -304,7 +317,7 @@ impl Interpreter {
 
     fn execute_one(&mut self, instruction: &Instruction, job: &JobContext) -> Result<()> {
         let (span, readable) = self.memory.split(instruction.out())?;
-        let mut workers = Workers::new(&mut self.workers, job.monitor);
+        let mut workers = Workers::new(&mut self.scratch, job.monitor);
         match instruction {
             Instruction::Compute { op, out } => {
                 let op = op.map(|view| Matrix {
@@ -317,8 +330,9 @@ impl Interpreter {
                     workers,
                     workspace: &mut self.workspace,
                     adapter_strengths: &self.adapter_strengths,
+                    arithmetic: self.cpu.arithmetic(self.coarsest),
                 };
-                self.cpu.kernels.run(&mut context, op, out)
+                self.cpu.set.kernels.run(&mut context, op, out)
             }
             Instruction::Copy { from, out } => {
                 copy::copy(&mut workers, from, readable.span(from), out, span)

@@ -1,12 +1,19 @@
 //! Choosing an instruction set, and each op's kernel within it.
 
-use super::attention::AttentionInputs;
-use super::memory::{Buffer, Matrix, MatrixMut};
-use super::simd::{self, Simd};
+use super::arithmetic::Arithmetic;
+use super::attention::{AttentionInputs, KeyBlocks};
+use super::gemm::{Gemm, Gemms, SetVisitor, visit_sets};
+use super::matrix::MatrixMut;
+use super::memory::{Buffer, Matrix};
+use super::simd::Simd;
 use super::workers::Workers;
 use super::{attention, conv, epilogue, linear, norm, rope, winograd};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ops::Op;
+use crate::plan::View;
+
+/// Names an instruction set to use in place of the fastest.
+const CHOICE_VARIABLE: &str = "RUSHLIGHT_CPU";
 
 /// What kernels need beside their operands.
 pub(super) struct KernelContext<'a> {
@@ -14,6 +21,35 @@ pub(super) struct KernelContext<'a> {
     /// Memory that the threads fill together.
     pub workspace: &'a mut Buffer,
     pub adapter_strengths: &'a [f32],
+    pub arithmetic: Arithmetic<'a>,
+}
+
+/// What an op takes of [`KernelContext::workspace`], in elements.
+pub(super) fn workspace_len(
+    arithmetic: Arithmetic,
+    op: &Op<View>,
+    out: &View,
+    threads: usize,
+) -> usize {
+    match op {
+        Op::Linear { layer, .. } => {
+            let layout = arithmetic.linear(out.rows(), &layer.weight).layout();
+            linear::workspace_len(layout, out.rows(), &layer.weight, threads)
+        }
+        Op::Conv { x, layer, .. } if winograd::supports(&x.dims, layer) => {
+            let len = |gemm: &dyn Gemm| {
+                winograd::workspace_len(gemm.layout(), &x.dims, &out.dims, threads)
+            };
+            arithmetic.winograd(x.width()).map_or(0, len)
+        }
+        Op::Attention {
+            query, key, config, ..
+        } => {
+            let layout = arithmetic.attention().layout();
+            KeyBlocks::new(layout, &query.dims, &key.dims, *config).workspace_len()
+        }
+        _ => 0,
+    }
 }
 
 /// The kernels, compiled for one instruction set.
@@ -25,17 +61,17 @@ impl<S: Simd> Kernels for S {
     fn run(&self, context: &mut KernelContext, op: Op<Matrix>, out: MatrixMut) -> Result<()> {
         let simd = *self;
         let workers = &mut context.workers;
-        let strengths = context.adapter_strengths;
         match op {
             Op::Linear { x, layer, epilogue } => {
-                linear::linear(simd, workers, x, &layer, strengths, &epilogue, out)
+                linear::linear(simd, context, x, &layer, &epilogue, out)
             }
             Op::Conv { x, layer, epilogue } => {
-                let input = conv::ConvInput::new(x, &layer, strengths)?;
-                if winograd::supports(x.dims, &layer) {
-                    winograd::conv(simd, workers, context.workspace, input, &epilogue, out)
-                } else {
-                    conv::conv(simd, workers, input, &epilogue, out)
+                let input = conv::ConvInput::new(x, &layer, context.adapter_strengths)?;
+                match context.arithmetic.winograd(x.width()) {
+                    Some(gemm) if winograd::supports(x.dims, &layer) => {
+                        winograd::conv(simd, context, gemm, input, &epilogue, out)
+                    }
+                    _ => conv::conv(simd, context, input, &epilogue, out),
                 }
             }
             Op::Attention {
@@ -51,7 +87,7 @@ impl<S: Simd> Kernels for S {
                     value,
                     mask,
                 };
-                attention::attention(simd, workers, inputs, config, out)
+                attention::attention(simd, context, inputs, config, out)
             }
             Op::GroupNorm {
                 x,
@@ -74,31 +110,46 @@ impl<S: Simd> Kernels for S {
 pub(super) struct InstructionSet {
     pub name: &'static str,
     pub kernels: Box<dyn Kernels>,
+    pub gemms: Gemms,
+}
+
+impl SetVisitor for Vec<InstructionSet> {
+    fn visit<S: Simd>(&mut self, name: &'static str, simd: S, gemms: Gemms) {
+        self.push(InstructionSet {
+            name,
+            kernels: Box::new(simd),
+            gemms,
+        });
+    }
 }
 
 impl InstructionSet {
-    pub fn new(name: &'static str, kernels: impl Simd) -> Self {
-        Self {
-            name,
-            kernels: Box::new(kernels),
-        }
-    }
-
     /// Those that this CPU has, the fastest first.
     pub fn available() -> Vec<Self> {
-        let portable: simd::Portable = simd::Portable;
-        let sets = [
-            #[cfg(target_arch = "x86_64")]
-            simd::Avx512::detect().map(|set| Self::new("AVX-512", set)),
-            #[cfg(target_arch = "x86_64")]
-            simd::Avx2::detect().map(|set| Self::new("AVX2", set)),
-            Some(Self::new("portable", portable)),
-        ];
-        sets.into_iter().flatten().collect()
+        let mut sets = Vec::new();
+        visit_sets(&mut sets);
+        sets
+    }
+
+    /// The fastest, unless the user has named another.
+    pub fn chosen() -> Result<Self> {
+        let mut sets = Self::available();
+        let name = std::env::var(CHOICE_VARIABLE).unwrap_or_default();
+        match sets
+            .iter()
+            .position(|set| name.is_empty() || set.name == name)
+        {
+            Some(index) => Ok(sets.swap_remove(index)),
+            None => {
+                let names = Vec::from_iter(sets.iter().map(|set| set.name)).join(", ");
+                let problem = format!("this CPU has no \"{name}\", only {names}");
+                Err(Error::setting(CHOICE_VARIABLE, problem))
+            }
+        }
     }
 }
 
 /// The name of the instruction set that the kernels use on this CPU.
 pub(crate) fn instruction_set() -> &'static str {
-    InstructionSet::available()[0].name
+    InstructionSet::chosen().map_or("no instruction set", |set| set.name)
 }

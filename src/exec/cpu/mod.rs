@@ -1,5 +1,6 @@
-//! The CPU executor: tuned f32 kernels on views of one arena, run on the engine's own threads.
+//! The CPU executor: tuned kernels on views of one arena, run on the engine's own threads.
 
+mod arithmetic;
 mod attention;
 mod conv;
 mod copy;
@@ -8,15 +9,20 @@ mod executor;
 mod gemm;
 mod kernels;
 mod linear;
+mod matrix;
 mod memory;
 mod norm;
+mod pace;
 mod pack;
+mod pack_int8;
 mod rope;
 mod simd;
+mod softmax;
 mod split;
 mod threads;
 mod winograd;
 mod winograd_transforms;
+mod winograd_weights;
 mod workers;
 
 pub(crate) use executor::Cpu;

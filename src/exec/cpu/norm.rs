@@ -11,7 +11,8 @@
 use std::ops::Range;
 
 use super::epilogue::{BroadcastRows, activate};
-use super::memory::{Matrix, MatrixMut};
+use super::matrix::MatrixMut;
+use super::memory::Matrix;
 use super::simd::{Simd, Vector, vectorized};
 use super::split::{Grid, Split};
 use super::workers::Workers;
@@ -102,9 +103,10 @@ impl<'a> Moments<'a> {
             columns: Split::whole(width),
         };
         let out = MatrixMut::new(&mut sums, width);
-        workers.run_grid(out, grid, 0, |chunk, _, mut out, _| {
-            let rows = chunk_rows(chunks, pixels, chunk.start);
-            sum_moments(simd, x, rows, out.row(0));
+        workers.run_grid(out, grid, 0, |mut block, _, _| {
+            let rows = chunk_rows(chunks, pixels, block.rows.start);
+            sum_moments(simd, x, rows, block.out.row(0));
+            Ok(())
         })?;
         Ok(Self {
             x,

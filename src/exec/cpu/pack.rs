@@ -11,8 +11,12 @@
 
 use std::ops::Range;
 
-use super::gemm::{Lhs, MAX_NR, Update, macrokernel};
-use super::memory::{CACHE_LINE_BYTES, MatrixMut};
+use candle_core::quantized::GgmlDType;
+
+use super::gemm::{BLOCK, Fma, Format, Gemm, Layout, Lhs, MAX_NR, Update, convert_panel};
+use super::matrix::MatrixMut;
+use super::memory::CACHE_LINE_BYTES;
+use super::pack_int8::{pack_int8, q8_0_block};
 use super::simd::{Simd, vectorized};
 use crate::error::Result;
 use crate::weights::{Encoding, LoraDelta, StoredMatrix, Weight};
@@ -38,7 +42,28 @@ impl<'a> GemmWeight<'a> {
     }
 }
 
-/// Packs `rows` × `columns` of a weight. Its rows become the panels' columns.
+/// Packs one panel in any layout. `staging` has room for it in f32.
+pub(super) fn pack_as<S: Simd>(
+    simd: S,
+    layout: Layout,
+    weight: GemmWeight,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    staging: &mut [f32],
+    panel: &mut [f32],
+) {
+    match layout.format {
+        Format::F32 => pack(simd, weight, rows, columns, panel),
+        Format::Int8 { offset } => pack_int8(simd, offset, weight.stored, rows, columns, panel),
+        Format::Bf16 | Format::Int16 => {
+            let staging = &mut staging[..columns.len() * S::NR];
+            pack(simd, weight, rows, columns, staging);
+            vectorized!(simd, convert_panel(simd, layout, staging, panel));
+        }
+    }
+}
+
+/// Packs `rows` × `columns` of a weight in f32. Its rows become the panels' columns.
 pub(super) fn pack<S: Simd>(
     simd: S,
     weight: GemmWeight,
@@ -79,7 +104,7 @@ fn add_lora_delta<S: Simd>(
         }
         let down = Lhs::column_major(&delta.down[k * down_stride + first_column..], down_stride);
         let c = MatrixMut::new(panel, S::NR);
-        macrokernel(simd, down, &up_panel, kc, c, Update::Accumulate);
+        Fma(simd).multiply(down, &up_panel, kc, c, Update::Accumulate);
     }
 }
 
@@ -147,6 +172,19 @@ fn decode_row<S: Simd>(
             let (halves, _) = bytes.as_chunks();
             for (to, from) in chunks.iter_mut().zip(halves) {
                 *to = simd.f16_to_f32(from);
+            }
+        }
+        (Encoding::Blocks(GgmlDType::Q8_0), _) => {
+            for (to, block) in out
+                .as_chunks_mut::<BLOCK>()
+                .0
+                .iter_mut()
+                .zip(bytes.as_chunks().0)
+            {
+                let (scale, values) = q8_0_block(simd, block);
+                for (to, value) in to.iter_mut().zip(values) {
+                    *to = scale * f32::from(value);
+                }
             }
         }
         _ => weight.encoding.decode(bytes, out),

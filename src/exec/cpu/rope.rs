@@ -5,7 +5,8 @@
 //!
 //! Any even head dim. Reference: `rope` in `ops::reference`.
 
-use super::memory::{Matrix, MatrixMut};
+use super::matrix::MatrixMut;
+use super::memory::Matrix;
 use super::simd::{Simd, vectorized};
 use super::workers::Workers;
 use crate::error::Result;

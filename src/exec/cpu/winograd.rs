@@ -12,17 +12,21 @@
 //! Bᵀ is zero, so 11 of the positions vanish and the upsampled image is never stored.
 //!
 //! Needs stride 1, padding 1 and a multiple of 16 input channels: see [`supports`]. The result is
-//! within about 1e-5 of the direct sum. Reference: `conv` in `ops::reference`.
+//! within about 1e-5 of the direct sum in f32, and 2e-3 in int16. Reference: `conv` in `ops::reference`.
 
 use std::ops::Range;
 
 use super::conv::ConvInput;
 use super::epilogue::FusedEpilogue;
-use super::gemm::{Lhs, Update, macrokernel};
-use super::memory::{Buffer, CACHE_LINE_FLOATS, Matrix, MatrixMut, take_front};
+use super::gemm::{Gemm, Layout, Lhs, Update};
+use super::kernels::KernelContext;
+use super::matrix::{MatrixMut, take_front};
+use super::memory::{Buffer, CACHE_LINE_FLOATS, Matrix};
+use super::pace::Pace;
 use super::simd::{MAX_LANES, Simd};
 use super::split::{Grid, Split};
-use super::winograd_transforms::{NC, POSITIONS, Tiling, transform_weights, weight_staging_len};
+use super::winograd_transforms::{NC, POSITIONS, Tiling, block_channels, tune};
+use super::winograd_weights::{TAPS, transform_weights};
 use super::workers::Workers;
 use crate::error::Result;
 use crate::ops::{Conv, ConvAxis, Epilogue};
@@ -32,7 +36,9 @@ const MC: usize = 264;
 /// Added to the stride between positions, so that the 36 do not compete for one cache set.
 const STRIDE_PADDING: usize = CACHE_LINE_FLOATS;
 /// Tiles × channels in one task of the input transform.
-const INPUT_TASK_SIZE: usize = 4096;
+const INPUT_TASK_SIZE: usize = 2048;
+/// The tiles that a task multiplies or transforms between two chances to pause.
+const STEP_TILES: usize = 96;
 
 /// Whether it can compute `layer` on an input of this shape.
 pub(super) fn supports(x: &[usize], layer: &Conv) -> bool {
@@ -53,33 +59,39 @@ fn supports_axis(axis: ConvAxis) -> bool {
 }
 
 /// About the workspace that a convolution of these shapes takes, in elements.
-pub(super) fn workspace_len(x: &[usize], out: &[usize], threads: usize) -> usize {
+pub(super) fn workspace_len(layout: Layout, x: &[usize], out: &[usize], threads: usize) -> usize {
     let tiles = out[0] * out[1].div_ceil(4) * out[2].div_ceil(4);
     let waves = split_into_waves(tiles, out[3].div_ceil(NC), threads);
-    POSITIONS * x[3] * waves.max_len()
+    let kc = block_channels(layout, tiles, x[3]);
+    POSITIONS * x[3] / kc * (waves.max_len() * layout.row_len(kc) + STRIDE_PADDING)
 }
 
 /// A wave has just enough tiles to give each thread a task.
 fn split_into_waves(tiles: usize, column_blocks: usize, threads: usize) -> Split {
-    Split::new(tiles, 1, MC * threads.div_ceil(column_blocks))
+    Split::new(tiles, 1, tune("MC", MC) * threads.div_ceil(column_blocks))
 }
 
 pub(super) fn conv<S: Simd>(
     simd: S,
-    workers: &mut Workers,
-    workspace: &mut Buffer,
+    context: &mut KernelContext,
+    gemm: &dyn Gemm,
     input: ConvInput,
     epilogue: &Epilogue<Matrix>,
     out: MatrixMut,
 ) -> Result<()> {
     let epilogue = FusedEpilogue::new(input.layer.bias.as_ref(), epilogue, &out)?;
-    let tiling = Tiling::new(input);
-    let nc = if tiling.count <= 32 { S::NR } else { NC };
+    let workers = &mut context.workers;
+    let tiling = Tiling::new(input, gemm.layout());
+    let nc = if tiling.count <= tune("NCT", 32) {
+        S::NR
+    } else {
+        NC
+    };
     let columns = Split::new(out.columns(), S::NR, nc);
     let zeros = vec![0.0; input.x.width()];
     for tiles in split_into_waves(tiling.count, columns.count, workers.threads()).iter() {
-        let wave = Wave::transform(simd, workers, workspace, &tiling, tiles, &zeros)?;
-        wave.convolve(simd, workers, columns, &epilogue, &out)?;
+        let wave = Wave::transform(simd, workers, context.workspace, &tiling, tiles, &zeros)?;
+        wave.convolve(simd, workers, gemm, columns, &epilogue, &out)?;
     }
     Ok(())
 }
@@ -88,7 +100,7 @@ pub(super) fn conv<S: Simd>(
 struct Wave<'a> {
     tiling: &'a Tiling<'a>,
     tiles: Range<usize>,
-    /// One row for each block of `kc` channels and each position, holding `[tile][kc]`.
+    /// One row for each block of `kc` channels and each position, holding a row of `A` for each tile.
     inputs: &'a [f32],
     stride: usize,
 }
@@ -104,17 +116,20 @@ impl<'a> Wave<'a> {
         zeros: &[f32],
     ) -> Result<Self> {
         let channels = tiling.input.x.width();
-        let kc = tiling.kc;
-        let rows = channels / kc * POSITIONS;
-        let stride = tiles.len() * kc + STRIDE_PADDING;
+        let row_len = tiling.layout.row_len(tiling.kc);
+        let rows = channels / tiling.kc * POSITIONS;
+        let stride = tiles.len() * row_len + STRIDE_PADDING;
         let inputs = workspace.get(rows * stride)?;
+        let task_len = row_len * (INPUT_TASK_SIZE / channels);
         let grid = Grid {
             rows: Split::whole(rows),
-            columns: Split::new(tiles.len() * kc, kc, kc * (INPUT_TASK_SIZE / channels)),
+            columns: Split::new(tiles.len() * row_len, row_len, task_len),
         };
         let out = MatrixMut::new(inputs, stride);
-        workers.run_grid(out, grid, 0, |_, columns, out, _| {
-            tiling.transform_inputs(simd, tiles.start + columns.start / kc, zeros, out);
+        workers.run_grid(out, grid, POSITIONS * tiling.kc, |block, staging, _| {
+            let first_tile = tiles.start + block.columns.start / row_len;
+            tiling.transform_inputs(simd, first_tile, zeros, staging, block.out);
+            Ok(())
         })?;
         Ok(Self {
             tiling,
@@ -129,81 +144,120 @@ impl<'a> Wave<'a> {
         &self,
         simd: S,
         workers: &mut Workers,
+        gemm: &dyn Gemm,
         columns: Split,
         epilogue: &FusedEpilogue,
         out: &MatrixMut,
     ) -> Result<()> {
         let tiling = self.tiling;
-        let rows = Split::new(self.tiles.len(), 1, MC);
-        let flops_per_element = 2 * POSITIONS * tiling.input.x.width();
-        let grid = workers.balance(Grid { rows, columns }, flops_per_element);
-        let layout = ScratchLayout {
-            weights_stride: tiling.kc * grid.columns.max_len() + STRIDE_PADDING,
-            sums_stride: grid.rows.max_len() * grid.columns.max_len() + STRIDE_PADDING,
-        };
-        workers.run(grid.count(), layout.len::<S>(), |task, scratch| {
-            let rows = grid.rows_of(task);
-            let outputs = grid.columns_of(task);
-            let sums = self.gemms(simd, rows.clone(), outputs.clone(), layout, scratch);
-            let tiles = self.tiles.start + rows.start..self.tiles.start + rows.end;
-            // SAFETY: no other task has both these tiles and these output channels.
-            unsafe { tiling.transform_outputs(simd, sums, tiles, outputs, epilogue, out) };
-        })
+        let rows = Split::new(self.tiles.len(), 1, tune("MC", MC));
+        let grid = workers.balance(Grid { rows, columns });
+        let width = grid.columns.max_len();
+        let weights_stride = tiling.layout.column_len(tiling.kc) * width + STRIDE_PADDING;
+        let sums_stride = grid.rows.max_len() * width + STRIDE_PADDING;
+        let staging_len = TAPS * tiling.kc * S::NR;
+        let lens = [
+            POSITIONS * weights_stride,
+            POSITIONS * sums_stride,
+            staging_len,
+        ];
+        workers.run(
+            grid.count(),
+            lens.iter().sum(),
+            |index, mut scratch, pace| {
+                let [weights, sums, staging] = lens.map(|len| take_front(&mut scratch, len));
+                let mut task = Task {
+                    rows: grid.rows_of(index),
+                    outputs: grid.columns_of(index),
+                    weights: MatrixMut::new(weights, weights_stride),
+                    sums: MatrixMut::new(sums, sums_stride),
+                    staging,
+                };
+                for block in 0..tiling.input.x.width() / tiling.kc {
+                    self.transform_weights(simd, block, &mut task, pace)?;
+                    self.multiply::<S>(gemm, block, &mut task, pace)?;
+                }
+                let width = task.outputs.len().next_multiple_of(S::NR);
+                let first_tile = self.tiles.start + task.rows.start;
+                for part in Split::new(task.rows.len(), 1, STEP_TILES / 4).iter() {
+                    let sums = task
+                        .sums
+                        .view(0..POSITIONS, part.start * width..part.end * width);
+                    let tiles = first_tile + part.start..first_tile + part.end;
+                    let outputs = task.outputs.clone();
+                    // SAFETY: no other task has both these tiles and these output channels.
+                    unsafe { tiling.transform_outputs(simd, sums, tiles, outputs, epilogue, out) };
+                    pace.step()?;
+                }
+                Ok(())
+            },
+        )
     }
 
-    /// Runs each position's GEMM for these `rows` of the wave's tiles, and these output channels.
-    /// The result has a row for each position, holding `[tile][padded outputs]`.
-    fn gemms<'s, S: Simd>(
+    fn transform_weights<S: Simd>(
         &self,
         simd: S,
-        rows: Range<usize>,
-        outputs: Range<usize>,
-        layout: ScratchLayout,
-        mut scratch: &'s mut [f32],
-    ) -> MatrixMut<'s> {
-        let weights = take_front(&mut scratch, POSITIONS * layout.weights_stride);
-        let sums = take_front(&mut scratch, POSITIONS * layout.sums_stride);
-        let staging = scratch;
-        let input = &self.tiling.input;
-        let kc = self.tiling.kc;
-        let width = outputs.len().next_multiple_of(S::NR);
-        for block in 0..input.x.width() / kc {
-            let k = block * kc;
-            let transformed = MatrixMut::new(weights, layout.weights_stride);
+        block: usize,
+        task: &mut Task,
+        pace: &mut Pace,
+    ) -> Result<()> {
+        let Tiling {
+            input, kc, layout, ..
+        } = *self.tiling;
+        let panel_len = layout.column_len(kc) * S::NR;
+        for (panel, first) in task.outputs.clone().step_by(S::NR).enumerate() {
+            let outputs = first..task.outputs.end.min(first + S::NR);
+            let channels = block * kc..(block + 1) * kc;
+            let to = task
+                .weights
+                .view(0..POSITIONS, panel * panel_len..(panel + 1) * panel_len);
             transform_weights(
                 simd,
+                layout,
                 input.weight,
-                outputs.clone(),
-                k..k + kc,
-                staging,
-                transformed,
+                outputs,
+                channels,
+                task.staging,
+                to,
             );
-            for position in 0..POSITIONS {
-                if self.tiling.is_always_zero(position) {
-                    continue;
-                }
-                let a_start = (block * POSITIONS + position) * self.stride + rows.start * kc;
-                let a = Lhs::row_major(&self.inputs[a_start..], kc);
-                let panels = &weights[position * layout.weights_stride..];
-                let c = &mut sums[position * layout.sums_stride..][..rows.len() * width];
-                let c = MatrixMut::new(c, width);
-                macrokernel(simd, a, panels, kc, c, Update::for_block_at(k));
+            pace.step()?;
+        }
+        Ok(())
+    }
+
+    /// Runs each position's GEMM for one block of channels.
+    fn multiply<S: Simd>(
+        &self,
+        gemm: &dyn Gemm,
+        block: usize,
+        task: &mut Task,
+        pace: &mut Pace,
+    ) -> Result<()> {
+        let kc = self.tiling.kc;
+        let row_len = self.tiling.layout.row_len(kc);
+        let width = task.outputs.len().next_multiple_of(S::NR);
+        for position in (0..POSITIONS).filter(|&position| !self.tiling.is_always_zero(position)) {
+            let inputs = &self.inputs[(block * POSITIONS + position) * self.stride..];
+            let panels = task.weights.row(position);
+            let sums = task.sums.row(position);
+            for part in Split::new(task.rows.len(), gemm.mr(), STEP_TILES).iter() {
+                let a = Lhs::row_major(inputs, row_len).skip_rows(task.rows.start + part.start);
+                let c = MatrixMut::new(&mut sums[part.start * width..part.end * width], width);
+                gemm.multiply(a, panels, kc, c, Update::for_block_at(block));
+                pace.step()?;
             }
         }
-        MatrixMut::new(sums, layout.sums_stride)
+        Ok(())
     }
 }
 
-/// A task's scratch memory: transformed weights and sums, with a row for each position, and then
-/// the staging buffer for the weights.
-#[derive(Clone, Copy)]
-struct ScratchLayout {
-    weights_stride: usize,
-    sums_stride: usize,
-}
-
-impl ScratchLayout {
-    fn len<S: Simd>(self) -> usize {
-        POSITIONS * (self.weights_stride + self.sums_stride) + weight_staging_len::<S>()
-    }
+/// Some of a wave's tiles, by some output channels.
+struct Task<'a> {
+    rows: Range<usize>,
+    outputs: Range<usize>,
+    /// For each position, one block's panels.
+    weights: MatrixMut<'a>,
+    /// For each position, `[tile][padded outputs]`.
+    sums: MatrixMut<'a>,
+    staging: &'a mut [f32],
 }

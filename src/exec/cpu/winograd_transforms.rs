@@ -1,5 +1,4 @@
-//! The three transforms of [`super::winograd`]: `Bᵀ d B` for inputs, `G g Gᵀ` for weights, and
-//! `Aᵀ m A` for outputs.
+//! [`super::winograd`]'s transforms of activations: `Bᵀ d B` for inputs and `Aᵀ m A` for outputs.
 //!
 //! Channels lie along the vector lanes. Each is a 1-D transform of a tile's columns and then of its
 //! rows, for the interpolation points 0, 1, −1, 2, −2 and ∞.
@@ -8,8 +7,8 @@ use std::ops::Range;
 
 use super::conv::ConvInput;
 use super::epilogue::FusedEpilogue;
-use super::memory::MatrixMut;
-use super::pack::{GemmWeight, pack};
+use super::gemm::{Format, Layout, convert_row};
+use super::matrix::MatrixMut;
 use super::simd::{MAX_LANES, Simd, Vector, vectorized};
 use crate::ops::Size;
 
@@ -17,9 +16,6 @@ use crate::ops::Size;
 pub(super) const POSITIONS: usize = 6 * 6;
 /// The most output channels in a task.
 pub(super) const NC: usize = 64;
-const TAPS: usize = 3 * 3;
-/// The input channels whose weights are packed at a time, in L1.
-const STAGING_CHANNELS: usize = 32;
 
 /// The output's 4×4 tiles, numbered along rows and through the batch.
 pub(super) struct Tiling<'a> {
@@ -29,6 +25,7 @@ pub(super) struct Tiling<'a> {
     pub count: usize,
     /// The input channels in one block of the GEMMs' depth. It divides the channels.
     pub kc: usize,
+    pub layout: Layout,
 }
 
 /// A tile's first pixel.
@@ -39,24 +36,39 @@ struct TileOrigin {
     x: usize,
 }
 
+/// [`Tiling::kc`].
+pub(super) fn block_channels(layout: Layout, tiles: usize, channels: usize) -> usize {
+    // With few tiles each transformed weight is used briefly, so a block of them has to stay in L2.
+    let max_kc = match (layout.format, tiles) {
+        (_, ..=64) => 64,
+        (Format::F32, _) => 160,
+        _ => 256,
+    };
+    let max_kc = if tiles <= 64 && layout.format != Format::F32 {
+        tune("KCS", 128)
+    } else {
+        max_kc.min(tune("KCL", 256))
+    };
+    let sizes = (MAX_LANES..=max_kc).step_by(MAX_LANES);
+    let dividing = sizes.filter(|&kc| channels.is_multiple_of(kc));
+    dividing.max().unwrap_or(MAX_LANES)
+}
+
+pub(super) fn tune(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |v| v.parse().unwrap())
+}
+
 impl<'a> Tiling<'a> {
-    pub fn new(input: ConvInput<'a>) -> Self {
+    pub fn new(input: ConvInput<'a>, layout: Layout) -> Self {
         let Size { height, width, .. } = input.output_size();
         let count = input.x.dims[0] * height.div_ceil(4) * width.div_ceil(4);
-        // With few tiles each transformed weight is used briefly, so a block of them has to stay in
-        // L2.
-        let max_kc = if count <= 64 { 64 } else { 160 };
-        let kc = (MAX_LANES..=max_kc)
-            .step_by(MAX_LANES)
-            .filter(|&kc| input.x.width().is_multiple_of(kc))
-            .max()
-            .unwrap_or(MAX_LANES);
         Self {
             input,
             height,
             width,
             count,
-            kc,
+            kc: block_channels(layout, count, input.x.width()),
+            layout,
         }
     }
 
@@ -87,31 +99,32 @@ impl<'a> Tiling<'a> {
     }
 
     /// `Bᵀ d B` for the tiles from `first_tile` on. `out` has a row for each block of `kc` channels
-    /// and each position, holding `[tile][kc]`. `zeros` is one pixel of padding.
+    /// and each position, holding a row of `A` for each tile. `zeros` is one pixel of padding, and
+    /// `staging` has room for a block's positions.
     pub fn transform_inputs<S: Simd>(
         &self,
         simd: S,
         first_tile: usize,
         zeros: &[f32],
+        staging: &mut [f32],
         mut out: MatrixMut,
     ) {
         let kc = self.kc;
-        let stride = out.stride();
+        let row_len = self.layout.row_len(kc);
+        let is_staged = self.layout.format != Format::F32;
         let blocks = out.rows() / POSITIONS;
         assert!(zeros.len() == self.input.x.width() && blocks * kc == zeros.len());
+        assert!(staging.len() == POSITIONS * kc);
         vectorized!(simd, {
-            for tile in 0..out.columns() / kc {
-                let TileOrigin { image, y, x } = self.origin(first_tile + tile);
-                // Indexed by column, then row.
-                let mut pixels = [[zeros.as_ptr(); 6]; 6];
-                for i in 0..POSITIONS {
-                    if let Some(pixel) = self.input.pixel(image, y + i / 6, x + i % 6) {
-                        pixels[i % 6][i / 6] = pixel.as_ptr();
-                    }
-                }
+            for tile in 0..out.columns() / row_len {
+                let pixels = self.pixels(first_tile + tile, zeros);
                 for block in 0..blocks {
-                    let offset = block * POSITIONS * stride + tile * kc;
-                    let to = out.as_mut_ptr().wrapping_add(offset);
+                    let (to, stride) = if is_staged {
+                        (staging.as_mut_ptr(), kc)
+                    } else {
+                        let offset = block * POSITIONS * out.stride() + tile * kc;
+                        (out.as_mut_ptr().wrapping_add(offset), out.stride())
+                    };
                     for k in (0..kc).step_by(S::LANES) {
                         // SAFETY: each pixel has `blocks · kc` channels, and `kc` is whole vectors.
                         // The rows are this block's 36, and the columns are this tile's.
@@ -119,9 +132,28 @@ impl<'a> Tiling<'a> {
                             transform_input_tile(simd, &pixels, block * kc + k, to.add(k), stride);
                         }
                     }
+                    for (position, values) in staging.chunks_exact(kc).enumerate() {
+                        if is_staged && !self.is_always_zero(position) {
+                            let to = &mut out.row(block * POSITIONS + position)[tile * row_len..];
+                            convert_row(simd, self.layout, values, to);
+                        }
+                    }
                 }
             }
         });
+    }
+
+    /// The pixels that a tile sees, by column and then by row.
+    #[inline(always)]
+    fn pixels(&self, tile: usize, zeros: &[f32]) -> [[*const f32; 6]; 6] {
+        let TileOrigin { image, y, x } = self.origin(tile);
+        let mut pixels = [[zeros.as_ptr(); 6]; 6];
+        for i in 0..POSITIONS {
+            if let Some(pixel) = self.input.pixel(image, y + i / 6, x + i % 6) {
+                pixels[i % 6][i / 6] = pixel.as_ptr();
+            }
+        }
+        pixels
     }
 
     /// `Aᵀ m A`, then the epilogue, stored in `out`. `sums` has a row for each position, holding
@@ -236,73 +268,9 @@ unsafe fn transform_input_tile<S: Simd>(
     }
 }
 
-/// The length of the staging buffer for [`transform_weights`].
-pub(super) fn weight_staging_len<S: Simd>() -> usize {
-    TAPS * STAGING_CHANNELS * S::NR
-}
-
-/// `G g Gᵀ`. `out` has a row for each position, which gets panels whose depth is `channels`.
-pub(super) fn transform_weights<S: Simd>(
-    simd: S,
-    weight: GemmWeight,
-    outputs: Range<usize>,
-    channels: Range<usize>,
-    staging: &mut [f32],
-    mut out: MatrixMut,
-) {
-    let kc = channels.len();
-    let stride = out.stride();
-    assert!(out.rows() == POSITIONS && out.columns() >= outputs.len().next_multiple_of(S::NR) * kc);
-    for (panel, first_output) in outputs.clone().step_by(S::NR).enumerate() {
-        for start in (0..kc).step_by(STAGING_CHANNELS) {
-            let len = STAGING_CHANNELS.min(kc - start);
-            let first_channel = channels.start + start;
-            let rows = first_output..outputs.end.min(first_output + S::NR);
-            let columns = TAPS * first_channel..TAPS * (first_channel + len);
-            pack(simd, weight, rows, columns, staging);
-
-            let packed = &*staging;
-            let to = out.as_mut_ptr().wrapping_add((panel * kc + start) * S::NR);
-            vectorized!(simd, {
-                for (k, taps) in packed.chunks_exact(TAPS * S::NR).take(len).enumerate() {
-                    for lane in [0, S::LANES] {
-                        // SAFETY: the assertion covers every position, panel and channel.
-                        unsafe {
-                            transform_filter(simd, &taps[lane..], to.add(k * S::NR + lane), stride);
-                        }
-                    }
-                }
-            });
-        }
-    }
-}
-
-/// `G g Gᵀ` for one input channel and one vector of output channels. The nine `taps` are `NR`
-/// apart.
-///
-/// # Safety
-/// A vector must be writable at `to` for each position, `stride` apart.
-#[inline(always)]
-unsafe fn transform_filter<S: Simd>(simd: S, taps: &[f32], to: *mut f32, stride: usize) {
-    let mut columns = [[simd.splat(0.0); 6]; 3];
-    for (x, column) in columns.iter_mut().enumerate() {
-        let top = simd.load(&taps[x * S::NR..]);
-        let middle = simd.load(&taps[(3 + x) * S::NR..]);
-        let bottom = simd.load(&taps[(6 + x) * S::NR..]);
-        *column = weight_transform_1d(simd, [top, middle, bottom]);
-    }
-    for y in 0..6 {
-        let row = weight_transform_1d(simd, row_of(&columns, y));
-        for (x, vector) in row.into_iter().enumerate() {
-            // SAFETY: the caller promises every position.
-            unsafe { vector.store_ptr(to.add((6 * y + x) * stride)) };
-        }
-    }
-}
-
 /// Row `y` of a matrix that is stored as its columns.
 #[inline(always)]
-fn row_of<V: Copy, const ROWS: usize, const COLUMNS: usize>(
+pub(super) fn row_of<V: Copy, const ROWS: usize, const COLUMNS: usize>(
     columns: &[[V; ROWS]; COLUMNS],
     y: usize,
 ) -> [V; COLUMNS] {
@@ -327,23 +295,6 @@ fn input_transform_1d<S: Simd>(simd: S, d: [S::Vector; 6]) -> [S::Vector; 6] {
         odd_difference.mul_add(simd.splat(2.0), even_difference),
         even_difference - (odd_difference + odd_difference),
         odd_difference.mul_add(simd.splat(-4.0), d[5] - d[3]),
-    ]
-}
-
-/// `G g`.
-#[inline(always)]
-fn weight_transform_1d<S: Simd>(simd: S, g: [S::Vector; 3]) -> [S::Vector; 6] {
-    let even = (g[0] + g[2]) * simd.splat(-1.0 / 6.0);
-    let odd = g[1] * simd.splat(-1.0 / 6.0);
-    let quarter = g[0] * simd.splat(0.25);
-    let even_at_2 = (quarter + g[2]) * simd.splat(1.0 / 6.0);
-    [
-        quarter,
-        even + odd,
-        even - odd,
-        odd.mul_add(simd.splat(-0.5), even_at_2),
-        odd.mul_add(simd.splat(0.5), even_at_2),
-        g[2],
     ]
 }
 

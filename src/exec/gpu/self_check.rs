@@ -266,7 +266,7 @@ impl<G: Gpu> GpuContext<G> {
         // A job of its own keeps it out of the request's profile.
         let job = &JobContext::new(job.monitor);
         let probe = Probe::new(check.class)?;
-        let expected = probe.run_in_f32(Arc::new(Cpu::new(1)?), job)?;
+        let expected = probe.run_in_f32(Arc::new(Cpu::new(1, true)?), job)?;
         // A device that is lost already says nothing of this kernel.
         self.gpu.check_alive()?;
 

@@ -153,7 +153,7 @@ pub(super) fn compare<C: Case>(
     make: impl Fn(&mut Rng) -> C,
 ) -> Result<()> {
     let subjects = subjects()?;
-    let one_thread: Arc<dyn Executor> = Arc::new(Cpu::new(1)?);
+    let one_thread: Arc<dyn Executor> = Arc::new(Cpu::new(1, true)?);
     let unpaced = &Monitor::default();
     let mut compared = 0;
     for seed in 0..cases {

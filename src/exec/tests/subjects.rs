@@ -42,7 +42,7 @@ pub(super) fn subjects() -> Result<Vec<Subject>> {
         return super::gpus::subjects(&name);
     }
     let mut subjects = candle_subjects();
-    for (name, cpu) in Cpu::of_every_kind(3)? {
+    for (name, cpu) in Cpu::of_every_kind(3, true)? {
         subjects.push(Subject::new(name, Arc::new(cpu), DType::F32));
     }
     Ok(subjects)

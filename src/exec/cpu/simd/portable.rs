@@ -1,5 +1,4 @@
-//! Vectors as plain arrays, which the compiler maps to whatever the target always has: NEON, or
-//! SSE2.
+//! Vectors as plain arrays, which the compiler maps to whatever the target always has.
 
 use std::array::from_fn;
 use std::ops::{Add, Div, Mul, Sub};
@@ -11,7 +10,7 @@ use super::traits::{Simd, Vector};
 pub(in crate::exec::cpu) struct Portable<const LANES: usize = 4, const MR: usize = 6>;
 
 #[derive(Clone, Copy)]
-pub(in crate::exec::cpu) struct ArrayVector<const N: usize>([f32; N]);
+pub(in crate::exec::cpu) struct ArrayVector<const N: usize>(pub [f32; N]);
 
 macro_rules! impl_operator {
     ($trait:ident, $method:ident) => {
@@ -35,11 +34,7 @@ impl<const N: usize> Vector for ArrayVector<N> {
     #[inline(always)]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
         // Without the instruction, a fused multiply-add is a slow library call.
-        if cfg!(target_arch = "aarch64") {
-            Self(from_fn(|i| self.0[i].mul_add(factor.0[i], addend.0[i])))
-        } else {
-            self * factor + addend
-        }
+        self * factor + addend
     }
 
     #[inline(always)]
@@ -59,9 +54,46 @@ impl<const N: usize> Vector for ArrayVector<N> {
     }
 
     #[inline(always)]
+    fn sqrt(self) -> Self {
+        Self(self.0.map(f32::sqrt))
+    }
+
+    #[inline(always)]
+    fn int_to_float(self) -> Self {
+        Self(self.0.map(|lane| lane.to_bits() as i32 as f32))
+    }
+
+    #[inline(always)]
+    fn round_to_bf16(self) -> Self {
+        let round = |lane: f32| f32::from_bits(lane.to_bits().wrapping_add(0x8000) >> 16);
+        Self(self.0.map(round))
+    }
+
+    #[inline(always)]
+    fn pair_halves(self, second: Self) -> Self {
+        Self(from_fn(|i| {
+            f32::from_bits(self.0[i].to_bits() & 0xFFFF | second.0[i].to_bits() << 16)
+        }))
+    }
+
+    #[inline(always)]
     unsafe fn store_ptr(self, to: *mut f32) {
         // SAFETY: the caller promises room for the vector.
         unsafe { to.cast::<[f32; N]>().write_unaligned(self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_halves(self, to: *mut u16) {
+        let halves = self.0.map(|lane| lane.to_bits() as u16);
+        // SAFETY: the caller promises room for them.
+        unsafe { to.cast::<[u16; N]>().write_unaligned(halves) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_bytes(self, to: *mut u8) {
+        let bytes = self.0.map(|lane| lane.to_bits() as u8);
+        // SAFETY: the caller promises room for them.
+        unsafe { to.cast::<[u8; N]>().write(bytes) }
     }
 }
 

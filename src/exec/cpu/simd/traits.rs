@@ -8,6 +8,9 @@ use std::ops::{Add, Div, Mul, Sub};
 /// The most lanes that any vector has.
 pub(in crate::exec::cpu) const MAX_LANES: usize = 16;
 
+/// 1.5·2²³. Adding it rounds a small number to an integer, which is then in the low bits.
+pub(in crate::exec::cpu) const ROUNDER: f32 = 12_582_912.0;
+
 pub(in crate::exec::cpu) trait Vector:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
@@ -20,15 +23,38 @@ pub(in crate::exec::cpu) trait Vector:
     /// Each lane's bits, shifted left by 23.
     fn shift_to_exponent(self) -> Self;
 
+    fn sqrt(self) -> Self;
+
+    /// Takes each lane's bits for an i32, and converts that.
+    fn int_to_float(self) -> Self;
+
+    /// Rounds each lane to bf16, whose bits become the lane's low half.
+    fn round_to_bf16(self) -> Self;
+
+    /// Each lane has this one's low half, and then `second`'s.
+    fn pair_halves(self, second: Self) -> Self;
+
     /// # Safety
     /// A whole vector must be writable at `to`.
     unsafe fn store_ptr(self, to: *mut f32);
+
+    /// Stores each lane's low half.
+    ///
+    /// # Safety
+    /// Half a vector must be writable at `to`.
+    unsafe fn store_halves(self, to: *mut u16);
+
+    /// Stores each lane's low byte.
+    ///
+    /// # Safety
+    /// A quarter of a vector must be writable at `to`.
+    unsafe fn store_bytes(self, to: *mut u8);
 }
 
 pub(in crate::exec::cpu) trait Simd: Copy + Send + Sync + 'static {
     type Vector: Vector;
     const LANES: usize;
-    /// Rows in the GEMM microkernel's tile: as many as keep its accumulators in registers.
+    /// Rows in the f32 microkernel's tile: as many as keep its accumulators in registers.
     const MR: usize;
     /// Columns in that tile, and in a packed panel.
     const NR: usize = 2 * Self::LANES;
@@ -106,23 +132,60 @@ pub(in crate::exec::cpu) trait Simd: Copy + Send + Sync + 'static {
         lanes
     }
 
+    /// The sum of the lanes.
+    #[inline(always)]
+    fn sum(self, vector: Self::Vector) -> f32 {
+        self.to_array(vector)[..Self::LANES].iter().sum()
+    }
+
+    /// The largest lane, if none is NaN.
+    #[inline(always)]
+    fn largest(self, vector: Self::Vector) -> f32 {
+        let lanes = self.to_array(vector).into_iter().take(Self::LANES);
+        lanes.fold(f32::MIN, f32::max)
+    }
+
     /// 2ˣ for `x` up to 127, with a relative error under 2e-7. Results stop at 2⁻¹⁰⁰, clear of the
     /// slow denormals.
     ///
-    /// Adding 1.5·2²³ rounds `x` to an integer `n` in the low bits, from where it is shifted into
+    /// Adding [`ROUNDER`] rounds `x` to an integer `n` in the low bits, from where it is shifted into
     /// the exponent. A least-squares polynomial gives 2^(x − n) on [−½, ½].
     #[inline(always)]
     fn exp2(self, x: Self::Vector) -> Self::Vector {
-        let x = self.splat(-100.0).max(x);
-        let magic = self.splat(12_582_912.0 + 127.0);
-        let rounded = x + magic;
-        let fraction = x - (rounded - magic);
-        let mut power = self.splat(0.001_321_87);
-        for coefficient in [0.009_671_7, 0.055_508_93, 0.240_222_38, 0.693_146_9, 1.0] {
-            power = power.mul_add(fraction, self.splat(coefficient));
-        }
-        power * rounded.shift_to_exponent()
+        let coefficients = [
+            0.001_321_87,
+            0.009_671_7,
+            0.055_508_93,
+            0.240_222_38,
+            0.693_146_9,
+            1.0,
+        ];
+        exp2_by(self, x, coefficients)
     }
+
+    /// `factor` · 2ˣ with a relative error under 8e-5, for results that are rounded to 16 bits.
+    #[inline(always)]
+    fn rough_exp2(self, x: Self::Vector, factor: f32) -> Self::Vector {
+        let coefficients = [0.055_171_67, 0.242_611_12, 0.693_261, 0.999_928_1];
+        exp2_by(
+            self,
+            x,
+            coefficients.map(|coefficient| factor * coefficient),
+        )
+    }
+}
+
+#[inline(always)]
+fn exp2_by<S: Simd, const N: usize>(simd: S, x: S::Vector, coefficients: [f32; N]) -> S::Vector {
+    let x = simd.splat(-100.0).max(x);
+    let rounder = simd.splat(ROUNDER + 127.0);
+    let rounded = x + rounder;
+    let fraction = x - (rounded - rounder);
+    let mut power = simd.splat(coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        power = power.mul_add(fraction, simd.splat(coefficient));
+    }
+    power * rounded.shift_to_exponent()
 }
 
 #[cold]

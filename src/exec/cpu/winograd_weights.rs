@@ -1,0 +1,160 @@
+//! [`super::winograd`]'s transform of the weights, `G g Gᵀ`, into a panel for each position.
+//!
+//! Output channels lie along the vector lanes.
+
+use std::ops::Range;
+
+use super::gemm::{Format, INT16_NORM, Layout, MIN_SQUARES};
+use super::matrix::MatrixMut;
+use super::pack::{GemmWeight, pack};
+use super::simd::{ROUNDER, Simd, Vector, vectorized};
+use super::winograd_transforms::{POSITIONS, row_of};
+
+pub(super) const TAPS: usize = 3 * 3;
+/// In f32, the input channels whose weights are packed at a time, in L1.
+const STAGING_CHANNELS: usize = 32;
+/// The Euclidean norms of `G`'s rows, rounded up.
+const G_NORMS: [f32; 6] = [0.25, 0.288_676, 0.288_676, 0.190_941, 0.190_941, 1.0];
+
+/// `out` has a row for each position, which gets one panel whose depth is `channels`. `staging` has
+/// room for all their taps.
+pub(super) fn transform_weights<S: Simd>(
+    simd: S,
+    layout: Layout,
+    weight: GemmWeight,
+    outputs: Range<usize>,
+    channels: Range<usize>,
+    staging: &mut [f32],
+    mut out: MatrixMut,
+) {
+    let kc = channels.len();
+    assert!(out.rows() == POSITIONS && out.columns() == S::NR * layout.column_len(kc));
+    let stride = out.stride();
+    let part_len = if layout.format == Format::F32 {
+        STAGING_CHANNELS
+    } else {
+        kc
+    };
+    for start in (0..kc).step_by(part_len) {
+        let first = channels.start + start;
+        let columns = TAPS * first..TAPS * channels.end.min(first + part_len);
+        let packed = &mut staging[..columns.len() * S::NR];
+        pack(simd, weight, outputs.clone(), columns, packed);
+        let to = out.as_mut_ptr().wrapping_add(start * S::NR);
+        // SAFETY: the assertion covers every position and channel.
+        vectorized!(simd, unsafe {
+            match layout.format {
+                Format::F32 => write_f32(simd, packed, to, stride),
+                _ => write_int16(simd, packed, to, stride),
+            }
+        });
+    }
+}
+
+/// # Safety
+/// A panel's row for each of the channels in `packed` must be writable at `to` for each position,
+/// `stride` apart.
+#[inline(always)]
+unsafe fn write_f32<S: Simd>(simd: S, packed: &[f32], to: *mut f32, stride: usize) {
+    for (k, taps) in packed.chunks_exact(TAPS * S::NR).enumerate() {
+        for lane in [0, S::LANES] {
+            let columns = transform_columns(simd, &taps[lane..], simd.splat(1.0));
+            for y in 0..6 {
+                let row = weight_transform_1d(simd, row_of(&columns, y));
+                for (x, vector) in row.into_iter().enumerate() {
+                    // SAFETY: the caller promises every position.
+                    unsafe { vector.store_ptr(to.add((6 * y + x) * stride + k * S::NR + lane)) };
+                }
+            }
+        }
+    }
+}
+
+/// A position's values are sums of taps. Their scale therefore follows from the taps' own norms and
+/// `G`'s, and needs no second pass over the results.
+///
+/// # Safety
+/// As for [`write_f32`], with a row for each two channels, and then one for the scales.
+#[inline(always)]
+unsafe fn write_int16<S: Simd>(simd: S, packed: &[f32], to: *mut f32, stride: usize) {
+    let rounder = simd.splat(ROUNDER);
+    let scales = [
+        int16_scale(simd, packed, 0),
+        int16_scale(simd, packed, S::LANES),
+    ];
+    let inverses = [simd.splat(1.0) / scales[0], simd.splat(1.0) / scales[1]];
+    let mut to = to;
+    for pair in packed.chunks_exact(2 * TAPS * S::NR) {
+        for (half, inverse) in inverses.into_iter().enumerate() {
+            let lane = half * S::LANES;
+            let first = transform_columns(simd, &pair[lane..], inverse);
+            let second = transform_columns(simd, &pair[TAPS * S::NR + lane..], inverse);
+            for y in 0..6 {
+                let first = weight_transform_1d(simd, row_of(&first, y));
+                let second = weight_transform_1d(simd, row_of(&second, y));
+                for x in 0..6 {
+                    let factor = simd.splat((G_NORMS[y] * G_NORMS[x]).recip());
+                    let second = second[x].mul_add(factor, rounder);
+                    let word = first[x].mul_add(factor, rounder).pair_halves(second);
+                    // SAFETY: the caller promises every position.
+                    unsafe { word.store_ptr(to.add((6 * y + x) * stride + lane)) };
+                }
+            }
+        }
+        to = to.wrapping_add(S::NR);
+    }
+    for position in 0..POSITIONS {
+        let factor = simd.splat(G_NORMS[position / 6] * G_NORMS[position % 6]);
+        for (half, scale) in scales.into_iter().enumerate() {
+            // SAFETY: the caller promises the scales' row.
+            unsafe { (scale * factor).store_ptr(to.add(position * stride + half * S::LANES)) };
+        }
+    }
+}
+
+/// It keeps each filter's norm within int16's range, and that of them all within twice as much.
+#[inline(always)]
+fn int16_scale<S: Simd>(simd: S, packed: &[f32], lane: usize) -> S::Vector {
+    let mut largest = simd.splat(0.0);
+    let mut total = simd.splat(MIN_SQUARES);
+    for taps in packed.chunks_exact(TAPS * S::NR) {
+        let mut squares = simd.splat(0.0);
+        for tap in taps.chunks_exact(S::NR) {
+            let x = simd.load(&tap[lane..]);
+            squares = x.mul_add(x, squares);
+        }
+        largest = largest.max(squares);
+        total = total + squares;
+    }
+    largest.max(total * simd.splat(0.25)).sqrt() * simd.splat(INT16_NORM.recip())
+}
+
+/// `G g`, times `factor`, for one input channel. The nine `taps` are `NR` apart.
+#[inline(always)]
+fn transform_columns<S: Simd>(simd: S, taps: &[f32], factor: S::Vector) -> [[S::Vector; 6]; 3] {
+    let mut columns = [[simd.splat(0.0); 6]; 3];
+    for (x, column) in columns.iter_mut().enumerate() {
+        let top = simd.load(&taps[x * S::NR..]) * factor;
+        let middle = simd.load(&taps[(3 + x) * S::NR..]) * factor;
+        let bottom = simd.load(&taps[(6 + x) * S::NR..]) * factor;
+        *column = weight_transform_1d(simd, [top, middle, bottom]);
+    }
+    columns
+}
+
+/// `G g`.
+#[inline(always)]
+fn weight_transform_1d<S: Simd>(simd: S, g: [S::Vector; 3]) -> [S::Vector; 6] {
+    let even = (g[0] + g[2]) * simd.splat(-1.0 / 6.0);
+    let odd = g[1] * simd.splat(-1.0 / 6.0);
+    let quarter = g[0] * simd.splat(0.25);
+    let even_at_2 = (quarter + g[2]) * simd.splat(1.0 / 6.0);
+    [
+        quarter,
+        even + odd,
+        even - odd,
+        odd.mul_add(simd.splat(-0.5), even_at_2),
+        odd.mul_add(simd.splat(0.5), even_at_2),
+        g[2],
+    ]
+}
