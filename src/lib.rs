@@ -63,7 +63,8 @@ pub use material::{MapFormat, Material, Preset};
 pub use models::{ControlType, Task, Workload};
 pub use pace::{FrameBudget, Scheduling};
 pub use pipeline::{
-    DEFAULTS_LOG_TARGET, Hires, MaterialRequest, Mode, Request, Settings, TextureRequest, Tiling,
+    DEFAULTS_LOG_TARGET, Hires, MaterialRequest, Mode, Request, Settings, StepCache,
+    TextureRequest, Tiling,
 };
 pub use placement::{DeviceFit, DeviceInfo, DeviceKind, Fit, ModuleFit, devices};
 pub use progress::{Progress, Stage};

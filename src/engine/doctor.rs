@@ -9,14 +9,16 @@ use strum::VariantArray;
 use super::job::Job;
 use crate::error::{Error, Result};
 use crate::exec::candle::CandleDevice;
+use crate::exec::cpu::Cpu;
 use crate::exec::{
     Executor, ExecutorOptions, Hardware, JobContext, KernelCheck, OpTime, StepCost, cross_check,
 };
 use crate::models::{SyntheticStep, Workload};
+use crate::pipeline::in_range;
 use crate::placement::{
     BaseMemory, DeviceInfo, DeviceKind, Machine, MachineOptions, Router, Workloads,
 };
-use crate::plan::{DryRun, Graph};
+use crate::plan::{DType, DryRun, Graph};
 use crate::progress::{Monitor, lock};
 
 /// Steps are repeated until they have taken this long, or this often.
@@ -91,6 +93,12 @@ impl Doctor {
         false
     }
 
+    /// The most FLOP/s that this many of the CPU's threads reach in each arithmetic that they have,
+    /// such as `f32` and `int8`. It takes about a second.
+    pub fn cpu_peaks(threads: usize) -> Result<Vec<(&'static str, f64)>> {
+        Ok(Cpu::new(in_range("threads", threads, 1..=1024)?, false)?.gemm_peaks())
+    }
+
     /// The FLOPs of one step of a workload.
     pub fn flops(workload: Workload) -> Result<f64> {
         Ok(graph_of(workload)?.flops())
@@ -145,13 +153,16 @@ fn check(options: &MachineOptions, monitor: &Monitor) -> Result<DeviceCheck> {
     let kernels = machine.check_every_kernel(job)?;
     let mut failure = kernels.iter().find_map(|kernel| kernel.failure.clone());
     if kernels.is_empty() {
-        let reference: Arc<dyn Executor> = match machine.main_device().kind {
-            DeviceKind::Cpu => {
-                CandleDevice(candle_core::Device::Cpu).start(&ExecutorOptions::default())?
-            }
-            _ => machine.cpu.clone(),
+        let exact: Arc<dyn Executor> = Arc::new(Cpu::new(1, true)?);
+        let own = machine.main_executor()?;
+        failure = if machine.main_device().kind == DeviceKind::Cpu {
+            let candle =
+                CandleDevice(candle_core::Device::Cpu).start(&ExecutorOptions::default())?;
+            let in_f32 = cross_check(&exact, &candle, DType::F32, job)?;
+            in_f32.or(cross_check(&own, &candle, DType::Bf16, job)?)
+        } else {
+            cross_check(&own, &exact, DType::F32, job)?
         };
-        failure = cross_check(&machine.main_executor()?, &reference, job)?;
     }
     let mut costs = Vec::new();
     for &workload in Workload::VARIANTS.iter().filter(|_| !kernels.is_empty()) {

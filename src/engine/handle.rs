@@ -194,6 +194,7 @@ impl Engine {
             loaded.prompt_cache.clear();
             loaded.adapters.forget_prompts();
         }
+        self.core.machine.forget_setups();
     }
 }
 

@@ -80,6 +80,10 @@ pub(super) fn png_parameters(settings: &Settings, model: &str, index: usize) -> 
         fields.add("Hires steps", hires.steps);
         fields.add_some("Hires strength", hires.strength);
     }
+    fields.add_some("Step cache", settings.step_cache.as_ref());
+    if let Some(span) = &settings.guidance_interval {
+        fields.add("Guidance interval", format!("{},{}", span.start, span.end));
+    }
     if settings.vae_tiled {
         fields.add("VAE tiling", true);
     }

@@ -18,6 +18,8 @@ pub(crate) struct Executable {
     /// Whether an overflow has moved it to a wider dtype.
     has_overflowed: bool,
     bindings: Arc<Bindings>,
+    /// Whether it is idle, and still has the setup's results for `bindings`.
+    has_kept_setup: bool,
     /// The state while there is no program that has it.
     saved_state: Option<Vec<Array>>,
 }
@@ -37,6 +39,7 @@ impl Executable {
             residency,
             has_overflowed: false,
             bindings: Arc::default(),
+            has_kept_setup: false,
             saved_state: None,
         };
         executable.compile_program(job)?;
@@ -50,8 +53,12 @@ impl Executable {
         state: Option<&[Array]>,
         job: &JobContext,
     ) -> Result<()> {
+        let is_repeated = std::mem::take(&mut self.has_kept_setup) && self.bindings == bindings;
         self.bindings = bindings.clone();
         let program = self.program()?;
+        if is_repeated {
+            return program.rebind(&bindings, job);
+        }
         program.bind(&bindings, job)?;
         match state {
             Some(state) => program.write_state(state),
@@ -98,10 +105,26 @@ impl Executable {
 
     /// Ends a request, and gives the executable back if it can serve another. One that has moved to
     /// a wider dtype cannot: a picture would then depend on the requests before it.
-    pub fn unbind(mut self) -> Option<Self> {
-        self.bindings = Arc::default();
-        self.program.as_mut()?.unbind();
+    ///
+    /// With `keeps_setup`, a next request with equal bindings skips the setup. The graph must have
+    /// no state.
+    pub fn unbind(mut self, keeps_setup: bool) -> Option<Self> {
+        self.has_kept_setup = keeps_setup;
+        if !keeps_setup {
+            self.bindings = Arc::default();
+        }
+        self.program.as_mut()?.unbind(keeps_setup);
         (!self.has_overflowed).then_some(self)
+    }
+
+    /// Frees what [`Executable::unbind`] has kept.
+    pub fn forget_setup(&mut self) {
+        if std::mem::take(&mut self.has_kept_setup)
+            && let Some(program) = &mut self.program
+        {
+            self.bindings = Arc::default();
+            program.unbind(false);
+        }
     }
 
     fn compile_program(&mut self, job: &JobContext) -> Result<()> {

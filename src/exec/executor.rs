@@ -57,6 +57,11 @@ pub(crate) trait Program: Send {
     /// Takes a request's constants and LoRA strengths, zeroes the state, and runs the setup.
     fn bind(&mut self, bindings: &Bindings, job: &JobContext) -> Result<()>;
 
+    /// In place of [`Program::bind`], when it has kept the setup of equal bindings.
+    fn rebind(&mut self, _: &Bindings, _: &JobContext) -> Result<()> {
+        Ok(())
+    }
+
     /// The inputs have the right shapes. An output that goes to a texture and is not finite is
     /// [`Error::NotFinite`](crate::Error::NotFinite).
     fn run(&mut self, entry_point: usize, io: Io, job: &JobContext) -> Result<Vec<Array>>;
@@ -69,7 +74,7 @@ pub(crate) trait Program: Send {
     fn write_state(&mut self, state: &[Array]) -> Result<()>;
 
     /// Gives back what it needs only while it is bound.
-    fn unbind(&mut self);
+    fn unbind(&mut self, keeps_setup: bool);
 }
 
 /// The verdict of a GPU kernel's self-check.

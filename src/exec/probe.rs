@@ -135,13 +135,14 @@ impl Probe {
 pub(crate) fn cross_check(
     executor: &Arc<dyn Executor>,
     reference: &Arc<dyn Executor>,
+    precision: DType,
     job: &JobContext,
 ) -> Result<Option<String>> {
     for class in ProbeClass::common(Encoding::F16, 64) {
         let probe = Probe::new(class)?;
         let found = probe.run_in_f32(executor.clone(), job)?;
         let expected = probe.run_in_f32(reference.clone(), job)?;
-        if let Some(problem) = mismatch(&found, &expected, DType::F32) {
+        if let Some(problem) = mismatch(&found, &expected, precision) {
             return Ok(Some(format!("{:?}: {problem}", class.op)));
         }
     }

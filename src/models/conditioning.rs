@@ -69,6 +69,8 @@ pub(crate) struct DenoiserInputs {
     pub image_prompt: Option<ImagePrompt>,
     pub control: Option<Control>,
     pub distilled_guidance: f32,
+    /// Whether steps keep features for later ones to reuse.
+    pub caches_steps: bool,
 }
 
 impl DenoiserInputs {
@@ -80,6 +82,7 @@ impl DenoiserInputs {
             image_prompt: None,
             control: None,
             distilled_guidance: 0.0,
+            caches_steps: false,
         }
     }
 }

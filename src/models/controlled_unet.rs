@@ -5,11 +5,12 @@ use super::control_net::{ControlInputs, ControlNet};
 use super::control_union::ControlType;
 use super::denoiser::DenoiserNetwork;
 use super::embeddings::timestep_embedding;
+use super::step_cache::CacheTracer;
 use super::unet::{UNet, UNetInputs};
 use super::unet_blocks::Context;
 use crate::error::Result;
 use crate::ops::{Array, Ops, Size};
-use crate::plan::{Module, Runtime, Traced, Tracer};
+use crate::plan::{Module, Runtime, Traced};
 
 /// What SDXL's refiner is asked for, and steered away from, on LAION's scale of 0 to 10.
 const AESTHETIC_SCORE: f64 = 6.0;
@@ -96,11 +97,13 @@ impl DenoiserNetwork for ControlledUNet {
 
     fn trace(
         &self,
-        tracer: &Tracer,
+        cache: &mut CacheTracer,
         latent: &Traced,
         timestep: &Traced,
         conditions: &Conditions<Traced>,
     ) -> Result<Traced> {
+        let tracer = cache.tracer;
+        let deep_features = |features| cache.deep_features(features);
         tracer.set_circular(conditions.circular);
         let batch = latent.dims()[0];
         let control_inputs = UNetInputs {
@@ -132,16 +135,17 @@ impl DenoiserNetwork for ControlledUNet {
             .as_ref()
             .zip(conditions.control_strength.clone());
         let (Some(control_net), Some((image, strength))) = (&self.control_net, control) else {
-            return self.unet.predict(&inputs, Ok);
+            return self.unet.predict(&inputs, Ok, deep_features);
         };
         let control = ControlInputs {
             image,
             strength: &strength.keep_f32(),
             kind: conditions.control_type.as_ref(),
         };
-        self.unet.predict(&inputs, |skips| {
+        let control = |skips: Vec<Traced>| {
             let add_residuals = || control_net.residuals(&control_inputs, control, &skips);
             tracer.in_module(Module::CONTROL_NET, add_residuals)
-        })
+        };
+        self.unet.predict(&inputs, control, deep_features)
     }
 }

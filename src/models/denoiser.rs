@@ -1,9 +1,10 @@
 //! Running any denoising network on a runtime, with the branches of CFG as one batch or in turn.
 
 use super::conditioning::{Branch, Conditions, DenoiserInputs};
+use super::step_cache::{CacheAge, CacheTracer, Reuse};
 use crate::error::{Error, Result};
 use crate::ops::{Array, Circular, Ops, Size};
-use crate::plan::{DType, Graph, GraphCache, Module, Runtime, Session, Traced, Tracer};
+use crate::plan::{DType, Graph, GraphCache, Io, Module, Runtime, Session, Traced, Tracer};
 
 pub(super) trait DenoiserNetwork: Send + Sync {
     /// See [`Graph::min_dtype`].
@@ -34,7 +35,7 @@ pub(super) trait DenoiserNetwork: Send + Sync {
     /// `latent` and `timestep` have the batch size of the prompts.
     fn trace(
         &self,
-        tracer: &Tracer,
+        cache: &mut CacheTracer,
         latent: &Traced,
         timestep: &Traced,
         conditions: &Conditions<Traced>,
@@ -44,7 +45,8 @@ pub(super) trait DenoiserNetwork: Send + Sync {
 #[derive(PartialEq)]
 struct GraphKey {
     latent_size: Size,
-    /// The shapes of each entry point's conditions.
+    caches_steps: bool,
+    /// The shapes of each batch's conditions.
     batches: Vec<Conditions<Vec<usize>>>,
 }
 
@@ -75,7 +77,7 @@ impl Denoiser {
             inputs,
             circular,
             session: None,
-            entry_points: 0,
+            caches: Vec::new(),
         };
         bound.bind()?;
         Ok(bound)
@@ -88,13 +90,14 @@ impl Denoiser {
         tracer.set_min_dtype(network.min_dtype());
         for shapes in &key.batches {
             let conditions = shapes.map(|dims| tracer.constant(dims));
-            let latent = tracer.input(&key.latent_size.dims(1, network.latent_channels()));
-            let timestep = tracer.input(&network.embed_timestep(0.0).dims);
-            let batch = shapes.context[0];
-            let latent = latent.repeat_batch(batch)?;
-            let timestep = timestep.repeat_batch(batch)?;
-            let prediction = network.trace(&tracer, &latent, &timestep, &conditions)?;
-            tracer.end_entry_point(&[&prediction]);
+            CacheTracer::trace(&tracer, key.caches_steps, |cache| {
+                let latent = tracer.input(&key.latent_size.dims(1, network.latent_channels()));
+                let timestep = tracer.input(&network.embed_timestep(0.0).dims);
+                let batch = shapes.context[0];
+                let latent = latent.repeat_batch(batch)?;
+                let timestep = timestep.repeat_batch(batch)?;
+                network.trace(cache, &latent, &timestep, &conditions)
+            })?;
         }
         tracer.finish()
     }
@@ -108,7 +111,8 @@ pub(crate) struct BoundDenoiser<'a> {
     inputs: &'a DenoiserInputs,
     circular: Circular,
     session: Option<Box<dyn Session + 'a>>,
-    entry_points: usize,
+    /// One for each batch. `None` while it holds nothing.
+    caches: Vec<Option<CacheAge>>,
 }
 
 impl<'a> BoundDenoiser<'a> {
@@ -122,6 +126,7 @@ impl<'a> BoundDenoiser<'a> {
             && !self.runtime.sequential_cfg();
         let mut key = GraphKey {
             latent_size: self.inputs.latent_size,
+            caches_steps: self.inputs.caches_steps,
             batches: Vec::new(),
         };
         let mut constants = Vec::new();
@@ -137,7 +142,7 @@ impl<'a> BoundDenoiser<'a> {
             key.batches.push(conditions.map(|array| array.dims.clone()));
             conditions.map(|array| constants.push(array.clone()));
         }
-        self.entry_points = key.batches.len();
+        self.caches = key.batches.iter().map(|_| None).collect();
         let graph = self
             .denoiser
             .graphs
@@ -148,9 +153,9 @@ impl<'a> BoundDenoiser<'a> {
 
     /// Changes the prompts, and the axes along which the image tiles.
     pub fn update(&mut self, branches: Vec<Branch<'a>>, circular: Circular) -> Result<()> {
-        let mut pairs = branches.iter().zip(&self.branches);
-        if circular == self.circular && pairs.all(|(new, old)| std::ptr::eq(new.prompt, old.prompt))
-        {
+        let prompt = |branch: &Branch| std::ptr::from_ref(branch.prompt);
+        let old_prompts = self.branches.iter().map(prompt);
+        if circular == self.circular && branches.iter().map(prompt).eq(old_prompts) {
             return Ok(());
         }
         self.branches = branches;
@@ -160,10 +165,21 @@ impl<'a> BoundDenoiser<'a> {
 
     /// The network's prediction for each branch, as a batch.
     pub fn predict(&mut self, latent: &Array, timestep: f64) -> Result<Array> {
-        if !self.denoiser.network.has_fixed_positions() {
-            return self.forward(latent, timestep);
+        self.predict_with(latent, timestep, None)
+    }
+
+    /// With `reuse`, it may take features from the last step that ran in full.
+    pub fn predict_with(
+        &mut self,
+        latent: &Array,
+        timestep: f64,
+        reuse: Option<Reuse>,
+    ) -> Result<Array> {
+        if !self.denoiser.network.has_fixed_positions() || self.circular == Circular::default() {
+            return self.forward(latent, timestep, reuse);
         }
-        // Each step sees the edges somewhere else, a whole number of patches away.
+        // Each step sees the edges somewhere else, a whole number of patches away. So no features
+        // of another step line up.
         let size = latent.size();
         let roll = |is_circular: bool, prime: u64, len: usize| {
             if is_circular {
@@ -174,21 +190,42 @@ impl<'a> BoundDenoiser<'a> {
         };
         let top = roll(self.circular.y, 10_007, size.height);
         let left = roll(self.circular.x, 10_009, size.width);
-        let prediction = self.forward(&latent.crop(top, left, size), timestep)?;
+        let prediction = self.forward(&latent.crop(top, left, size), timestep, None)?;
         Ok(prediction.crop(size.height - top, size.width - left, size))
     }
 
-    fn forward(&mut self, latent: &Array, timestep: f64) -> Result<Array> {
+    fn forward(&mut self, latent: &Array, timestep: f64, reuse: Option<Reuse>) -> Result<Array> {
         let timestep = self.denoiser.network.embed_timestep(timestep);
+        let io = Io {
+            inputs: &[latent, &timestep],
+            ..Io::default()
+        };
         loop {
-            if let Some(session) = &mut self.session {
-                let run = |entry_point| session.call(entry_point, &[latent, &timestep]);
-                match (0..self.entry_points).map(run).collect::<Result<Vec<_>>>() {
-                    Err(Error::Restart) => {}
-                    predictions => return Array::concat(&predictions?, 0).check_finite("denoiser"),
-                }
+            let batches = 0..self.caches.len();
+            let run = |batch| self.run_batch(batch, io, reuse);
+            match batches.map(run).collect::<Result<Vec<_>>>() {
+                Err(Error::Restart) => self.bind()?,
+                predictions => return Array::concat(&predictions?, 0).check_finite("denoiser"),
             }
-            self.bind()?;
         }
+    }
+
+    fn run_batch(&mut self, batch: usize, io: Io, reuse: Option<Reuse>) -> Result<Array> {
+        let session = self.session.as_mut().ok_or(Error::Restart)?;
+        if !self.inputs.caches_steps {
+            return session.call(batch, io.inputs);
+        }
+        if let (Some(cache), Some(reuse)) = (&mut self.caches[batch], reuse)
+            && cache.is_worth_trying(reuse)
+        {
+            let mut outputs = session.run(2 * batch + 1, io)?;
+            if cache.accepts(outputs.get(1), reuse) {
+                return Ok(outputs.swap_remove(0));
+            }
+        }
+        let mut outputs = session.run(2 * batch, io)?;
+        let prediction = outputs.remove(0);
+        self.caches[batch] = Some(CacheAge::new(outputs.pop()));
+        Ok(prediction)
     }
 }

@@ -10,10 +10,11 @@ use super::dit::{LastLayer, Modulation, Streams, crop, patch_grid, patchify};
 use super::eager::{batch_tensor, f32_tensor};
 use super::embeddings::{MlpEmbedder, timestep_embedding};
 use super::flux2::{DoubleStreamBlock, EmbedNd, FluxConfig, SingleStreamBlock, embed_guidance};
+use super::step_cache::{BlockOutputs, CacheTracer};
 use crate::error::Result;
 use crate::ops::reference::{channels_first, channels_last};
 use crate::ops::{Activation, Array, Circular, Linear, Ops, Size};
-use crate::plan::{DType, Runtime, Traced, Tracer};
+use crate::plan::{DType, Runtime, Traced};
 use crate::weights::Params;
 
 /// The denoiser of FLUX.1 dev and schnell. Its activations overflow f16.
@@ -111,10 +112,17 @@ impl Flux {
             ..Conditions::new(context.clone())
         };
         let timestep = batch_tensor(&self.embed_timestep(timestep), latent)?;
-        channels_first(&self.run(&x, &timestep, &conditions)?)
+        channels_first(&self.run(&x, &timestep, &conditions, |blocks| Ok(blocks.last))?)
     }
 
-    fn run<T: Ops>(&self, x: &T, timestep_emb: &T, conditions: &Conditions<T>) -> Result<T> {
+    /// `cache` gives what the final layer takes.
+    fn run<T: Ops>(
+        &self,
+        x: &T,
+        timestep_emb: &T,
+        conditions: &Conditions<T>,
+        cache: impl FnOnce(BlockOutputs<T>) -> Result<T>,
+    ) -> Result<T> {
         let num_txt_tokens = conditions.context.dims()[1];
         let mut vec = embed_guidance(self.guidance_in.as_ref(), conditions)?;
         if let Some(y) = &conditions.pooled {
@@ -128,17 +136,25 @@ impl Flux {
             txt: conditions.context.linear(&self.txt_in)?.keep_f32(),
         };
         let pe = conditions.positions.clone().map(T::keep_f32);
+        let input = streams.img.clone();
+        let mut first = None;
         for (block, modulation) in self.double_blocks.iter().zip(&self.double_block_mods) {
             let mod_img = modulation.img.forward(&vec)?;
             let mod_txt = modulation.txt.forward(&vec)?;
             streams = block.forward(streams, pe.as_ref(), &mod_img, &mod_txt)?;
+            first.get_or_insert(streams.img.clone());
         }
         let mut img = T::concat(&[&streams.txt, &streams.img], 1)?;
         for (block, modulation) in self.single_blocks.iter().zip(&self.single_block_mods) {
             img = block.forward(&img, pe.as_ref(), &modulation.forward(&vec)?[0])?;
         }
 
-        let img = img.narrow(1, num_txt_tokens..img.dims()[1])?;
+        let last = img.narrow(1, num_txt_tokens..img.dims()[1])?;
+        let img = cache(BlockOutputs {
+            first: first.unwrap_or(input.clone()),
+            input,
+            last,
+        })?;
         let img = self.final_layer.forward(&img, &vec)?;
         let size = Size::of(x.dims());
         let patches = img.reshape(&patch_grid(size).dims(x.dims()[0], self.config.out_channels))?;
@@ -180,12 +196,17 @@ impl DenoiserNetwork for Flux {
 
     fn trace(
         &self,
-        _: &Tracer,
+        cache: &mut CacheTracer,
         latent: &Traced,
         timestep: &Traced,
         conditions: &Conditions<Traced>,
     ) -> Result<Traced> {
         let parts = Vec::from_iter([latent].into_iter().chain(&conditions.concat));
-        self.run(&Traced::concat(&parts, 3)?, timestep, conditions)
+        self.run(
+            &Traced::concat(&parts, 3)?,
+            timestep,
+            conditions,
+            |blocks| cache.later_blocks(blocks),
+        )
     }
 }

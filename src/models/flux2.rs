@@ -13,10 +13,11 @@ use super::dit::{
 };
 use super::eager::{batch_tensor, f32_tensor};
 use super::embeddings::{MlpEmbedder, RopeAxis, rope_table, timestep_embedding};
+use super::step_cache::{BlockOutputs, CacheTracer};
 use crate::error::{Error, Result};
 use crate::ops::reference::{channels_first, channels_last};
 use crate::ops::{Activation, Array, AttentionConfig, Circular, Linear, Ops, Size};
-use crate::plan::{DType, Runtime, Traced, Tracer};
+use crate::plan::{DType, Runtime, Traced};
 use crate::weights::Params;
 
 /// The sizes of FLUX.2, or of FLUX.1.
@@ -150,10 +151,17 @@ impl Flux2 {
             conditions.guidance = Some(batch_tensor(&self.embed_timestep(guidance), latent)?);
         }
         let timestep = batch_tensor(&self.embed_timestep(timestep), latent)?;
-        channels_first(&self.run(&x, &timestep, &conditions)?)
+        channels_first(&self.run(&x, &timestep, &conditions, |blocks| Ok(blocks.last))?)
     }
 
-    fn run<T: Ops>(&self, x: &T, timestep_emb: &T, conditions: &Conditions<T>) -> Result<T> {
+    /// `cache` gives what the final layer takes.
+    fn run<T: Ops>(
+        &self,
+        x: &T,
+        timestep_emb: &T,
+        conditions: &Conditions<T>,
+        cache: impl FnOnce(BlockOutputs<T>) -> Result<T>,
+    ) -> Result<T> {
         let ctx = &conditions.context;
         let num_txt_tokens = ctx.dims()[1];
 
@@ -178,6 +186,8 @@ impl Flux2 {
         };
         let pe = conditions.positions.clone().map(T::keep_f32);
 
+        let input = streams.img.narrow(1, 0..num_img_tokens)?;
+        let mut first = None;
         for block in &self.double_blocks {
             streams = block.forward(
                 streams,
@@ -185,6 +195,7 @@ impl Flux2 {
                 &double_block_mod_img,
                 &double_block_mod_txt,
             )?;
+            first.get_or_insert(streams.img.narrow(1, 0..num_img_tokens)?);
         }
 
         let mut img = T::concat(&[&streams.txt, &streams.img], 1)?;
@@ -192,7 +203,12 @@ impl Flux2 {
             img = block.forward(&img, pe.as_ref(), &single_block_mod[0])?;
         }
 
-        let img = img.narrow(1, num_txt_tokens..num_txt_tokens + num_img_tokens)?;
+        let last = img.narrow(1, num_txt_tokens..num_txt_tokens + num_img_tokens)?;
+        let img = cache(BlockOutputs {
+            first: first.unwrap_or(input.clone()),
+            input,
+            last,
+        })?;
         let img = self.final_layer.forward(&img, &vec)?;
         img.reshape(&Size::of(x.dims()).dims(x.dims()[0], self.config.out_channels))
     }
@@ -383,11 +399,13 @@ impl DenoiserNetwork for Flux2 {
 
     fn trace(
         &self,
-        _: &Tracer,
+        cache: &mut CacheTracer,
         latent: &Traced,
         timestep: &Traced,
         conditions: &Conditions<Traced>,
     ) -> Result<Traced> {
-        self.run(latent, timestep, conditions)
+        self.run(latent, timestep, conditions, |blocks| {
+            cache.later_blocks(blocks)
+        })
     }
 }

@@ -12,10 +12,11 @@ use super::dit::{
 };
 use super::eager::{batch_tensor, embed_tokens};
 use super::embeddings::{MlpEmbedder, timestep_embedding};
+use super::step_cache::{BlockOutputs, CacheTracer};
 use crate::error::{Error, Result};
 use crate::ops::reference::{channels_first, channels_last};
 use crate::ops::{Activation, Array, AttentionConfig, Epilogue, Linear, Ops, Size};
-use crate::plan::{Runtime, Traced, Tracer};
+use crate::plan::{Runtime, Traced};
 use crate::weights::{Params, Weight};
 
 /// The denoiser of Stable Diffusion 3 and 3.5.
@@ -57,7 +58,7 @@ impl Mmdit {
             ..Conditions::new(context.clone())
         };
         let timestep = batch_tensor(&self.embed_timestep(timestep), latent)?;
-        channels_first(&self.run(&x, &timestep, &conditions)?)
+        channels_first(&self.run(&x, &timestep, &conditions, |blocks| Ok(blocks.last))?)
     }
 
     pub(super) fn load(params: &Params) -> Result<Self> {
@@ -119,7 +120,14 @@ impl Mmdit {
         Ok((0..height * width).map(row).collect())
     }
 
-    fn run<T: Ops>(&self, x: &T, timestep_emb: &T, conditions: &Conditions<T>) -> Result<T> {
+    /// `cache` gives what the final layer takes.
+    fn run<T: Ops>(
+        &self,
+        x: &T,
+        timestep_emb: &T,
+        conditions: &Conditions<T>,
+        cache: impl FnOnce(BlockOutputs<T>) -> Result<T>,
+    ) -> Result<T> {
         let batch = x.dims()[0];
         let y = conditions
             .pooled
@@ -145,9 +153,17 @@ impl Mmdit {
                 .linear(&self.context_embedder)?
                 .keep_f32(),
         };
+        let input = streams.img.clone();
+        let mut first = None;
         for block in &self.joint_blocks {
             streams = block.forward(streams, &c)?;
+            first.get_or_insert(streams.img.clone());
         }
+        let img = cache(BlockOutputs {
+            first: first.unwrap_or(input.clone()),
+            input,
+            last: streams.img,
+        })?;
 
         // Unlike the input, each patch of the output has its channels last.
         let size = Size::of(x.dims());
@@ -155,7 +171,7 @@ impl Mmdit {
         let channels = self.latent_channels();
         let image = self
             .final_layer
-            .forward(&streams.img, &c)?
+            .forward(&img, &c)?
             .reshape(&[batch, height, width, 2, 2, channels])?
             .permute(&[0, 1, 3, 2, 4, 5])?
             .reshape(&[batch, 2 * height, 2 * width, channels])?;
@@ -276,11 +292,13 @@ impl DenoiserNetwork for Mmdit {
 
     fn trace(
         &self,
-        _: &Tracer,
+        cache: &mut CacheTracer,
         latent: &Traced,
         timestep: &Traced,
         conditions: &Conditions<Traced>,
     ) -> Result<Traced> {
-        self.run(latent, timestep, conditions)
+        self.run(latent, timestep, conditions, |blocks| {
+            cache.later_blocks(blocks)
+        })
     }
 }

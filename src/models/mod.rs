@@ -52,6 +52,7 @@ mod ip_adapter;
 mod mmdit;
 mod model;
 mod qwen3;
+mod step_cache;
 mod t5;
 mod taesd;
 #[cfg(test)]
@@ -82,4 +83,5 @@ pub(crate) use conditioning::{Branch, Conditioning, Control, DenoiserInputs, Ima
 pub(crate) use defaults::{Concat, Defaults};
 pub(crate) use families::{family_name, load, load_each_network};
 pub(crate) use model::Model;
+pub(crate) use step_cache::Reuse;
 pub(crate) use workload::SyntheticStep;

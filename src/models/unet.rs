@@ -13,6 +13,9 @@ use crate::ops::reference::{channels_first, channels_last};
 use crate::ops::{Activation, Array, Conv, Epilogue, GroupNorm, Linear, Ops};
 use crate::weights::Params;
 
+/// Step caching keeps what is concatenated with this skip connection, counted from the input.
+const DEEP_FEATURES_DEPTH: usize = 1;
+
 /// The denoiser of Stable Diffusion 1 and 2, SDXL and Marigold.
 #[derive(Debug)]
 pub struct UNet {
@@ -70,7 +73,7 @@ impl UNet {
         let inputs = self
             .encoder
             .eager_inputs(latent, timestep, context, vector)?;
-        channels_first(&self.predict(&inputs, Ok)?)
+        channels_first(&self.predict(&inputs, Ok, Ok)?)
     }
 
     /// [`UNet::forward_with`], with the `residuals` of a [`ControlNet`](super::ControlNet).
@@ -98,7 +101,7 @@ impl UNet {
         let inputs = self
             .encoder
             .eager_inputs(latent, timestep, context, vector)?;
-        channels_first(&self.predict(&inputs, add_residuals)?)
+        channels_first(&self.predict(&inputs, add_residuals, Ok)?)
     }
 
     pub(super) fn out_channels(&self) -> usize {
@@ -120,18 +123,24 @@ impl UNet {
                 .all(|(block, attention)| block.add_image_attention(attention))
     }
 
-    /// `control` may change what the encoder gives.
+    /// `control` may change what the encoder gives, and `deep_features` what reaches the last layers.
     pub(super) fn predict<T: Ops>(
         &self,
         inputs: &UNetInputs<T>,
         control: impl FnOnce(Vec<T>) -> Result<Vec<T>>,
+        mut deep_features: impl FnMut(T) -> Result<T>,
     ) -> Result<T> {
         let temb = self.encoder.time_features(inputs, None)?;
         let mut skips = control(self.encoder.forward(inputs, &temb, None)?)?;
         let mut x = skips.remove(skips.len() - 1);
-        let mut skips = skips.into_iter().rev();
+        let mut skips = skips.into_iter().enumerate().rev();
         for block in &self.up_blocks {
-            for (layer, skip) in block.layers.iter().zip(&mut skips) {
+            for (layer, (depth, skip)) in block.layers.iter().zip(&mut skips) {
+                if depth
+                    == std::env::var("DEPTH").map_or(DEEP_FEATURES_DEPTH, |v| v.parse().unwrap())
+                {
+                    x = deep_features(x)?;
+                }
                 x = layer.forward(&T::concat(&[&x, &skip], 3)?, &temb, &inputs.context)?;
             }
             if let Some(upsampler) = &block.resampler {

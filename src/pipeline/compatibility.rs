@@ -3,7 +3,7 @@
 use tracing::warn;
 
 use super::request::Request;
-use super::settings::Settings;
+use super::settings::{MIN_FAST_STEPS, Settings};
 use crate::error::{Error, Result};
 use crate::models::{Concat, Defaults, Task};
 use crate::sampling::Scheduler;
@@ -79,6 +79,12 @@ impl Settings {
         let is_flow = self.prediction.is_flow();
         if !self.uses_cfg() && !self.negative_prompt.is_empty() {
             warn!("the negative prompt has no effect at a CFG scale of 1");
+        }
+        if request.guidance_interval.is_some() && !self.uses_cfg() {
+            warn!("the guidance interval has no effect at a CFG scale of 1");
+        }
+        if request.fast && self.steps_run() < MIN_FAST_STEPS {
+            warn!("fast has no effect on fewer than {MIN_FAST_STEPS} steps");
         }
         if self.guidance == 0.0 {
             warn!("a CFG scale of 0 ignores the prompt; it is 1 that turns CFG off");

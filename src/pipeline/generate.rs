@@ -206,9 +206,12 @@ impl Pipeline<'_> {
         let network = &mut |latent: &[f32], timestep| {
             let branches = prepared.branches(prepared.steps[step.get()]);
             denoiser.update(branches, circular_at(timestep))?;
-            let predictions =
-                denoiser.predict(&Array::from_channels_first(latent, size), timestep)?;
-            Ok(predictions.to_channels_first())
+            let cache = settings.step_cache.as_ref();
+            let reuse = cache.and_then(|cache| cache.reuse_at(step.get(), prepared.steps.len()));
+            let latent = Array::from_channels_first(latent, size);
+            Ok(denoiser
+                .predict_with(&latent, timestep, reuse)?
+                .to_channels_first())
         };
         let show_preview = &mut |denoised: &[f64]| {
             let Some(decoder) = &mut preview else {

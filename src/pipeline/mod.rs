@@ -20,6 +20,7 @@ mod request;
 mod request_pictures;
 mod settings;
 mod stages;
+mod step_cache;
 #[cfg(test)]
 mod tests;
 mod texture;
@@ -32,6 +33,7 @@ pub use hires::Hires;
 pub use material_request::MaterialRequest;
 pub use request::{Mode, Request};
 pub use settings::Settings;
+pub use step_cache::StepCache;
 pub use texture::TextureRequest;
 pub use tiling::Tiling;
 

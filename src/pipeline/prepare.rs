@@ -47,8 +47,12 @@ impl Pipeline<'_> {
         inputs: &Inputs,
     ) -> Result<Prepared> {
         let steps = settings.steps_run();
-        let schedule =
+        let mut schedule =
             PromptSchedule::new(settings, self.inversions, steps, request.first_pass_steps)?;
+        let guided = settings.guided_steps(steps);
+        for (index, step) in schedule.steps.iter_mut().enumerate() {
+            step.negative = step.negative.filter(|_| guided.contains(&index));
+        }
         let prompts = self.encode_text(&schedule.prompts)?;
         let size = settings.latent_size(self.defaults);
         let mut denoiser_inputs = DenoiserInputs::new(size);
@@ -74,6 +78,7 @@ impl Pipeline<'_> {
         let concat_latent = latents.split_off(concat_index).pop();
         let init_latent = latents.split_off(reference_count).pop();
         denoiser_inputs.references = latents;
+        denoiser_inputs.caches_steps = settings.step_cache.is_some();
         denoiser_inputs.distilled_guidance = settings.distilled_guidance.unwrap_or(0.0);
         denoiser_inputs.concat = self.concat(inputs, concat_latent, size)?;
         if let (Some(image), Some(strength)) = (&request.control_image, settings.control_strength) {

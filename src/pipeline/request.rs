@@ -1,10 +1,12 @@
 //! What a caller asks for.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use image::DynamicImage;
 
 use super::hires::Hires;
+use super::step_cache::StepCache;
 use crate::error::Result;
 use crate::models::{ControlType, Defaults};
 use crate::ops::Circular;
@@ -63,6 +65,9 @@ pub struct Request {
     pub(super) previews: bool,
     pub(super) circular: Circular,
     pub(super) hires: Option<Hires>,
+    pub(super) fast: bool,
+    pub(super) step_cache: Option<StepCache>,
+    pub(super) guidance_interval: Option<Range<f32>>,
     /// In a second pass, the steps that the first ran.
     pub(super) first_pass_steps: Option<usize>,
     /// Sampling starts from the image, even on a model that would take it as a reference.
@@ -295,6 +300,29 @@ impl Request {
     pub fn hires(self, hires: Hires) -> Self {
         Self {
             hires: Some(hires),
+            ..self
+        }
+    }
+
+    /// Trades some of the picture's detail for time. With eight steps or more, it gives the default
+    /// [`StepCache`], and a [guidance interval](Request::guidance_interval) of `0.0..0.7`.
+    pub fn fast(self, fast: bool) -> Self {
+        Self { fast, ..self }
+    }
+
+    /// Reuses most of the denoiser's work between steps.
+    pub fn step_cache(self, cache: StepCache) -> Self {
+        Self {
+            step_cache: Some(cache),
+            ..self
+        }
+    }
+
+    /// Uses CFG only in the steps within this span, where the whole run is `0.0..1.0`. The others
+    /// take half the work.
+    pub fn guidance_interval(self, span: Range<f32>) -> Self {
+        Self {
+            guidance_interval: Some(span),
             ..self
         }
     }

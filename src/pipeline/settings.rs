@@ -1,12 +1,14 @@
 //! A request, checked and with its gaps filled from the model.
 
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 
 use super::compatibility::check_model;
 use super::limits::in_range;
 use super::mask::Mask;
 use super::pixels::{dimensions, size_of_image};
 use super::request::Request;
+use super::step_cache::{StepCache, steps_in};
 use crate::error::{Error, Result};
 use crate::models::{ControlType, Defaults, Task};
 use crate::ops::Size;
@@ -14,6 +16,10 @@ use crate::sampling::{
     ExtraSampleArgs, NoiseModel, Prediction, Rng, Sampler, Schedule, Scheduler, first_step,
 };
 use crate::weights::ModelSource;
+
+/// Fewer steps than this differ too much for any to be cheapened.
+pub(super) const MIN_FAST_STEPS: usize = 8;
+const FAST_GUIDANCE_INTERVAL: Range<f32> = 0.0..0.7;
 
 /// The settings that a request ran with. The fields mean what [`Request`]'s methods of the same
 /// names do.
@@ -76,6 +82,10 @@ pub struct Settings {
     pub vae_tiled: bool,
     /// Whether the picture tiles along x, and along y.
     pub circular: (bool, bool),
+    /// The step cache, if there was one.
+    pub step_cache: Option<StepCache>,
+    /// The span of the run that had CFG, if not all of it did.
+    pub guidance_interval: Option<Range<f32>>,
     /// The second pass's own settings, if there was one.
     pub hires: Option<Box<Settings>>,
     /// Whether brackets in the prompts are syntax.
@@ -198,6 +208,8 @@ impl Settings {
             prediction,
             vae_tiled: false,
             circular: (request.circular.x, request.circular.y),
+            step_cache: request.step_cache.clone(),
+            guidance_interval: request.guidance_interval.clone(),
             hires: None,
             extra: ExtraSampleArgs::parse(&request.extra_sample_args)?,
         };
@@ -214,6 +226,15 @@ impl Settings {
         };
         if sampler.needs_distinct_sigmas() {
             settings.sigmas.dedup();
+        }
+        if request.fast && settings.sigmas.len() > 1 && settings.steps_run() >= MIN_FAST_STEPS {
+            settings.step_cache.get_or_insert_default();
+            settings
+                .guidance_interval
+                .get_or_insert(FAST_GUIDANCE_INTERVAL);
+        }
+        if !settings.uses_cfg() {
+            settings.guidance_interval = None;
         }
         Ok(settings)
     }
@@ -257,6 +278,12 @@ impl Settings {
     /// Whether the negative prompt is run.
     pub(super) fn uses_cfg(&self) -> bool {
         self.guidance != 1.0 || self.image_guidance.is_some_and(|scale| scale != 1.0)
+    }
+
+    /// Those of `count` steps that may have CFG.
+    pub(super) fn guided_steps(&self, count: usize) -> Range<usize> {
+        let span = self.guidance_interval.as_ref();
+        span.map_or(0..count, |span| steps_in(span, count))
     }
 
     /// Says which of these came from the model because `request` left them out, and why the model

@@ -2,6 +2,7 @@
 
 use super::limits::{MAX_STEPS, check_range, in_range};
 use super::request::Request;
+use super::step_cache::validate_span;
 use crate::error::{Error, Result};
 use crate::picture::MAX_SIDE;
 use crate::sampling::ExtraSampleArgs;
@@ -28,6 +29,12 @@ impl Request {
         check_range("eta", self.eta, 0.0..=10.0)?;
         if let Some(sigmas) = &self.sigmas {
             validate_sigmas(sigmas)?;
+        }
+        if let Some(cache) = &self.step_cache {
+            cache.validate()?;
+        }
+        if let Some(span) = &self.guidance_interval {
+            validate_span("guidance_interval", span)?;
         }
         ExtraSampleArgs::parse(&self.extra_sample_args)?;
         Ok(())

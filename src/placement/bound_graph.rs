@@ -67,7 +67,8 @@ impl Lease {
     }
 
     pub fn end(self) {
-        if let Some(executable) = self.executable.unbind().filter(|_| self.is_kept) {
+        let keeps_setup = self.is_kept && self.part.keeps_setup(self.key);
+        if let Some(executable) = self.executable.unbind(keeps_setup).filter(|_| self.is_kept) {
             self.part.keep_executable(self.key, executable);
         }
     }

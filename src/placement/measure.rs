@@ -205,6 +205,23 @@ fn resident_usage(machine: &Machine, phases: &[PlacedPhase]) -> Vec<DeviceUsage>
     devices
 }
 
+/// What the setups that are kept for the next request take, of the parts that a phase does not run.
+fn kept_setup_bytes(phase: &PlacedPhase, devices: &[DeviceUsage]) -> Vec<u64> {
+    let mut bytes = vec![0; devices.len()];
+    for (device, usage) in devices.iter().enumerate() {
+        for PlacedPart { part, key } in usage.parts.iter().filter(|_| usage.keeps_executables()) {
+            let is_running = phase.parts.iter().any(|placed| placed.is(part, *key));
+            if part.keeps_setup(*key) && !is_running {
+                bytes[CPU] += part.constant_bytes();
+                if usage.shared_arena.is_none() {
+                    bytes[device] += part.footprint.persistent_bytes;
+                }
+            }
+        }
+    }
+    bytes
+}
+
 /// What a phase takes on each device, beside what is resident there.
 fn phase_bytes(
     machine: &Machine,
@@ -212,7 +229,7 @@ fn phase_bytes(
     devices: &[DeviceUsage],
     resident_pages: &Pages,
 ) -> Vec<u64> {
-    let mut bytes = vec![0; devices.len()];
+    let mut bytes = kept_setup_bytes(phase, devices);
     // What is taken only while one weight is on its way.
     let mut in_transit = vec![0; devices.len()];
     let mut pages = Pages::new();

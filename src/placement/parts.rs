@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::candidate::{DeviceIndex, Location, Route};
-use crate::exec::{Executable, Footprint, Sizing, WeightResidency};
+use super::candidate::{CPU, DeviceIndex, Location, Route};
+use crate::exec::{Executable, Footprint, Residency, Sizing, WeightResidency};
 use crate::ops::Dims;
-use crate::plan::{Call, Graph, Module, Node, Partition};
+use crate::plan::{Call, Graph, Module, Node, Partition, Role};
 use crate::progress::lock;
 use crate::weights::WeightId;
 
@@ -66,6 +66,29 @@ impl Part {
             is_checked: AtomicBool::new(false),
             idle: Mutex::default(),
         })
+    }
+
+    /// Whether its setup's results, such as a prompt's keys and values, stay for the next request.
+    /// They do wherever a denoiser's weights do.
+    pub fn keeps_setup(&self, key: ExecutableKey) -> bool {
+        let weights = match self.location.device {
+            CPU => key.residency.host,
+            _ => key.residency.device,
+        };
+        weights == Residency::Resident
+            && self.graph.module.role() == Role::Denoiser
+            && self.graph.states.is_empty()
+            && !self.graph.setup.is_empty()
+    }
+
+    /// The host's copy of its constants.
+    pub fn constant_bytes(&self) -> u64 {
+        let bytes = |value| 4 * self.graph.dims(value).count() as u64;
+        self.graph
+            .constants
+            .iter()
+            .map(|constant| bytes(constant.value))
+            .sum()
     }
 
     pub fn take_executable(&self, key: ExecutableKey) -> Option<Executable> {
@@ -181,14 +204,29 @@ impl PartCache {
         device: DeviceIndex,
         keep: impl Fn(&Arc<Part>, ExecutableKey) -> bool,
     ) {
-        let graphs = self
-            .entries
-            .iter()
-            .filter_map(|entry| entry.routed.as_ref());
-        for part in graphs.flat_map(|routed| &routed.parts) {
-            if part.location.device == device {
-                lock(&part.idle).retain(|(key, _)| keep(part, *key));
+        for part in self.parts_on(device) {
+            lock(&part.idle).retain(|(key, _)| keep(part, *key));
+        }
+    }
+
+    /// The same for what they have kept of their setups.
+    pub fn retain_setups(
+        &self,
+        device: DeviceIndex,
+        keep: impl Fn(&Arc<Part>, ExecutableKey) -> bool,
+    ) {
+        for part in self.parts_on(device) {
+            for (key, executable) in &mut *lock(&part.idle) {
+                if !keep(part, *key) {
+                    executable.forget_setup();
+                }
             }
         }
+    }
+
+    fn parts_on(&self, device: DeviceIndex) -> impl Iterator<Item = &Arc<Part>> {
+        let graphs = self.entries.iter().flat_map(|entry| &entry.routed);
+        let parts = graphs.flat_map(|routed| &routed.parts);
+        parts.filter(move |part| part.location.device == device)
     }
 }

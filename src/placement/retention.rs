@@ -20,15 +20,16 @@ impl Machine {
         let Some(executor) = self.devices[device].started() else {
             return;
         };
+        let parts = lock(&self.parts);
+        let is_used = |part: &_, key| usage.parts.iter().any(|placed| placed.is(part, key));
+        parts.retain_setups(device, is_used);
         if device == CPU {
             // An idle CPU executable holds no weights and no activations.
             return;
         }
-        let parts = lock(&self.parts);
         executor.tracker().set_limit(budget);
         let everything_fits = executor.tracker().held() <= spare;
         if !everything_fits {
-            let is_used = |part: &_, key| usage.parts.iter().any(|placed| placed.is(part, key));
             parts.retain_executables(device, is_used);
         }
 
@@ -62,6 +63,13 @@ impl Machine {
     /// Drops what was kept for the graphs that no network has any more, and so their weights too.
     pub fn forget_dropped_graphs(&self) {
         lock(&self.parts).purge();
+    }
+
+    /// Drops the keys and values that were kept of the last request's prompts.
+    pub fn forget_setups(&self) {
+        for device in 0..self.devices.len() {
+            lock(&self.parts).retain_setups(device, |_, _| false);
+        }
     }
 
     /// Frees what a lowered budget has no room for, when no job is running.

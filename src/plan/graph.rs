@@ -61,7 +61,7 @@ impl Node {
 }
 
 /// What a request gives a graph, once, before its steps.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub(crate) struct Bindings {
     /// In the order in which they were traced.
     pub constants: Vec<Array>,
@@ -75,6 +75,7 @@ pub(crate) enum ConstantSource {
     Request(usize),
     /// One row, which has for each column the strength of this adapter.
     AdapterStrengths(Vec<usize>),
+    Filled(f32),
 }
 
 /// An input that holds for every step of a request.
@@ -190,6 +191,9 @@ impl Graph {
                 ConstantSource::AdapterStrengths(adapters) => {
                     let row = adapters.iter().map(|&i| bindings.adapter_strengths[i]);
                     Cow::Owned(Array::new(&[1, adapters.len()], row.collect()))
+                }
+                ConstantSource::Filled(value) => {
+                    Cow::Owned(Array::filled(self.dims(constant.value), *value))
                 }
             };
             self.check_shapes(&[constant.value], &[&array])?;

@@ -19,6 +19,7 @@ struct Recording {
     /// The module that new nodes belong to.
     module: Module,
     circular: Circular,
+    request_constants: usize,
 }
 
 /// Hands out a graph's inputs, and collects what is done with them.
@@ -42,6 +43,7 @@ impl Tracer {
             entry: EntryPoint::default(),
             module,
             circular: Circular::default(),
+            request_constants: 0,
         })))
     }
 
@@ -72,17 +74,26 @@ impl Tracer {
 
     /// An input that is bound once for each request.
     pub fn constant(&self, dims: &[usize]) -> Traced {
+        let index = self.0.borrow().request_constants;
+        self.0.borrow_mut().request_constants += 1;
+        self.constant_from(dims, ConstantSource::Request(index))
+    }
+
+    /// A constant that is the same for every request.
+    pub fn filled(&self, dims: &[usize], value: f32) -> Traced {
+        self.constant_from(dims, ConstantSource::Filled(value))
+    }
+
+    fn constant_from(&self, dims: &[usize], source: ConstantSource) -> Traced {
         let constant = self.value(dims.to_vec(), Precision::Compute, true);
-        let constants = &mut self.0.borrow_mut().graph.constants;
-        constants.push(Constant {
+        self.0.borrow_mut().graph.constants.push(Constant {
             value: constant.value,
-            source: ConstantSource::Request(constants.len()),
+            source,
         });
         constant
     }
 
     /// A tensor that stays on the device from one run to the next, and starts as zeros.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no image network has state"))]
     pub fn state(&self, dims: &[usize]) -> Traced {
         let state = self.value(dims.to_vec(), Precision::Compute, false);
         self.0.borrow_mut().graph.states.push(state.value);
@@ -90,7 +101,6 @@ impl Tracer {
     }
 
     /// Makes `next` the contents of `state`, from the end of this entry point's run on.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no image network has state"))]
     pub fn update(&self, state: &Traced, next: &Traced) -> Result<()> {
         let recording = &mut *self.0.borrow_mut();
         let states = &recording.graph.states;

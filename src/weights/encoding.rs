@@ -110,8 +110,8 @@ impl Encoding {
                 (f64::from_le_bytes(value) as f32).is_finite()
             }),
             Self::F32 => all_elements(bytes, |value| f32::from_le_bytes(value).is_finite()),
-            Self::F16 => all_elements(bytes, |value| f16::from_le_bytes(value).is_finite()),
-            Self::Bf16 => all_elements(bytes, |value| bf16::from_le_bytes(value).is_finite()),
+            Self::F16 => f16::from_bits(largest_magnitude(bytes)).is_finite(),
+            Self::Bf16 => bf16::from_bits(largest_magnitude(bytes)).is_finite(),
             Self::F8E4M3 => all_elements(bytes, |[code]| code & 0x7F != 0x7F),
             Self::F8E5M2 => all_elements(bytes, |[code]| code & 0x7C != 0x7C),
             Self::Blocks(dtype) => blocks::is_finite(dtype, bytes),
@@ -174,4 +174,13 @@ fn decode_f16(bytes: &[u8], out: &mut [f32]) {
         decode_elements(input, &mut aligned, f16::from_le_bytes);
         aligned[..output.len()].convert_to_f32_slice(output);
     }
+}
+
+/// The bits of the largest of some 16-bit floats, without its sign. NaN counts as the largest.
+fn largest_magnitude(bytes: &[u8]) -> u16 {
+    let (elements, _) = bytes.as_chunks();
+    let magnitudes = elements
+        .iter()
+        .map(|&bits| i16::from_le_bytes(bits) & i16::MAX);
+    magnitudes.fold(0, i16::max) as u16
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-use rushlight::{Engine, FrameBudget, Report, Request, Task};
+use rushlight::{DeviceKind, Doctor, Engine, FrameBudget, Report, Request, Task};
 use serde_json::{Map, Value, json};
 
 use crate::console::Console;
@@ -28,7 +28,7 @@ pub struct BenchArgs {
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
-    /// Also list the last run's time, GFLOP/s and GB/s for each operation
+    /// Also list the last run's time, GFLOP/s and GB/s for each operation, and a CPU's peaks
     #[arg(long)]
     profile: bool,
     /// Cut the work into slices of this length, run them back to back, and report how long they
@@ -76,7 +76,12 @@ pub fn run(args: &BenchArgs, invocation: &Invocation, console: &Console) -> Resu
     for _ in 0..args.runs {
         runs.push(bench.time_request(None, console)?);
     }
+    let mut peaks = Vec::new();
+    if args.profile && bench.engine.device().kind == DeviceKind::Cpu {
+        peaks = Doctor::cpu_peaks(args.engine.threads())?;
+    }
     let results = Results {
+        peaks,
         warm_up_seconds: warm_up.seconds,
         runs,
     };
@@ -100,6 +105,8 @@ struct Run {
 
 struct Results {
     warm_up_seconds: f64,
+    /// The CPU's FLOP/s in each arithmetic, if it was profiled.
+    peaks: Vec<(&'static str, f64)>,
     /// Never empty.
     runs: Vec<Run>,
 }
@@ -236,6 +243,9 @@ impl Bench<'_> {
         if self.args.profile {
             report["profile"] = last.report.ops.iter().map(op_json).collect();
         }
+        for (arithmetic, flops) in &results.peaks {
+            report["peak_gflops"][arithmetic] = json!(flops / 1e9);
+        }
         report
     }
 
@@ -277,6 +287,9 @@ impl Bench<'_> {
             let count = slices.len();
             let p99 = percentile_99(slices);
             writeln!(out, "slice_ms_p99: {p99:.2} (of {count} slices)")?;
+        }
+        for (arithmetic, flops) in &results.peaks {
+            writeln!(out, "peak in {arithmetic}: {:.0} GFLOP/s", flops / 1e9)?;
         }
         if self.args.profile {
             print_op_table(&totals_by_kind(&last.report.ops))?;

@@ -25,6 +25,11 @@ fn flag_name(setting: &str) -> String {
         "image_guidance" => "--img-cfg-scale".into(),
         "references" => "-r/--ref-image".into(),
         "model" => "-m/--model".into(),
+        "cache_span" => "--cache-option's start and end".into(),
+        "cache_interval" | "cache_threshold" | "cache_warmup" => {
+            setting.replace("cache_", "--cache-option's ")
+        }
+        "RUSHLIGHT_CPU" => setting.into(),
         "lora" => "a LoRA's strength".into(),
         _ => format!("--{}", setting.replace('_', "-")),
     }

@@ -26,6 +26,7 @@ mod parsers;
 mod placement_args;
 mod request_args;
 mod sd_cli;
+mod shortcut_args;
 mod signals;
 mod texture;
 

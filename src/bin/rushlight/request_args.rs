@@ -12,6 +12,7 @@ use crate::circular_args::CircularArgs;
 use crate::hires_args::HiresArgs;
 use crate::material_args::MaterialArgs;
 use crate::parsers::{enum_parser, sampler_parser, scheduler_parser};
+use crate::shortcut_args::ShortcutArgs;
 
 #[derive(Args, Clone, Default, PartialEq)]
 pub struct RequestArgs {
@@ -92,6 +93,8 @@ pub struct RequestArgs {
     pub circular: CircularArgs,
     #[command(flatten)]
     hires: HiresArgs,
+    #[command(flatten)]
+    shortcuts: ShortcutArgs,
     /// How closely InstructPix2Pix keeps to its picture [default: 1.5]
     #[arg(long, value_name = "SCALE", help_heading = "Sampling")]
     img_cfg_scale: Option<f32>,
@@ -183,6 +186,7 @@ impl RequestArgs {
         let mut request = self.request_with_prompts(default_prompt)?;
         request = self.with_output_options(request);
         request = self.with_sampling_options(request)?;
+        request = self.shortcuts.apply(request)?;
         // Before any image is resized to a size that may be absurd.
         request.validate()?;
         request = self.with_images(request)?;

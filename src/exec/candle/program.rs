@@ -183,7 +183,7 @@ fn download(tensor: &Tensor) -> Result<Array> {
 
 impl Program for CandleProgram {
     fn bind(&mut self, bindings: &Bindings, job: &JobContext) -> Result<()> {
-        self.unbind();
+        self.unbind(false);
         self.adapter_strengths
             .clone_from(&bindings.adapter_strengths);
         let graph = &self.graph;
@@ -245,8 +245,10 @@ impl Program for CandleProgram {
         Ok(())
     }
 
-    fn unbind(&mut self) {
-        self.persistent.clear();
+    fn unbind(&mut self, keeps_setup: bool) {
+        if !keeps_setup {
+            self.persistent.clear();
+        }
         self.next_state.clear();
     }
 }

@@ -1,6 +1,6 @@
 //! Which macrokernel an op gets: the fastest that is precise enough for its network.
 
-use super::gemm::{BLOCK, Gemm, Gemms};
+use super::gemm::{Gemm, Gemms};
 use crate::plan::{DType, Graph, Role};
 use crate::weights::{Encoding, Weight};
 
@@ -68,8 +68,8 @@ impl<'a> Arithmetic<'a> {
         let is_in_blocks = |segment: &Weight| {
             matches!(segment.encoding(), Ok(Encoding::Blocks(_))) && segment.deltas().is_empty()
         };
-        let suits_int8 = rows >= MIN_NARROW_ROWS
-            && weight.columns().is_multiple_of(BLOCK)
+        let suits_int8 = std::env::var_os("NO8").is_none()
+            && rows >= MIN_NARROW_ROWS
             && weight.segments().iter().all(is_in_blocks);
         let int8 = self.allowed(&self.gemms.int8, Coarsest::Int8);
         int8.filter(|_| suits_int8)

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::epilogue::FusedEpilogue;
-use super::gemm::{Format, Lhs, Update, convert_panel, convert_row};
+use super::gemm::{Lhs, Update, convert_panel, convert_row};
 use super::kernels::KernelContext;
 use super::matrix::{MatrixMut, take_front};
 use super::memory::Matrix;
@@ -94,8 +94,7 @@ pub(super) fn conv<S: Simd>(
     let layout = gemm.layout();
     let output_size = input.output_size();
     let taps = input.layer.taps();
-    let values_per_word = if layout.format == Format::F32 { 1 } else { 2 };
-    let slice_channels = (KC_WORDS * values_per_word / taps).max(1);
+    let slice_channels = (KC_WORDS * layout.format.values_per_word() / taps).max(1);
     let slice_channels = slice_channels.next_multiple_of(input.weight.stored.encoding.block_size());
     let slices = Split::new(input.x.width(), slice_channels, slice_channels);
     let grid = context.workers.balance(Grid {

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::arithmetic::{Arithmetic, Coarsest};
 use super::copy;
+use super::gemm::Gemm;
 use super::kernels::{InstructionSet, KernelContext, workspace_len};
 use super::matrix::MatrixMut;
 use super::memory::{Buffer, Matrix};
@@ -76,6 +77,21 @@ impl Cpu {
     /// Runs `work` with this pool as rayon's current one.
     pub fn install<R: Send>(&self, work: impl FnOnce() -> R + Send) -> R {
         self.pool.rayon.install(work)
+    }
+
+    /// The FLOP/s of each arithmetic's instructions on all threads, at the best of a few tries.
+    pub fn gemm_peaks(&self) -> Vec<(&'static str, f64)> {
+        let peak = |gemm: &dyn Gemm| {
+            let format = gemm.layout().format;
+            let rate = |_| {
+                let started = Instant::now();
+                let products = self.pool.rayon.broadcast(|_| gemm.run_at_peak(1 << 22));
+                let flops = 2 * format.values_per_word() * products.iter().sum::<usize>();
+                flops as f64 / started.elapsed().as_secs_f64()
+            };
+            (format.name(), (0..8).map(rate).fold(0.0, f64::max))
+        };
+        self.set.gemms.all().map(peak).collect()
     }
 
     fn threads(&self) -> usize {
@@ -188,11 +204,13 @@ impl Program for CpuProgram {
         Ok(())
     }
 
-    /// An idle program keeps its address space, and none of the host's RAM.
-    fn unbind(&mut self) {
+    /// An idle program keeps its address space, and of the host's RAM at most its setup's.
+    fn unbind(&mut self, keeps_setup: bool) {
         let interpreter = &mut self.interpreter;
         interpreter.memory.arena.release();
-        interpreter.memory.persistent.release();
+        if !keeps_setup {
+            interpreter.memory.persistent.release();
+        }
         interpreter.workspace.release();
         interpreter.scratch.iter_mut().for_each(Buffer::release);
         if interpreter.pages == Residency::PerPhase {

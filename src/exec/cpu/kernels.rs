@@ -2,7 +2,7 @@
 
 use super::arithmetic::Arithmetic;
 use super::attention::{AttentionInputs, KeyBlocks};
-use super::gemm::{Gemm, Gemms, SetVisitor, visit_sets};
+use super::gemm::{Gemm, Gemms, SetVisitor, self_check, visit_sets};
 use super::matrix::MatrixMut;
 use super::memory::{Buffer, Matrix};
 use super::simd::Simd;
@@ -55,9 +55,15 @@ pub(super) fn workspace_len(
 /// The kernels, compiled for one instruction set.
 pub(super) trait Kernels: Send + Sync {
     fn run(&self, context: &mut KernelContext, op: Op<Matrix>, out: MatrixMut) -> Result<()>;
+
+    fn self_check(&self, gemms: &Gemms) -> Result<(), String>;
 }
 
 impl<S: Simd> Kernels for S {
+    fn self_check(&self, gemms: &Gemms) -> Result<(), String> {
+        self_check(*self, gemms)
+    }
+
     fn run(&self, context: &mut KernelContext, op: Op<Matrix>, out: MatrixMut) -> Result<()> {
         let simd = *self;
         let workers = &mut context.workers;
@@ -121,6 +127,14 @@ impl SetVisitor for Vec<InstructionSet> {
             gemms,
         });
     }
+
+    fn wants_amx(&self) -> bool {
+        matches!(&*named_set(), "" | "amx")
+    }
+}
+
+fn named_set() -> String {
+    std::env::var(CHOICE_VARIABLE).unwrap_or_default()
 }
 
 impl InstructionSet {
@@ -131,21 +145,23 @@ impl InstructionSet {
         sets
     }
 
-    /// The fastest, unless the user has named another.
+    /// The fastest that passes its self-check, unless the user has named one.
     pub fn chosen() -> Result<Self> {
-        let mut sets = Self::available();
-        let name = std::env::var(CHOICE_VARIABLE).unwrap_or_default();
-        match sets
-            .iter()
-            .position(|set| name.is_empty() || set.name == name)
+        let sets = Self::available();
+        let names = Vec::from_iter(sets.iter().map(|set| set.name)).join(", ");
+        let name = named_set();
+        let mut problem = format!("this CPU has no \"{name}\", only {names}");
+        for set in sets
+            .into_iter()
+            .filter(|set| name.is_empty() || set.name == name)
         {
-            Some(index) => Ok(sets.swap_remove(index)),
-            None => {
-                let names = Vec::from_iter(sets.iter().map(|set| set.name)).join(", ");
-                let problem = format!("this CPU has no \"{name}\", only {names}");
-                Err(Error::setting(CHOICE_VARIABLE, problem))
+            match set.kernels.self_check(&set.gemms) {
+                Ok(()) => return Ok(set),
+                Err(wrong) => problem = format!("{} fails its self-check: {wrong}", set.name),
             }
+            tracing::warn!("{problem}");
         }
+        Err(Error::setting(CHOICE_VARIABLE, problem))
     }
 }
 

@@ -10,7 +10,7 @@
 use std::ops::Range;
 
 use super::epilogue::FusedEpilogue;
-use super::gemm::{Format, Gemm, Layout, Lhs, Update, convert_row};
+use super::gemm::{BLOCK, Format, Gemm, Layout, Lhs, Update, convert_row};
 use super::kernels::KernelContext;
 use super::matrix::{MatrixMut, take_front};
 use super::memory::Matrix;
@@ -41,11 +41,14 @@ impl Blocking {
     /// A wave has just enough rows to give each thread a task.
     fn new(layout: Layout, rows: usize, weight: &Weight, threads: usize) -> Self {
         let block_size = |segment: &Weight| segment.encoding().map_or(1, Encoding::block_size);
-        let unit = weight
-            .segments()
-            .iter()
-            .map(block_size)
-            .fold(32, usize::max);
+        let unit = weight.segments().iter().map(block_size).fold(
+            if layout.format.values_per_word() == 4 {
+                BLOCK
+            } else {
+                32
+            },
+            usize::max,
+        );
         let column_blocks = weight.dims()[0].div_ceil(NC);
         Self {
             layout,
@@ -53,7 +56,11 @@ impl Blocking {
                 Format::F32 => Split::whole(rows),
                 _ => Split::new(rows, 1, MC * threads.div_ceil(column_blocks)),
             },
-            depths: Split::new(weight.columns(), unit, KC_WORDS * unit / layout.words(unit)),
+            depths: Split::new(
+                weight.columns(),
+                unit,
+                KC_WORDS * layout.format.values_per_word(),
+            ),
         }
     }
 

@@ -59,6 +59,12 @@ impl<'a> MatrixMut<'a> {
         self.stride
     }
 
+    /// For prefetching.
+    #[inline(always)]
+    pub fn address(&self, row: usize, column: usize) -> *const f32 {
+        self.start.wrapping_add(row * self.stride + column)
+    }
+
     pub fn as_mut_ptr(&mut self) -> *mut f32 {
         self.start
     }

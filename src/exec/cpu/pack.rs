@@ -11,15 +11,13 @@
 
 use std::ops::Range;
 
-use candle_core::quantized::GgmlDType;
-
-use super::gemm::{BLOCK, Fma, Format, Gemm, Layout, Lhs, MAX_NR, Update, convert_panel};
+use super::decode::decode_row;
+use super::gemm::{Fma, Format, Gemm, Layout, Lhs, MAX_NR, Update, convert_panel};
 use super::matrix::MatrixMut;
-use super::memory::CACHE_LINE_BYTES;
-use super::pack_int8::{pack_int8, q8_0_block};
+use super::pack_int8::pack_int8;
 use super::simd::{Simd, vectorized};
 use crate::error::Result;
-use crate::weights::{Encoding, LoraDelta, StoredMatrix, Weight};
+use crate::weights::{LoraDelta, StoredMatrix, Weight};
 
 /// The columns of a weight that are decoded at a time.
 const STAGING_COLUMNS: usize = 256;
@@ -54,7 +52,7 @@ pub(super) fn pack_as<S: Simd>(
 ) {
     match layout.format {
         Format::F32 => pack(simd, weight, rows, columns, panel),
-        Format::Int8 { offset } => pack_int8(simd, offset, weight.stored, rows, columns, panel),
+        Format::Int8 { .. } => pack_int8(simd, layout, weight.stored, rows, columns, panel),
         Format::Bf16 | Format::Int16 => {
             let staging = &mut staging[..columns.len() * S::NR];
             pack(simd, weight, rows, columns, staging);
@@ -152,42 +150,4 @@ fn pack_stored<S: Simd>(
             }
         }
     });
-}
-
-/// Decodes and scales part of a row, and prefetches the same part in the next group of eight rows.
-#[inline(always)]
-fn decode_row<S: Simd>(
-    simd: S,
-    weight: &StoredMatrix,
-    row: usize,
-    first_column: usize,
-    out: &mut [f32],
-) {
-    let bytes = weight.bytes(row, first_column..first_column + out.len());
-    for offset in (0..bytes.len()).step_by(CACHE_LINE_BYTES) {
-        simd.prefetch(bytes.as_ptr().wrapping_add(8 * weight.row_bytes() + offset));
-    }
-    match (weight.encoding, out.as_chunks_mut::<8>()) {
-        (Encoding::F16, (chunks, [])) => {
-            let (halves, _) = bytes.as_chunks();
-            for (to, from) in chunks.iter_mut().zip(halves) {
-                *to = simd.f16_to_f32(from);
-            }
-        }
-        (Encoding::Blocks(GgmlDType::Q8_0), _) => {
-            for (to, block) in out
-                .as_chunks_mut::<BLOCK>()
-                .0
-                .iter_mut()
-                .zip(bytes.as_chunks().0)
-            {
-                let (scale, values) = q8_0_block(simd, block);
-                for (to, value) in to.iter_mut().zip(values) {
-                    *to = scale * f32::from(value);
-                }
-            }
-        }
-        _ => weight.encoding.decode(bytes, out),
-    }
-    weight.scale(row, out);
 }

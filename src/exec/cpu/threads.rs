@@ -2,6 +2,7 @@
 
 use std::thread::JoinHandle;
 
+use super::cores::prefer_performance_cores;
 use crate::error::{Error, Result};
 
 pub(super) struct ThreadPool {
@@ -26,6 +27,7 @@ impl ThreadPool {
         let mut threads = JoinOnDrop(Vec::new());
         let rayon = rayon::ThreadPoolBuilder::new()
             .num_threads(count)
+            .start_handler(prefer_performance_cores)
             .spawn_handler(|thread| {
                 let name = format!("rushlight-{}", thread.index());
                 let builder = std::thread::Builder::new().name(name);
@@ -38,5 +40,37 @@ impl ThreadPool {
             rayon,
             _threads: threads,
         })
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::time::Duration;
+
+    use super::ThreadPool;
+
+    #[test]
+    fn idle_threads_sleep() -> anyhow::Result<()> {
+        let pool = ThreadPool::new(3)?;
+        let folders = pool
+            .rayon
+            .broadcast(|_| std::fs::canonicalize("/proc/thread-self").unwrap());
+        // It has a thread's state and its counts of context switches.
+        let statuses = || {
+            let mut lines = Vec::new();
+            for folder in &folders {
+                let status = std::fs::read_to_string(folder.join("status")).unwrap();
+                let tells = |line: &&str| line.starts_with("State") || line.contains("ctxt");
+                lines.extend(status.lines().filter(tells).map(String::from));
+            }
+            lines.join("\n")
+        };
+        let is_asleep_throughout = |_| {
+            let before = statuses();
+            std::thread::sleep(Duration::from_millis(100));
+            before.matches("sleeping").count() == 3 && statuses() == before
+        };
+        assert!((0..100).any(is_asleep_throughout), "{}", statuses());
+        Ok(())
     }
 }

@@ -4,9 +4,13 @@
 //! multiplications for each pair of channels in place of 144. They form 36 independent GEMMs of
 //! tiles × output channels × input channels, one for each *position* of the transformed 6×6 tile.
 //!
-//! Tiles are processed in *waves*. The threads first transform a wave's input into the shared
-//! workspace. Each task then takes some tiles and output channels, and transforms its weights as it
-//! goes, since keeping them transformed would take eight times the memory of an f16 file.
+//! Transformed weights are never kept, since they would take eight times the memory of an f16 file.
+//! There are two schedules, which give the same bytes:
+//!
+//! - For a large image the threads transform all the weights into the shared workspace. Each task
+//!   then takes a few tiles from input to output, within its own cache.
+//! - Otherwise they transform the input of a *wave* of tiles into the workspace. Each task then
+//!   takes some tiles and output channels, and transforms its weights as it goes.
 //!
 //! Upsampling is fused. A row of an upsampled image reads `a b b c c d`, on which the third row of
 //! Bᵀ is zero, so 11 of the positions vanish and the upsampled image is never stored.
@@ -18,27 +22,28 @@ use std::ops::Range;
 
 use super::conv::ConvInput;
 use super::epilogue::FusedEpilogue;
-use super::gemm::{Gemm, Layout, Lhs, Update};
+use super::gemm::{Gemm, Layout};
 use super::kernels::KernelContext;
 use super::matrix::{MatrixMut, take_front};
-use super::memory::{Buffer, CACHE_LINE_FLOATS, Matrix};
-use super::pace::Pace;
+use super::memory::Matrix;
 use super::simd::{MAX_LANES, Simd};
 use super::split::{Grid, Split};
+use super::winograd_steps::{Convolution, Positions, STRIDE_PADDING, Sums};
 use super::winograd_transforms::{NC, POSITIONS, Tiling, block_channels, tune};
-use super::winograd_weights::{TAPS, transform_weights};
 use super::workers::Workers;
 use crate::error::Result;
 use crate::ops::{Conv, ConvAxis, Epilogue};
 
-/// The tiles over which a task spreads the cost of transforming its weights.
-const MC: usize = 264;
-/// Added to the stride between positions, so that the 36 do not compete for one cache set.
-const STRIDE_PADDING: usize = CACHE_LINE_FLOATS;
-/// Tiles × channels in one task of the input transform.
+/// In a wave, the tiles over which a task spreads the cost of transforming its weights.
+const WAVE_TASK_TILES: usize = 264;
+/// Tiles × channels in one task of a wave's input transform.
 const INPUT_TASK_SIZE: usize = 2048;
-/// The tiles that a task multiplies or transforms between two chances to pause.
-const STEP_TILES: usize = 96;
+/// With shared weights, the tiles of a task.
+const SHARED_TASK_TILES: usize = 48;
+/// Shared weights have to stay in the last-level cache.
+const MAX_SHARED_BYTES: usize = 20 << 20;
+/// With more input channels a task's transformed tiles would outgrow its scratch memory.
+const MAX_SHARED_WORDS: usize = 256;
 
 /// Whether it can compute `layer` on an input of this shape.
 pub(super) fn supports(x: &[usize], layer: &Conv) -> bool {
@@ -58,17 +63,37 @@ fn supports_axis(axis: ConvAxis) -> bool {
     plain == ConvAxis::same(3)
 }
 
+/// Each block of the input channels and each position has a row of the workspace.
+enum Schedule {
+    SharedWeights,
+    Waves(Split),
+}
+
+impl Schedule {
+    fn new(layout: Layout, tiles: usize, channels: usize, outputs: usize, threads: usize) -> Self {
+        let words = layout.words(channels);
+        let fits = words <= MAX_SHARED_WORDS
+            && 4 * POSITIONS * words * outputs <= tune("SB", MAX_SHARED_BYTES);
+        if fits && tiles > tune("ST", WAVE_TASK_TILES) {
+            return Self::SharedWeights;
+        }
+        // A wave has just enough tiles to give each thread a task.
+        let row_blocks = threads.div_ceil(outputs.div_ceil(NC));
+        Self::Waves(Split::new(tiles, 1, WAVE_TASK_TILES * row_blocks))
+    }
+}
+
 /// About the workspace that a convolution of these shapes takes, in elements.
 pub(super) fn workspace_len(layout: Layout, x: &[usize], out: &[usize], threads: usize) -> usize {
     let tiles = out[0] * out[1].div_ceil(4) * out[2].div_ceil(4);
-    let waves = split_into_waves(tiles, out[3].div_ceil(NC), threads);
     let kc = block_channels(layout, tiles, x[3]);
-    POSITIONS * x[3] / kc * (waves.max_len() * layout.row_len(kc) + STRIDE_PADDING)
-}
-
-/// A wave has just enough tiles to give each thread a task.
-fn split_into_waves(tiles: usize, column_blocks: usize, threads: usize) -> Split {
-    Split::new(tiles, 1, tune("MC", MC) * threads.div_ceil(column_blocks))
+    let row_len = match Schedule::new(layout, tiles, x[3], out[3], threads) {
+        Schedule::SharedWeights => {
+            out[3].div_ceil(NC) * (NC * layout.column_len(kc) + STRIDE_PADDING)
+        }
+        Schedule::Waves(waves) => waves.max_len() * layout.row_len(kc) + STRIDE_PADDING,
+    };
+    POSITIONS * x[3] / kc * row_len
 }
 
 pub(super) fn conv<S: Simd>(
@@ -79,185 +104,190 @@ pub(super) fn conv<S: Simd>(
     epilogue: &Epilogue<Matrix>,
     out: MatrixMut,
 ) -> Result<()> {
-    let epilogue = FusedEpilogue::new(input.layer.bias.as_ref(), epilogue, &out)?;
-    let workers = &mut context.workers;
-    let tiling = Tiling::new(input, gemm.layout());
-    let nc = if tiling.count <= tune("NCT", 32) {
-        S::NR
-    } else {
-        NC
+    let channels = input.x.width();
+    let outputs = out.columns();
+    let convolution = Convolution {
+        simd,
+        gemm,
+        tiling: Tiling::new(input, gemm.layout()),
+        epilogue: FusedEpilogue::new(input.layer.bias.as_ref(), epilogue, &out)?,
+        out,
+        zeros: vec![0.0; channels],
     };
-    let columns = Split::new(out.columns(), S::NR, nc);
-    let zeros = vec![0.0; input.x.width()];
-    for tiles in split_into_waves(tiling.count, columns.count, workers.threads()).iter() {
-        let wave = Wave::transform(simd, workers, context.workspace, &tiling, tiles, &zeros)?;
-        wave.convolve(simd, workers, gemm, columns, &epilogue, &out)?;
+    let tiles = convolution.tiling.count;
+    match Schedule::new(
+        gemm.layout(),
+        tiles,
+        channels,
+        outputs,
+        context.workers.threads(),
+    ) {
+        Schedule::SharedWeights => convolution.with_shared_weights(context),
+        Schedule::Waves(waves) => waves
+            .iter()
+            .try_for_each(|tiles| convolution.wave(context, tiles)),
     }
-    Ok(())
 }
 
-/// The transformed input of consecutive tiles.
-struct Wave<'a> {
-    tiling: &'a Tiling<'a>,
-    tiles: Range<usize>,
-    /// One row for each block of `kc` channels and each position, holding a row of `A` for each tile.
-    inputs: &'a [f32],
-    stride: usize,
-}
-
-impl<'a> Wave<'a> {
-    /// `zeros` is one pixel of padding.
-    fn transform<S: Simd>(
-        simd: S,
-        workers: &mut Workers,
-        workspace: &'a mut Buffer,
-        tiling: &'a Tiling<'a>,
-        tiles: Range<usize>,
-        zeros: &[f32],
-    ) -> Result<Self> {
-        let channels = tiling.input.x.width();
-        let row_len = tiling.layout.row_len(tiling.kc);
-        let rows = channels / tiling.kc * POSITIONS;
-        let stride = tiles.len() * row_len + STRIDE_PADDING;
-        let inputs = workspace.get(rows * stride)?;
-        let task_len = row_len * (INPUT_TASK_SIZE / channels);
+impl<S: Simd> Convolution<'_, S> {
+    fn with_shared_weights(&self, context: &mut KernelContext) -> Result<()> {
+        let columns = Split::new(self.out.columns(), S::NR, tune("SNC", NC));
+        let weights_stride = self.weights_stride(columns.max_len());
+        let rows = columns.count * self.blocks() * POSITIONS;
+        let weights = context.workspace.get(rows * weights_stride)?;
         let grid = Grid {
-            rows: Split::whole(rows),
-            columns: Split::new(tiles.len() * row_len, row_len, task_len),
+            rows: Split::new(rows, POSITIONS, POSITIONS),
+            columns: Split::whole(weights_stride),
         };
-        let out = MatrixMut::new(inputs, stride);
-        workers.run_grid(out, grid, POSITIONS * tiling.kc, |block, staging, _| {
-            let first_tile = tiles.start + block.columns.start / row_len;
-            tiling.transform_inputs(simd, first_tile, zeros, staging, block.out);
-            Ok(())
-        })?;
-        Ok(Self {
-            tiling,
-            tiles,
-            inputs,
-            stride,
-        })
-    }
+        let out = MatrixMut::new(weights, weights_stride);
+        let workers = &mut context.workers;
+        workers.run_grid(
+            out,
+            grid,
+            self.weights_staging_len(),
+            |task, staging, pace| {
+                let index = task.rows.start / POSITIONS;
+                let outputs = columns.get(index / self.blocks());
+                self.transform_weights(index % self.blocks(), outputs, staging, task.out, pace)
+            },
+        )?;
 
-    /// Computes the wave's tiles of `out`. `columns` splits the output channels.
-    fn convolve<S: Simd>(
-        &self,
-        simd: S,
-        workers: &mut Workers,
-        gemm: &dyn Gemm,
-        columns: Split,
-        epilogue: &FusedEpilogue,
-        out: &MatrixMut,
-    ) -> Result<()> {
-        let tiling = self.tiling;
-        let rows = Split::new(self.tiles.len(), 1, tune("MC", MC));
-        let grid = workers.balance(Grid { rows, columns });
-        let width = grid.columns.max_len();
-        let weights_stride = tiling.layout.column_len(tiling.kc) * width + STRIDE_PADDING;
-        let sums_stride = grid.rows.max_len() * width + STRIDE_PADDING;
-        let staging_len = TAPS * tiling.kc * S::NR;
-        let lens = [
-            POSITIONS * weights_stride,
-            POSITIONS * sums_stride,
-            staging_len,
-        ];
+        let weights = &*weights;
+        let tasks = Split::new(
+            self.tiling.count,
+            self.gemm.mr(),
+            tune("SMC", SHARED_TASK_TILES),
+        );
+        let inputs_stride = tasks.max_len() * self.row_len() + STRIDE_PADDING;
+        let sums_stride = tasks.max_len() * columns.max_len() + STRIDE_PADDING;
+        let lens =
+            [self.blocks() * inputs_stride, sums_stride, self.tiling.kc].map(|len| POSITIONS * len);
         workers.run(
-            grid.count(),
+            tasks.count,
             lens.iter().sum(),
             |index, mut scratch, pace| {
-                let [weights, sums, staging] = lens.map(|len| take_front(&mut scratch, len));
-                let mut task = Task {
-                    rows: grid.rows_of(index),
-                    outputs: grid.columns_of(index),
-                    weights: MatrixMut::new(weights, weights_stride),
-                    sums: MatrixMut::new(sums, sums_stride),
-                    staging,
-                };
-                for block in 0..tiling.input.x.width() / tiling.kc {
-                    self.transform_weights(simd, block, &mut task, pace)?;
-                    self.multiply::<S>(gemm, block, &mut task, pace)?;
-                }
-                let width = task.outputs.len().next_multiple_of(S::NR);
-                let first_tile = self.tiles.start + task.rows.start;
-                for part in Split::new(task.rows.len(), 1, STEP_TILES / 4).iter() {
-                    let sums = task
-                        .sums
-                        .view(0..POSITIONS, part.start * width..part.end * width);
-                    let tiles = first_tile + part.start..first_tile + part.end;
-                    let outputs = task.outputs.clone();
-                    // SAFETY: no other task has both these tiles and these output channels.
-                    unsafe { tiling.transform_outputs(simd, sums, tiles, outputs, epilogue, out) };
+                let [inputs, sums, staging] = lens.map(|len| take_front(&mut scratch, len));
+                let tiles = tasks.get(index);
+                let mut to = MatrixMut::new(inputs, inputs_stride);
+                for part in Split::new(tiles.len(), 1, INPUT_TASK_SIZE / self.zeros.len()).iter() {
+                    let to = to.view(
+                        0..to.rows(),
+                        part.start * self.row_len()..part.end * self.row_len(),
+                    );
+                    self.tiling.transform_inputs(
+                        self.simd,
+                        tiles.start + part.start,
+                        &self.zeros,
+                        staging,
+                        to,
+                    );
                     pace.step()?;
+                }
+                for (column, outputs) in columns.iter().enumerate() {
+                    let mut sums = Sums {
+                        tiles: tiles.clone(),
+                        outputs,
+                        values: MatrixMut::new(sums, sums_stride),
+                    };
+                    for block in 0..self.blocks() {
+                        let inputs = Positions::of_block(inputs, inputs_stride, block);
+                        let weights = Positions::of_block(
+                            weights,
+                            weights_stride,
+                            column * self.blocks() + block,
+                        );
+                        self.multiply(block, inputs, weights, &mut sums, pace)?;
+                    }
+                    // SAFETY: no other task has these tiles.
+                    unsafe { self.finish(sums, pace) }?;
                 }
                 Ok(())
             },
         )
     }
 
-    fn transform_weights<S: Simd>(
-        &self,
-        simd: S,
-        block: usize,
-        task: &mut Task,
-        pace: &mut Pace,
-    ) -> Result<()> {
-        let Tiling {
-            input, kc, layout, ..
-        } = *self.tiling;
-        let panel_len = layout.column_len(kc) * S::NR;
-        for (panel, first) in task.outputs.clone().step_by(S::NR).enumerate() {
-            let outputs = first..task.outputs.end.min(first + S::NR);
-            let channels = block * kc..(block + 1) * kc;
-            let to = task
-                .weights
-                .view(0..POSITIONS, panel * panel_len..(panel + 1) * panel_len);
-            transform_weights(
-                simd,
-                layout,
-                input.weight,
-                outputs,
-                channels,
-                task.staging,
-                to,
-            );
-            pace.step()?;
-        }
-        Ok(())
+    fn wave(&self, context: &mut KernelContext, tiles: Range<usize>) -> Result<()> {
+        let workers = &mut context.workers;
+        let inputs_stride = tiles.len() * self.row_len() + STRIDE_PADDING;
+        let inputs = context
+            .workspace
+            .get(self.blocks() * POSITIONS * inputs_stride)?;
+        self.transform_wave(
+            workers,
+            tiles.clone(),
+            MatrixMut::new(inputs, inputs_stride),
+        )?;
+
+        let inputs = &*inputs;
+        // With few tiles, one panel's transformed weights fill the cache.
+        let nc = if self.tiling.count <= tune("NCT", 32) {
+            S::NR
+        } else {
+            NC
+        };
+        let grid = workers.balance(Grid {
+            rows: Split::new(tiles.len(), 1, WAVE_TASK_TILES),
+            columns: Split::new(self.out.columns(), S::NR, nc),
+        });
+        let weights_stride = self.weights_stride(grid.columns.max_len());
+        let sums_stride = grid.rows.max_len() * grid.columns.max_len() + STRIDE_PADDING;
+        let lens = [
+            POSITIONS * weights_stride,
+            POSITIONS * sums_stride,
+            self.weights_staging_len(),
+        ];
+        workers.run(
+            grid.count(),
+            lens.iter().sum(),
+            |index, mut scratch, pace| {
+                let [weights, sums, staging] = lens.map(|len| take_front(&mut scratch, len));
+                let rows = grid.rows_of(index);
+                let inputs = &inputs[rows.start * self.row_len()..];
+                let mut sums = Sums {
+                    tiles: tiles.start + rows.start..tiles.start + rows.end,
+                    outputs: grid.columns_of(index),
+                    values: MatrixMut::new(sums, sums_stride),
+                };
+                for block in 0..self.blocks() {
+                    let to = MatrixMut::new(weights, weights_stride);
+                    self.transform_weights(block, sums.outputs.clone(), staging, to, pace)?;
+                    let inputs = Positions::of_block(inputs, inputs_stride, block);
+                    let weights = Positions::of_block(weights, weights_stride, 0);
+                    self.multiply(block, inputs, weights, &mut sums, pace)?;
+                }
+                // SAFETY: no other task has both these tiles and these output channels.
+                unsafe { self.finish(sums, pace) }
+            },
+        )
     }
 
-    /// Runs each position's GEMM for one block of channels.
-    fn multiply<S: Simd>(
+    fn transform_wave(
         &self,
-        gemm: &dyn Gemm,
-        block: usize,
-        task: &mut Task,
-        pace: &mut Pace,
+        workers: &mut Workers,
+        tiles: Range<usize>,
+        out: MatrixMut,
     ) -> Result<()> {
-        let kc = self.tiling.kc;
-        let row_len = self.tiling.layout.row_len(kc);
-        let width = task.outputs.len().next_multiple_of(S::NR);
-        for position in (0..POSITIONS).filter(|&position| !self.tiling.is_always_zero(position)) {
-            let inputs = &self.inputs[(block * POSITIONS + position) * self.stride..];
-            let panels = task.weights.row(position);
-            let sums = task.sums.row(position);
-            for part in Split::new(task.rows.len(), gemm.mr(), STEP_TILES).iter() {
-                let a = Lhs::row_major(inputs, row_len).skip_rows(task.rows.start + part.start);
-                let c = MatrixMut::new(&mut sums[part.start * width..part.end * width], width);
-                gemm.multiply(a, panels, kc, c, Update::for_block_at(block));
-                pace.step()?;
-            }
-        }
-        Ok(())
+        let row_len = self.row_len();
+        let task_len = row_len * (INPUT_TASK_SIZE / self.zeros.len());
+        let grid = Grid {
+            rows: Split::whole(out.rows()),
+            columns: Split::new(tiles.len() * row_len, row_len, task_len),
+        };
+        workers.run_grid(
+            out,
+            grid,
+            POSITIONS * self.tiling.kc,
+            |block, staging, _| {
+                let first_tile = tiles.start + block.columns.start / row_len;
+                self.tiling.transform_inputs(
+                    self.simd,
+                    first_tile,
+                    &self.zeros,
+                    staging,
+                    block.out,
+                );
+                Ok(())
+            },
+        )
     }
-}
-
-/// Some of a wave's tiles, by some output channels.
-struct Task<'a> {
-    rows: Range<usize>,
-    outputs: Range<usize>,
-    /// For each position, one block's panels.
-    weights: MatrixMut<'a>,
-    /// For each position, `[tile][padded outputs]`.
-    sums: MatrixMut<'a>,
-    staging: &'a mut [f32],
 }

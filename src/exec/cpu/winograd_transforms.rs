@@ -9,6 +9,7 @@ use super::conv::ConvInput;
 use super::epilogue::FusedEpilogue;
 use super::gemm::{Format, Layout, convert_row};
 use super::matrix::MatrixMut;
+use super::memory::CACHE_LINE_FLOATS;
 use super::simd::{MAX_LANES, Simd, Vector, vectorized};
 use crate::ops::Size;
 
@@ -177,9 +178,13 @@ impl<'a> Tiling<'a> {
         vectorized!(simd, {
             for (index, tile) in tiles.enumerate() {
                 let origin = self.origin(tile);
+                let next = self.origin((tile + 1).min(self.count - 1));
                 for pixel in 0..16 {
-                    if let Some(row) = self.output_row(origin, pixel) {
+                    if let Some(row) = self.output_row(next, pixel) {
                         epilogue.prefetch(simd, row, outputs.start, outputs.len());
+                        for column in outputs.clone().step_by(CACHE_LINE_FLOATS) {
+                            simd.prefetch(out.address(row, column));
+                        }
                     }
                 }
                 for channel in (0..outputs.len()).step_by(S::LANES) {

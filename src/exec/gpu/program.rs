@@ -100,7 +100,8 @@ impl<G: Gpu> GpuProgram<G> {
 }
 
 impl<G: Gpu> Program for GpuProgram<G> {
-    fn bind(&mut self, bindings: &Bindings, job: &JobContext) -> Result<()> {
+    /// Other programs share its weights, and may have merged LoRAs into them at other strengths.
+    fn rebind(&mut self, bindings: &Bindings, job: &JobContext) -> Result<()> {
         let context = &self.runner.context;
         let uploader = context.uploader(job.monitor, self.runner.residency);
         for merge in &mut self.merges {
@@ -109,6 +110,12 @@ impl<G: Gpu> Program for GpuProgram<G> {
         for (repack, weight) in &self.weights.repacks {
             uploader.write_lora_up(repack, weight, &bindings.adapter_strengths)?;
         }
+        Ok(())
+    }
+
+    fn bind(&mut self, bindings: &Bindings, job: &JobContext) -> Result<()> {
+        self.rebind(bindings, job)?;
+        let context = &self.runner.context;
         let arrays = self.graph.constant_arrays(bindings)?;
         for (view, array) in self.plan.constants.iter().zip(arrays) {
             context.write(&self.memory, view, &array)?;
@@ -177,5 +184,5 @@ impl<G: Gpu> Program for GpuProgram<G> {
     }
 
     /// It keeps its memory, which the fit planner counts for as long as it is cached.
-    fn unbind(&mut self) {}
+    fn unbind(&mut self, _: bool) {}
 }

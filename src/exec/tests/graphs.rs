@@ -265,7 +265,7 @@ fn binding_again_changes_lora_strengths_and_creates_nothing() -> Result<()> {
                         ..Io::default()
                     };
                     let found = executable.run(0, io, &runtime.job)?;
-                    executable = executable.unbind().unwrap();
+                    executable = executable.unbind(false).unwrap();
 
                     let merged = weight.merged(&[strength])?;
                     let expected: Vec<f32> = merged.into_iter().skip(5).step_by(64).collect();

@@ -86,7 +86,7 @@ fn state_lasts_across_runs_and_entry_points_until_the_next_bind() -> Result<()> 
                 "{}",
                 subject.name
             );
-            executable = executable.unbind().unwrap();
+            executable = executable.unbind(false).unwrap();
         }
     }
     Ok(())

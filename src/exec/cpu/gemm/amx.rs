@@ -6,7 +6,7 @@
 use std::arch::asm;
 use std::arch::x86_64::__cpuid_count;
 
-use super::layout::{BLOCK, BLOCK_WORDS, Format, Layout};
+use super::layout::{BLOCK, Format, Layout};
 use super::macrokernel::{Gemm, Lhs, Update};
 use crate::exec::cpu::matrix::MatrixMut;
 use crate::exec::cpu::simd::{Avx512, Simd, Vector, vectorized};
@@ -189,7 +189,7 @@ impl<T: Tiles> Gemm for TileGemm<T> {
     fn layout(&self) -> Layout {
         Layout {
             format: self.format,
-            step_words: if self.format == INT8 { BLOCK_WORDS } else { 16 },
+            step_words: 16,
         }
     }
 
@@ -224,6 +224,23 @@ impl<T: Tiles> Gemm for TileGemm<T> {
             }
         });
         self.tiles.release();
+    }
+
+    fn run_at_peak(&self, steps: usize) -> usize {
+        let words = self.layout().step_words;
+        let operands = Sums([[0.0; SIDE]; SIDE]);
+        let start = operands.0.as_ptr().cast();
+        self.tiles
+            .configure(&TileConfig::new([TILE_ROWS; 2], words));
+        for _ in 0..steps {
+            // SAFETY: the operands have more rows and words than any tile.
+            unsafe {
+                self.tiles
+                    .multiply(self.format, [start; 2], 4 * SIDE, start)
+            };
+        }
+        self.tiles.release();
+        steps * SIDE * SIDE * words
     }
 }
 
@@ -271,15 +288,18 @@ impl<T: Tiles> TileGemm<T> {
         sums.0 = [[0.0; SIDE]; SIDE];
         for start in (0..depth).step_by(BLOCK) {
             let word = layout.row_len(start);
+            let words = layout.words(BLOCK.min(depth - start));
             let block = &panel[layout.column_len(start) * SIDE..];
             // SAFETY: the caller promises it.
             unsafe {
-                self.step(strip, word, block);
+                for step in (0..words).step_by(layout.step_words) {
+                    self.step(strip, word + step, &block[step * SIDE..]);
+                }
                 self.tiles.take_sums(&mut integers);
             }
-            let column_scales = &block[BLOCK_WORDS * SIDE..][..SIDE];
+            let column_scales = &block[words * SIDE..][..SIDE];
             for row in 0..strip.height {
-                let row_scale = strip.a.data[row * strip.a.row_stride + word + BLOCK_WORDS];
+                let row_scale = strip.a.data[row * strip.a.row_stride + word + words];
                 for lane in [0, T::Simd::LANES] {
                     let products = simd.load(&integers.0[row][lane..]).int_to_float();
                     let scaled = products * simd.load(&column_scales[lane..]);

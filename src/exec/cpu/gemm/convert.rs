@@ -30,12 +30,11 @@ pub(in crate::exec::cpu) fn convert_row<S: Simd>(
             row[words] = norm * INT16_NORM.recip();
         }
         Format::Int8 { offset } => {
-            let blocks = row.as_chunks_mut::<{ BLOCK_WORDS + 2 }>().0;
-            for (values, block) in values.as_chunks().0.iter().zip(blocks) {
-                let [words @ .., scale, start] = block;
-                let (own_scale, sum) = quantize_block(simd, values, 0, words);
-                *scale = own_scale;
-                *start = f32::from_bits((-i32::from(offset) * sum) as u32);
+            for (values, block) in values.chunks(BLOCK).zip(row.chunks_mut(BLOCK_WORDS + 2)) {
+                let (words, rest) = block.split_at_mut(layout.words(values.len()));
+                let (scale, sum) = quantize_block(simd, values, 0, words);
+                rest[0] = scale;
+                rest[1] = f32::from_bits((-i32::from(offset) * sum) as u32);
             }
         }
     }
@@ -87,13 +86,14 @@ fn store_halves<S: Simd>(simd: S, values: &[f32], inverse: Option<S::Vector>, wo
     }
 }
 
-/// Writes a block's int8 values plus `offset`. Gives its scale, and their sum without that.
+/// Writes a block's int8 values plus `offset`, and then zeros. Gives its scale, and their sum without
+/// the offset.
 #[inline(always)]
 pub(in crate::exec::cpu) fn quantize_block<S: Simd>(
     simd: S,
-    values: &[f32; BLOCK],
+    values: &[f32],
     offset: u8,
-    words: &mut [f32; BLOCK_WORDS],
+    words: &mut [f32],
 ) -> (f32, i32) {
     let zero = simd.splat(0.0);
     let mut largest = zero;
@@ -105,6 +105,10 @@ pub(in crate::exec::cpu) fn quantize_block<S: Simd>(
     let inverse = simd.splat(127.0 / (largest + 1e-30));
     let rounder = simd.splat(ROUNDER + f32::from(offset));
     let mut sum = zero;
+    let (words, padding) = words.split_at_mut(values.len() / 4);
+    if !padding.is_empty() {
+        padding.fill(0.0);
+    }
     let quarters = words.chunks_exact_mut(S::LANES / 4);
     for (to, lanes) in quarters.zip(values.chunks_exact(S::LANES)) {
         let codes = simd.load(lanes).mul_add(inverse, rounder);

@@ -3,8 +3,8 @@
 //! `A` is `[m, k]` and lies in rows. `B` is `[k, n]` and lies in panels of `NR` columns, each of
 //! which is `[word][NR]`.
 
-/// The values that share a scale in int8, as they do in GGUF's types.
-pub(in crate::exec::cpu) const BLOCK: usize = 32;
+/// The values that share a scale in int8. The last block may be shorter.
+pub(in crate::exec::cpu) const BLOCK: usize = 128;
 pub(in crate::exec::cpu) const BLOCK_WORDS: usize = BLOCK / 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,14 +31,42 @@ pub(in crate::exec::cpu) struct Layout {
     pub step_words: usize,
 }
 
+impl Format {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+            Self::Int16 => "int16",
+            Self::Int8 { .. } => "int8",
+        }
+    }
+
+    pub fn values_per_word(self) -> usize {
+        match self {
+            Self::F32 => 1,
+            Self::Bf16 | Self::Int16 => 2,
+            Self::Int8 { .. } => 4,
+        }
+    }
+}
+
 impl Layout {
-    /// The words that hold `depth` values. In int8 that must be whole blocks.
+    /// See [`Format::Int8`].
+    #[inline(always)]
+    pub fn offset(self) -> u8 {
+        match self.format {
+            Format::Int8 { offset } => offset,
+            _ => 0,
+        }
+    }
+
+    /// The words that hold `depth` values. In int8 that must be a multiple of 32.
     #[inline(always)]
     pub fn words(self, depth: usize) -> usize {
         match self.format {
             Format::F32 => depth,
             Format::Bf16 | Format::Int16 => depth.div_ceil(2).next_multiple_of(self.step_words),
-            Format::Int8 { .. } => depth / 4,
+            Format::Int8 { .. } => (depth / 4).next_multiple_of(self.step_words),
         }
     }
 
@@ -46,7 +74,7 @@ impl Layout {
     #[inline(always)]
     pub fn row_len(self, depth: usize) -> usize {
         match self.format {
-            Format::Int8 { .. } => depth / BLOCK * (BLOCK_WORDS + 2),
+            Format::Int8 { .. } => self.words(depth) + 2 * depth.div_ceil(BLOCK),
             _ => self.column_len(depth),
         }
     }
@@ -57,7 +85,7 @@ impl Layout {
         match self.format {
             Format::F32 | Format::Bf16 => self.words(depth),
             Format::Int16 => self.words(depth) + 1,
-            Format::Int8 { .. } => depth / BLOCK * (BLOCK_WORDS + 1),
+            Format::Int8 { .. } => self.words(depth) + depth.div_ceil(BLOCK),
         }
     }
 }

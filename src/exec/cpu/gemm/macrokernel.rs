@@ -8,8 +8,10 @@
 //!
 //! Any sizes from 1 up. Reference: `linear` in `ops::reference`.
 
+use std::hint::black_box;
+
 use super::dot::{Dot, Tile};
-use super::layout::{BLOCK, BLOCK_WORDS, Format, Layout};
+use super::layout::{BLOCK, Format, Layout};
 use crate::exec::cpu::matrix::MatrixMut;
 use crate::exec::cpu::simd::{MAX_LANES, Simd, Vector, vectorized};
 
@@ -85,6 +87,9 @@ pub(in crate::exec::cpu) trait Gemm: Send + Sync {
 
     /// Multiplies `a` by panels of `depth` values. `c` gives the numbers of rows and columns.
     fn multiply(&self, a: Lhs, panels: &[f32], depth: usize, c: MatrixMut, update: Update);
+
+    /// Repeats its multiplying instructions and nothing else. Gives the products of words.
+    fn run_at_peak(&self, steps: usize) -> usize;
 }
 
 impl<D: Dot> Gemm for D {
@@ -141,7 +146,26 @@ impl<D: Dot> Gemm for D {
             row += height;
         }
     }
+
+    fn run_at_peak(&self, steps: usize) -> usize {
+        const ROWS: usize = 6;
+        let dot = *self;
+        vectorized!(dot, {
+            let operands = Aligned([0.0; 2 * MAX_NR]);
+            let mut tile = black_box([[dot.simd().splat(0.0); 2]; ROWS]);
+            for _ in 0..steps {
+                let words = black_box(operands.0.as_ptr());
+                // SAFETY: a step takes at most two words of each row, and two rows of a panel.
+                unsafe { dot.step(&mut tile, words, 2, words) };
+            }
+            black_box(tile);
+        });
+        steps * ROWS * D::Simd::NR * D::STEP_WORDS
+    }
 }
+
+#[repr(align(64))]
+struct Aligned([f32; 2 * MAX_NR]);
 
 /// The operands for up to `MR` rows of `C`.
 struct Strip {
@@ -228,18 +252,20 @@ impl Strip {
     ) -> Tile<D, MR> {
         let simd = dot.simd();
         let mut sums = [[simd.splat(0.0); 2]; MR];
-        for _ in 0..self.depth / BLOCK {
-            self.prefetch::<D, MR>(dot, &at);
+        for start in (0..self.depth).step_by(BLOCK) {
+            let words = dot.layout().words(BLOCK.min(self.depth - start));
             let mut tile = [[simd.splat(0.0); 2]; MR];
             // SAFETY: a block has its words, and then what `Format::Int8` lists.
             unsafe {
                 if D::FORMAT != (Format::Int8 { offset: 0 }) {
                     for (row, vectors) in tile.iter_mut().enumerate() {
-                        let start = *at.a.add(row * self.a_row_stride + BLOCK_WORDS + 1);
-                        *vectors = [simd.splat(start); 2];
+                        *vectors = [simd.splat(*at.a.add(row * self.a_row_stride + words + 1)); 2];
                     }
                 }
-                self.steps(dot, &mut at, BLOCK_WORDS, &mut tile);
+                for _ in 0..words / UNROLL {
+                    self.prefetch::<D, MR>(dot, &at);
+                    self.steps(dot, &mut at, UNROLL, &mut tile);
+                }
                 sums = self.add_scaled(dot, &at, &dot.in_rows(tile), sums);
             }
             at.a = at.a.wrapping_add(2);

@@ -17,6 +17,7 @@ mod dot;
 mod emulated;
 mod layout;
 mod macrokernel;
+mod self_check;
 mod sets;
 #[cfg(test)]
 mod tests;
@@ -27,4 +28,5 @@ pub(super) use convert::{INT16_NORM, MIN_SQUARES, convert_panel, convert_row, qu
 pub(super) use dot::Fma;
 pub(super) use layout::{BLOCK, BLOCK_WORDS, Format, Layout};
 pub(super) use macrokernel::{Gemm, Lhs, MAX_NR, Update};
+pub(super) use self_check::self_check;
 pub(super) use sets::{Gemms, SetVisitor, visit_sets};

@@ -18,7 +18,7 @@ pub(in crate::exec::cpu) struct Gemms {
 }
 
 impl Gemms {
-    fn new(simd: impl Simd) -> Self {
+    pub fn new(simd: impl Simd) -> Self {
         Self {
             f32: Box::new(Fma(simd)),
             int16: None,
@@ -26,6 +26,11 @@ impl Gemms {
             int8: None,
             has_matrix_unit: false,
         }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &dyn Gemm> {
+        let narrow = [&self.int16, &self.bf16, &self.int8].into_iter().flatten();
+        [&self.f32].into_iter().chain(narrow).map(Box::as_ref)
     }
 }
 
@@ -35,6 +40,11 @@ fn boxed(gemm: Option<impl Gemm + 'static>) -> Optional {
 
 pub(in crate::exec::cpu) trait SetVisitor {
     fn visit<S: Simd>(&mut self, name: &'static str, simd: S, gemms: Gemms);
+
+    /// Whether to look for AMX, which changes the process on Linux.
+    fn wants_amx(&self) -> bool {
+        true
+    }
 }
 
 /// Visits those that this CPU has, the fastest first.
@@ -72,7 +82,9 @@ fn visit_x86(visitor: &mut impl SetVisitor) {
             int8: boxed(Avx512VnniInt8::detect(simd)),
             ..Gemms::new(simd)
         };
-        if let Some(amx) = super::amx::Amx::detect(simd) {
+        if visitor.wants_amx()
+            && let Some(amx) = super::amx::Amx::detect(simd)
+        {
             let int16 = vnni().int16;
             visitor.visit(
                 "amx",

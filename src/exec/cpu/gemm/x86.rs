@@ -96,9 +96,8 @@ dot! {
     |sums, a, b| _mm512_dpwssd_epi32(sums, a, b)
 }
 
-// The other half of the registers holds the blocks' scaled sums.
 dot! {
-    Avx512VnniInt8: VNNI_INT8, 6 rows of F32x16 on Avx512 with ["avx512vnni"],
+    Avx512VnniInt8: VNNI_INT8, 12 rows of F32x16 on Avx512 with ["avx512vnni"],
     |sums, a, b| _mm512_dpbusd_epi32(sums, b, a)
 }
 
