@@ -68,9 +68,7 @@ impl<'a> Arithmetic<'a> {
         let is_in_blocks = |segment: &Weight| {
             matches!(segment.encoding(), Ok(Encoding::Blocks(_))) && segment.deltas().is_empty()
         };
-        let suits_int8 = std::env::var_os("NO8").is_none()
-            && rows >= MIN_NARROW_ROWS
-            && weight.segments().iter().all(is_in_blocks);
+        let suits_int8 = rows >= MIN_NARROW_ROWS && weight.segments().iter().all(is_in_blocks);
         let int8 = self.allowed(&self.gemms.int8, Coarsest::Int8);
         int8.filter(|_| suits_int8)
             .unwrap_or(self.dense(rows, weight.columns()))
@@ -88,9 +86,6 @@ impl<'a> Arithmetic<'a> {
 
     /// Its GEMMs are shallow, so bf16 gains by having no scales.
     pub fn attention(self) -> &'a dyn Gemm {
-        if std::env::var_os("ATT16").is_some() {
-            return self.int16().unwrap_or(self.f32());
-        }
         self.bf16().or(self.int16()).unwrap_or(self.f32())
     }
 }

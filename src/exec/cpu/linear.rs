@@ -10,7 +10,7 @@
 use std::ops::Range;
 
 use super::epilogue::FusedEpilogue;
-use super::gemm::{BLOCK, Format, Gemm, Layout, Lhs, Update, convert_row};
+use super::gemm::{BLOCK, Format, Gemm, Layout, Lhs, MAX_NR, Update, convert_row};
 use super::kernels::KernelContext;
 use super::matrix::{MatrixMut, take_front};
 use super::memory::Matrix;
@@ -23,11 +23,20 @@ use crate::error::Result;
 use crate::ops::{Epilogue, Linear};
 use crate::weights::{Encoding, Weight};
 
-/// The words of a block of the depth. With `NC` columns they take 256 KiB, half of a small L2.
-const KC_WORDS: usize = 256;
-const NC: usize = 256;
+/// The panels of a task. They take half of the L2 that goes with an instruction set's width.
+const PANELS: usize = 8;
+/// The most columns that those have.
+const NC: usize = PANELS * MAX_NR;
 /// Rows over which a task spreads the cost of packing.
 const MC: usize = 1536;
+
+/// f32 is read in place, where longer rows would compete for the sets of L1.
+fn block_depth(format: Format) -> usize {
+    match format {
+        Format::F32 => 256,
+        _ => 512 * format.values_per_word(),
+    }
+}
 
 /// How an op is cut up, which does not depend on the instruction set's tile.
 #[derive(Clone, Copy)]
@@ -56,11 +65,7 @@ impl Blocking {
                 Format::F32 => Split::whole(rows),
                 _ => Split::new(rows, 1, MC * threads.div_ceil(column_blocks)),
             },
-            depths: Split::new(
-                weight.columns(),
-                unit,
-                KC_WORDS * layout.format.values_per_word(),
-            ),
+            depths: Split::new(weight.columns(), unit, block_depth(layout.format)),
         }
     }
 
@@ -175,7 +180,7 @@ impl Part<'_> {
     fn run<S: Simd>(&self, simd: S, workers: &mut Workers, out: MatrixMut) -> Result<()> {
         let grid = workers.balance(Grid {
             rows: Split::new(out.rows(), self.gemm.mr(), MC),
-            columns: Split::new(out.columns(), S::NR, NC),
+            columns: Split::new(out.columns(), S::NR, PANELS * S::NR),
         });
         let max_depth = self.depths.max_len();
         let staging_len = max_depth * S::NR;

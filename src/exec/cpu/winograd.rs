@@ -29,7 +29,7 @@ use super::memory::Matrix;
 use super::simd::{MAX_LANES, Simd};
 use super::split::{Grid, Split};
 use super::winograd_steps::{Convolution, Positions, STRIDE_PADDING, Sums};
-use super::winograd_transforms::{NC, POSITIONS, Tiling, block_channels, tune};
+use super::winograd_transforms::{NC, POSITIONS, Tiling, block_channels};
 use super::workers::Workers;
 use crate::error::Result;
 use crate::ops::{Conv, ConvAxis, Epilogue};
@@ -72,9 +72,8 @@ enum Schedule {
 impl Schedule {
     fn new(layout: Layout, tiles: usize, channels: usize, outputs: usize, threads: usize) -> Self {
         let words = layout.words(channels);
-        let fits = words <= MAX_SHARED_WORDS
-            && 4 * POSITIONS * words * outputs <= tune("SB", MAX_SHARED_BYTES);
-        if fits && tiles > tune("ST", WAVE_TASK_TILES) {
+        let fits = words <= MAX_SHARED_WORDS && 4 * POSITIONS * words * outputs <= MAX_SHARED_BYTES;
+        if fits && tiles > WAVE_TASK_TILES {
             return Self::SharedWeights;
         }
         // A wave has just enough tiles to give each thread a task.
@@ -131,7 +130,7 @@ pub(super) fn conv<S: Simd>(
 
 impl<S: Simd> Convolution<'_, S> {
     fn with_shared_weights(&self, context: &mut KernelContext) -> Result<()> {
-        let columns = Split::new(self.out.columns(), S::NR, tune("SNC", NC));
+        let columns = Split::new(self.out.columns(), S::NR, NC);
         let weights_stride = self.weights_stride(columns.max_len());
         let rows = columns.count * self.blocks() * POSITIONS;
         let weights = context.workspace.get(rows * weights_stride)?;
@@ -153,11 +152,7 @@ impl<S: Simd> Convolution<'_, S> {
         )?;
 
         let weights = &*weights;
-        let tasks = Split::new(
-            self.tiling.count,
-            self.gemm.mr(),
-            tune("SMC", SHARED_TASK_TILES),
-        );
+        let tasks = Split::new(self.tiling.count, self.gemm.mr(), SHARED_TASK_TILES);
         let inputs_stride = tasks.max_len() * self.row_len() + STRIDE_PADDING;
         let sums_stride = tasks.max_len() * columns.max_len() + STRIDE_PADDING;
         let lens =
@@ -220,11 +215,7 @@ impl<S: Simd> Convolution<'_, S> {
 
         let inputs = &*inputs;
         // With few tiles, one panel's transformed weights fill the cache.
-        let nc = if self.tiling.count <= tune("NCT", 32) {
-            S::NR
-        } else {
-            NC
-        };
+        let nc = if self.tiling.count <= 32 { S::NR } else { NC };
         let grid = workers.balance(Grid {
             rows: Split::new(tiles.len(), 1, WAVE_TASK_TILES),
             columns: Split::new(self.out.columns(), S::NR, nc),

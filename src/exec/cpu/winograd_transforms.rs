@@ -15,6 +15,8 @@ use crate::ops::Size;
 
 /// The elements of a transformed tile, numbered in row-major order.
 pub(super) const POSITIONS: usize = 6 * 6;
+/// Up to here a convolution spends more on its weights than on its tiles.
+const FEW_TILES: usize = 64;
 /// The most output channels in a task.
 pub(super) const NC: usize = 64;
 
@@ -41,22 +43,14 @@ struct TileOrigin {
 pub(super) fn block_channels(layout: Layout, tiles: usize, channels: usize) -> usize {
     // With few tiles each transformed weight is used briefly, so a block of them has to stay in L2.
     let max_kc = match (layout.format, tiles) {
-        (_, ..=64) => 64,
+        (Format::F32, ..=FEW_TILES) => 64,
         (Format::F32, _) => 160,
+        (_, ..=FEW_TILES) => 128,
         _ => 256,
-    };
-    let max_kc = if tiles <= 64 && layout.format != Format::F32 {
-        tune("KCS", 128)
-    } else {
-        max_kc.min(tune("KCL", 256))
     };
     let sizes = (MAX_LANES..=max_kc).step_by(MAX_LANES);
     let dividing = sizes.filter(|&kc| channels.is_multiple_of(kc));
     dividing.max().unwrap_or(MAX_LANES)
-}
-
-pub(super) fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
 }
 
 impl<'a> Tiling<'a> {
@@ -116,6 +110,7 @@ impl<'a> Tiling<'a> {
         let blocks = out.rows() / POSITIONS;
         assert!(zeros.len() == self.input.x.width() && blocks * kc == zeros.len());
         assert!(staging.len() == POSITIONS * kc);
+        let next_tile = self.input.x.stride * if self.input.layer.x.upsample { 2 } else { 4 };
         vectorized!(simd, {
             for tile in 0..out.columns() / row_len {
                 let pixels = self.pixels(first_tile + tile, zeros);
@@ -127,6 +122,9 @@ impl<'a> Tiling<'a> {
                         (out.as_mut_ptr().wrapping_add(offset), out.stride())
                     };
                     for k in (0..kc).step_by(S::LANES) {
+                        for pixel in pixels[2..].as_flattened() {
+                            simd.prefetch(pixel.wrapping_add(next_tile + block * kc + k));
+                        }
                         // SAFETY: each pixel has `blocks · kc` channels, and `kc` is whole vectors.
                         // The rows are this block's 36, and the columns are this tile's.
                         unsafe {
@@ -136,6 +134,9 @@ impl<'a> Tiling<'a> {
                     for (position, values) in staging.chunks_exact(kc).enumerate() {
                         if is_staged && !self.is_always_zero(position) {
                             let to = &mut out.row(block * POSITIONS + position)[tile * row_len..];
+                            for line in (row_len..2 * row_len).step_by(CACHE_LINE_FLOATS) {
+                                simd.prefetch(to.as_ptr().wrapping_add(line));
+                            }
                             convert_row(simd, self.layout, values, to);
                         }
                     }

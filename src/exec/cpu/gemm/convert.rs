@@ -33,8 +33,9 @@ pub(in crate::exec::cpu) fn convert_row<S: Simd>(
             for (values, block) in values.chunks(BLOCK).zip(row.chunks_mut(BLOCK_WORDS + 2)) {
                 let (words, rest) = block.split_at_mut(layout.words(values.len()));
                 let (scale, sum) = quantize_block(simd, values, 0, words);
-                rest[0] = scale;
-                rest[1] = f32::from_bits((-i32::from(offset) * sum) as u32);
+                // The scale may have dropped a NaN, but the sum has not.
+                rest[0] = scale + 0.0 * sum;
+                rest[1] = f32::from_bits((-i32::from(offset) * sum as i32) as u32);
             }
         }
     }
@@ -94,7 +95,7 @@ pub(in crate::exec::cpu) fn quantize_block<S: Simd>(
     values: &[f32],
     offset: u8,
     words: &mut [f32],
-) -> (f32, i32) {
+) -> (f32, f32) {
     let zero = simd.splat(0.0);
     let mut largest = zero;
     for lanes in values.chunks_exact(S::LANES) {
@@ -116,9 +117,7 @@ pub(in crate::exec::cpu) fn quantize_block<S: Simd>(
         // SAFETY: the chunk is a quarter of a vector.
         unsafe { codes.store_bytes(to.as_mut_ptr().cast()) };
     }
-    let sum = simd.sum(sum);
-    // `largest` may have dropped a NaN, but the sum has not.
-    (largest * (1.0 / 127.0) + 0.0 * sum, sum as i32)
+    (largest * (1.0 / 127.0), simd.sum(sum))
 }
 
 /// Writes a panel of `B` from one in f32. Weights get their int8 panels from their own blocks.

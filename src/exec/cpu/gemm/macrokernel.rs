@@ -148,20 +148,26 @@ impl<D: Dot> Gemm for D {
     }
 
     fn run_at_peak(&self, steps: usize) -> usize {
-        const ROWS: usize = 6;
-        let dot = *self;
-        vectorized!(dot, {
-            let operands = Aligned([0.0; 2 * MAX_NR]);
-            let mut tile = black_box([[dot.simd().splat(0.0); 2]; ROWS]);
-            for _ in 0..steps {
-                let words = black_box(operands.0.as_ptr());
-                // SAFETY: a step takes at most two words of each row, and two rows of a panel.
-                unsafe { dot.step(&mut tile, words, 2, words) };
-            }
-            black_box(tile);
-        });
-        steps * ROWS * D::Simd::NR * D::STEP_WORDS
+        if D::MR >= 8 {
+            repeat_step::<D, 8>(*self, steps)
+        } else {
+            repeat_step::<D, 4>(*self, steps)
+        }
     }
+}
+
+fn repeat_step<D: Dot, const MR: usize>(dot: D, steps: usize) -> usize {
+    vectorized!(dot, {
+        let operands = Aligned([0.0; 2 * MAX_NR]);
+        let mut tile = [[dot.simd().splat(0.0); 2]; MR];
+        for _ in 0..steps {
+            let words = black_box(operands.0.as_ptr());
+            // SAFETY: a step takes at most two words of each row, and two rows of a panel.
+            unsafe { dot.step(&mut tile, words, 2, words) };
+        }
+        black_box(tile);
+    });
+    steps * MR * D::Simd::NR * D::STEP_WORDS
 }
 
 #[repr(align(64))]
@@ -203,6 +209,8 @@ impl Strip {
                 let c = self.c.add(column);
                 for row in 0..MR {
                     dot.simd().prefetch(c.add(row * self.c_stride));
+                    dot.simd()
+                        .prefetch(c.wrapping_add(row * self.c_stride + D::Simd::NR - 1));
                 }
                 let cursor = Cursor {
                     a: self.a,

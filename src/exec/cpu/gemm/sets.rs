@@ -118,7 +118,6 @@ fn visit_x86(visitor: &mut impl SetVisitor) {
         }
         let gemms = Gemms {
             int16: boxed(Avx2Int16::detect(simd)),
-            int8: boxed(Avx2Int8::detect(simd)),
             ..Gemms::new(simd)
         };
         visitor.visit("avx2", simd, gemms);

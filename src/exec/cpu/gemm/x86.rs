@@ -62,18 +62,10 @@ macro_rules! dot {
     };
 }
 
+// Without VNNI, int8 needs as many instructions for each product if no sum is to saturate.
 dot! {
     Avx2Int16: Format::Int16, 6 rows of F32x8 on Avx2 with ["avx2"],
     |sums, a, b| _mm256_add_epi32(sums, _mm256_madd_epi16(a, b))
-}
-
-// `b`'s signs move to `a`, which is never -128. No pair's sum then saturates.
-dot! {
-    Avx2Int8: Format::Int8 { offset: 0 }, 4 rows of F32x8 on Avx2 with ["avx2"],
-    |sums, a, b| {
-        let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(b), _mm256_sign_epi8(a, b));
-        _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-    }
 }
 
 dot! {
