@@ -136,9 +136,7 @@ impl UNet {
         let mut skips = skips.into_iter().enumerate().rev();
         for block in &self.up_blocks {
             for (layer, (depth, skip)) in block.layers.iter().zip(&mut skips) {
-                if depth
-                    == std::env::var("DEPTH").map_or(DEEP_FEATURES_DEPTH, |v| v.parse().unwrap())
-                {
+                if depth == DEEP_FEATURES_DEPTH {
                     x = deep_features(x)?;
                 }
                 x = layer.forward(&T::concat(&[&x, &skip], 3)?, &temb, &inputs.context)?;

@@ -208,7 +208,6 @@ inline void check_long_chains(Core& core, const std::string& expected) {
     creation.sd.base.next = nullptr;
     creation.sd.base.version = 40;
     creation.sd.nThreads = 2;
-    creation.sd.flashAttention = false;
     NvigiInferenceInstance* instance{};
     CHECK_OK(core.sd->createInstance(&unknown[1], &instance));
     CHECK(logged("with 3 threads"));

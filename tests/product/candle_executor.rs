@@ -8,7 +8,7 @@ use rushlight::candle_core::Device;
 use rushlight::{DeviceKind, Engine, Error, FrameBudget, ModelSource, Stage};
 
 use crate::support::{
-    F32_PSNR, Sandbox, assert_mentions, assert_psnr_above, demo, generate, psnr, quick,
+    F32_PSNR, Sandbox, assert_mentions, assert_psnr_above, demo, demo_in_f32, generate, psnr, quick,
 };
 
 const DEMO: &str = "-p red+brick+wall -W 64 -H 64 --steps 2";
@@ -20,7 +20,7 @@ fn demo_on_candle() -> Engine {
 
 #[track_caller]
 fn assert_matches_cpu(sandbox: &Sandbox, args: &str) {
-    let expected = sandbox.generate(&format!("{args} --backend cpu"));
+    let expected = sandbox.generate(&format!("{args} --backend cpu --type f32"));
     let actual = sandbox.generate(&format!("{args} --backend candle"));
     assert_psnr_above(&actual, &expected, F32_PSNR, args);
 }
@@ -37,7 +37,7 @@ fn a_hosts_candle_device_runs_every_module() -> Result<()> {
     for module in modules {
         assert_eq!(module.device, "candle", "{module:?}");
     }
-    let expected = generate(&demo(), quick("lava"));
+    let expected = generate(&demo_in_f32(), quick("lava"));
     assert_psnr_above(output.image(), &expected, F32_PSNR, "txt2img");
     Ok(())
 }
@@ -59,7 +59,7 @@ fn material_maps_match_the_cpu() {
     let sandbox = Sandbox::with(&[]);
     for backend in ["cpu", "candle"] {
         sandbox.run(&format!(
-            "materials -i input.png -W 64 -H 64 --steps 2 --backend {backend} -o {backend}"
+            "materials -i input.png -W 64 -H 64 --steps 2 --type f32 --backend {backend} -o {backend}"
         ));
     }
     for map in ["albedo", "roughness", "metallic"] {
@@ -74,7 +74,7 @@ fn a_lora_on_quantized_weights_matches_the_cpu() {
     let sandbox = Sandbox::with(&["flux1-dev", "lora-flux1"]);
     let args = "-m flux1-dev --lora-model-dir lora-flux1 -W 32 -H 32 --steps 2";
     let quantized = format!("{args} -p moss<lora:style> --type q4_0");
-    let expected = sandbox.generate(&format!("{quantized} --backend cpu"));
+    let expected = sandbox.generate_in_f32(&format!("{quantized} --backend cpu"));
     let actual = sandbox.generate(&format!("{quantized} --backend candle"));
     assert_psnr_above(&actual, &expected, F32_PSNR, &quantized);
 

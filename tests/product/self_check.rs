@@ -55,7 +55,8 @@ impl Machine {
     }
 
     fn on_cpu(&self) -> DynamicImage {
-        self.0.generate(&format!("{REQUEST} --backend cpu"))
+        self.0
+            .generate(&format!("{REQUEST} --backend cpu --type f32"))
     }
 
     fn journal(&self) -> PathBuf {

@@ -8,6 +8,8 @@ use crate::weights::{Encoding, Weight};
 const MIN_NARROW_ROWS: usize = 16;
 /// Inputs with fewer channels are pictures and latents, which are kept exact.
 const MIN_NARROW_CHANNELS: usize = 32;
+/// In a shallower GEMM, quantizing and scaling take what int8 saves.
+const MIN_INT8_DEPTH: usize = 256;
 
 /// The coarsest arithmetic that a network may have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,7 +21,7 @@ pub(super) enum Coarsest {
 }
 
 impl Coarsest {
-    /// `docs/performance.md` has the measurements behind these.
+    /// `docs/cpu.md` has the measurements behind these.
     pub fn for_graph(graph: &Graph) -> Self {
         match graph.module.role() {
             _ if graph.min_dtype == DType::F32 => Self::Int16,
@@ -28,6 +30,13 @@ impl Coarsest {
             Role::Denoiser => Self::Int8,
         }
     }
+}
+
+/// For `Q · Kᵀ`, and for `P · V`.
+#[derive(Clone, Copy)]
+pub(super) struct AttentionGemms<'a> {
+    pub scores: &'a dyn Gemm,
+    pub values: &'a dyn Gemm,
 }
 
 #[derive(Clone, Copy)]
@@ -58,17 +67,22 @@ impl<'a> Arithmetic<'a> {
     }
 
     /// In vector registers int16 is as fast as bf16, and more precise.
+    fn narrow(self) -> Option<&'a dyn Gemm> {
+        self.on_matrix_unit().or(self.int16()).or(self.bf16())
+    }
+
     pub fn dense(self, rows: usize, channels: usize) -> &'a dyn Gemm {
-        let narrow = self.on_matrix_unit().or(self.int16()).or(self.bf16());
         let pays = rows >= MIN_NARROW_ROWS && channels >= MIN_NARROW_CHANNELS;
-        narrow.filter(|_| pays).unwrap_or(self.f32())
+        self.narrow().filter(|_| pays).unwrap_or(self.f32())
     }
 
     pub fn linear(self, rows: usize, weight: &Weight) -> &'a dyn Gemm {
         let is_in_blocks = |segment: &Weight| {
             matches!(segment.encoding(), Ok(Encoding::Blocks(_))) && segment.deltas().is_empty()
         };
-        let suits_int8 = rows >= MIN_NARROW_ROWS && weight.segments().iter().all(is_in_blocks);
+        let suits_int8 = rows >= MIN_NARROW_ROWS
+            && weight.columns() >= MIN_INT8_DEPTH
+            && weight.segments().iter().all(is_in_blocks);
         let int8 = self.allowed(&self.gemms.int8, Coarsest::Int8);
         int8.filter(|_| suits_int8)
             .unwrap_or(self.dense(rows, weight.columns()))
@@ -84,8 +98,12 @@ impl<'a> Arithmetic<'a> {
         }
     }
 
-    /// Its GEMMs are shallow, so bf16 gains by having no scales.
-    pub fn attention(self) -> &'a dyn Gemm {
-        self.bf16().or(self.int16()).unwrap_or(self.f32())
+    /// Scores can be large, and their errors are exponentiated, so they take the more precise of
+    /// the two. The values' GEMM is shallow, and gains by bf16 having no scales.
+    pub fn attention(self) -> AttentionGemms<'a> {
+        AttentionGemms {
+            scores: self.narrow().unwrap_or(self.f32()),
+            values: self.bf16().or(self.int16()).unwrap_or(self.f32()),
+        }
     }
 }

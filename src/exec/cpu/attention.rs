@@ -14,7 +14,8 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::gemm::{Gemm, Layout, Lhs, Update, convert_panel, convert_row};
+use super::arithmetic::AttentionGemms;
+use super::gemm::{Layout, Lhs, Update, convert_panel, convert_row};
 use super::kernels::KernelContext;
 use super::matrix::{MatrixMut, take_front};
 use super::memory::Matrix;
@@ -44,7 +45,8 @@ pub(super) struct AttentionInputs<'a> {
 /// The workspace: for each item, head and block of keys, `K`'s rows and then `Vᵀ`'s.
 #[derive(Clone, Copy)]
 pub(super) struct KeyBlocks {
-    layout: Layout,
+    key_layout: Layout,
+    value_layout: Layout,
     head_dim: usize,
     heads: usize,
     batch: usize,
@@ -53,11 +55,17 @@ pub(super) struct KeyBlocks {
 }
 
 impl KeyBlocks {
-    pub fn new(layout: Layout, query: &[usize], key: &[usize], config: AttentionConfig) -> Self {
+    pub fn new(
+        gemms: AttentionGemms,
+        query: &[usize],
+        key: &[usize],
+        config: AttentionConfig,
+    ) -> Self {
         let head_dim = query.width() / config.heads;
         let key_len = key.rows() / key[0];
         Self {
-            layout,
+            key_layout: gemms.scores.layout(),
+            value_layout: gemms.values.layout(),
             head_dim,
             heads: key.width() / head_dim,
             batch: key[0],
@@ -67,11 +75,11 @@ impl KeyBlocks {
     }
 
     fn key_stride(&self) -> usize {
-        self.layout.row_len(self.head_dim)
+        self.key_layout.row_len(self.head_dim)
     }
 
     fn value_stride(&self) -> usize {
-        self.layout.row_len(self.keys.max_len())
+        self.value_layout.row_len(self.keys.max_len())
     }
 
     fn values_start(&self) -> usize {
@@ -118,7 +126,7 @@ impl KeyBlocks {
                         let row = first_row + key;
                         convert_row(
                             simd,
-                            self.layout,
+                            self.key_layout,
                             &inputs.key.row(row)[column..][..head_dim],
                             to,
                         );
@@ -130,7 +138,7 @@ impl KeyBlocks {
                     }
                     let features = transposed.chunks_exact(KEY_BLOCK);
                     for (feature, to) in features.zip(value_rows.chunks_mut(self.value_stride())) {
-                        convert_row(simd, self.layout, &feature[..keys.len()], to);
+                        convert_row(simd, self.value_layout, &feature[..keys.len()], to);
                     }
                 });
                 Ok(())
@@ -146,13 +154,13 @@ pub(super) fn attention<S: Simd>(
     config: AttentionConfig,
     out: MatrixMut,
 ) -> Result<()> {
-    let gemm = context.arithmetic.attention();
+    let gemms = context.arithmetic.attention();
     let workers = &mut context.workers;
-    let blocks = KeyBlocks::new(gemm.layout(), inputs.query.dims, inputs.key.dims, config);
+    let blocks = KeyBlocks::new(gemms, inputs.query.dims, inputs.key.dims, config);
     let workspace = context.workspace.get(blocks.workspace_len())?;
     blocks.convert(simd, workers, inputs, workspace)?;
     let attention = Attention {
-        gemm,
+        gemms,
         inputs,
         blocks,
         workspace,
@@ -208,12 +216,12 @@ struct Scratch<'a> {
 impl<'a> Scratch<'a> {
     fn lens<S: Simd>(blocks: &KeyBlocks, queries: usize) -> [usize; 6] {
         [
-            queries * blocks.layout.column_len(blocks.head_dim),
+            queries * blocks.key_layout.column_len(blocks.head_dim),
             queries * blocks.head_dim,
             queries,
             queries,
             KEY_BLOCK * S::NR,
-            blocks.layout.column_len(KEY_BLOCK) * S::NR,
+            blocks.value_layout.column_len(KEY_BLOCK) * S::NR,
         ]
     }
 
@@ -233,7 +241,7 @@ impl<'a> Scratch<'a> {
 }
 
 struct Attention<'a> {
-    gemm: &'a dyn Gemm,
+    gemms: AttentionGemms<'a>,
     inputs: AttentionInputs<'a>,
     blocks: KeyBlocks,
     workspace: &'a [f32],
@@ -298,7 +306,9 @@ impl Attention<'_> {
     /// Their scale includes log₂ e, so that the scores are ready for `exp2`.
     fn pack_queries<S: Simd>(&self, simd: S, task: &Task, scratch: &mut Scratch) {
         let KeyBlocks {
-            layout, head_dim, ..
+            key_layout: layout,
+            head_dim,
+            ..
         } = self.blocks;
         let scale = LOG2_E * self.config.scale(head_dim);
         let staging = &mut scratch.accumulators[..head_dim * S::NR];
@@ -332,9 +342,11 @@ impl Attention<'_> {
         let head_dim = blocks.head_dim;
         let scores = &mut scratch.scores[..keys.len() * S::NR];
         let k = Lhs::row_major(block, blocks.key_stride());
-        let q = &scratch.q[first * blocks.layout.column_len(head_dim)..];
+        let q = &scratch.q[first * blocks.key_layout.column_len(head_dim)..];
         let c = MatrixMut::new(scores, S::NR);
-        self.gemm.multiply(k, q, head_dim, c, Update::Overwrite);
+        self.gemms
+            .scores
+            .multiply(k, q, head_dim, c, Update::Overwrite);
         self.apply_masks::<S>(task, task.queries.start + first, keys, scores);
 
         let accumulators = &mut scratch.accumulators[first * head_dim..][..head_dim * S::NR];
@@ -343,11 +355,12 @@ impl Attention<'_> {
             row_sum: &mut scratch.row_sum[first..],
             accumulators,
         };
-        softmax.add(simd, blocks.layout, scores, scratch.weights);
+        softmax.add(simd, blocks.value_layout, scores, scratch.weights);
 
         let v = Lhs::row_major(&block[blocks.values_start()..], blocks.value_stride());
         let c = MatrixMut::new(accumulators, S::NR);
-        self.gemm
+        self.gemms
+            .values
             .multiply(v, scratch.weights, keys.len(), c, Update::Accumulate);
     }
 

@@ -47,11 +47,35 @@ impl Cpu {
         Self::with_set(threads, InstructionSet::chosen()?, is_exact)
     }
 
-    /// One for each instruction set of this CPU, and for those that any CPU can emulate.
+    /// One for each instruction set of this CPU, and for those that any CPU can emulate. In f32 only
+    /// the widths of their vectors differ.
     #[cfg(test)]
     pub fn of_every_kind(threads: usize, is_exact: bool) -> Result<Vec<(&'static str, Self)>> {
         let start = |set: InstructionSet| Ok((set.name, Self::with_set(threads, set, is_exact)?));
-        InstructionSet::available().into_iter().map(start).collect()
+        let has_own_f32 = |name| ["avx512", "avx2", "neon", "portable"].contains(&name);
+        let sets = InstructionSet::available().into_iter();
+        let differs = |set: &InstructionSet| {
+            if is_exact {
+                has_own_f32(set.name)
+            } else {
+                set.gemms.all().count() > 1
+            }
+        };
+        sets.filter(differs).map(start).collect()
+    }
+
+    /// The relative error of one value in its coarsest arithmetic.
+    #[cfg(test)]
+    pub fn rounding(&self) -> f32 {
+        let gemms = &self.set.gemms;
+        match self.coarsest {
+            Coarsest::F32 => 0.0,
+            // Half a step of the block's largest value, which is twice a typical one.
+            _ if gemms.int8.is_some() => 1.0 / 127.0,
+            _ if gemms.bf16.is_some() => DType::Bf16.rounding(),
+            // Twelve bits, of which Winograd's transforms lose three.
+            _ => 0.5f32.powi(9),
+        }
     }
 
     fn with_set(threads: usize, set: InstructionSet, is_exact: bool) -> Result<Self> {

@@ -45,8 +45,7 @@ pub(super) fn workspace_len(
         Op::Attention {
             query, key, config, ..
         } => {
-            let layout = arithmetic.attention().layout();
-            KeyBlocks::new(layout, &query.dims, &key.dims, *config).workspace_len()
+            KeyBlocks::new(arithmetic.attention(), &query.dims, &key.dims, *config).workspace_len()
         }
         _ => 0,
     }

@@ -9,9 +9,8 @@ use half::{bf16, f16};
 
 use super::random::ADAPTER_STRENGTHS;
 use super::runtime::SingleDevice;
-use super::subjects::{Subject, subjects};
+use super::subjects::{Subject, subjects_of_every_precision};
 use crate::error::Result;
-use crate::exec::cpu::{Cpu, instruction_set};
 use crate::exec::probe::ROUNDINGS;
 use crate::exec::{Executor, Residency};
 use crate::ops::reference::{Reference, rearrange};
@@ -126,7 +125,7 @@ fn describe(graph: &Graph) -> (String, f64) {
 
 /// `tolerance` is relative to the larger of 1 and the expected value.
 #[track_caller]
-pub(super) fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, context: &str) {
+pub(crate) fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, context: &str) {
     assert_eq!(found.len(), expected.len(), "{context}");
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
         let is_close = (found - expected).abs() <= tolerance * expected.abs().max(1.0);
@@ -152,8 +151,7 @@ pub(super) fn compare<C: Case>(
     tolerance: f32,
     make: impl Fn(&mut Rng) -> C,
 ) -> Result<()> {
-    let subjects = subjects()?;
-    let one_thread: Arc<dyn Executor> = Arc::new(Cpu::new(1, true)?);
+    let subjects = subjects_of_every_precision()?;
     let unpaced = &Monitor::default();
     let mut compared = 0;
     for seed in 0..cases {
@@ -171,6 +169,9 @@ pub(super) fn compare<C: Case>(
         let rounded = Sample::new(&case, rounded.collect())?;
 
         for subject in &subjects {
+            if subject.name.starts_with("emulated") && flops > MAX_EMULATED_FLOPS {
+                continue;
+            }
             let context = format!("{ops}, seed {seed}, {}", subject.name);
             let sample = if subject.rounding() > 0.0 {
                 &rounded
@@ -184,8 +185,8 @@ pub(super) fn compare<C: Case>(
                 tolerance_for(subject, tolerance),
                 &context,
             );
-            if subject.name == instruction_set() {
-                let again = sample.run(&runtime(&one_thread, unpaced), &graph)?;
+            if let Some(one_thread) = &subject.on_one_thread {
+                let again = sample.run(&runtime(one_thread, unpaced), &graph)?;
                 assert!(again == found, "{context}: the number of threads matters");
             }
             if seed % 4 == 1 {

@@ -10,5 +10,6 @@ mod runtime;
 mod state;
 mod subjects;
 
+pub(crate) use compare::assert_close;
 pub(crate) use random::{random_array, random_weight_as};
 pub(crate) use runtime::SingleDevice;

@@ -351,6 +351,21 @@ fn winograd_convolution_matches_the_reference() -> Result<()> {
     })
 }
 
+/// The CPU shares the transformed weights of these among its tasks.
+#[test]
+fn convolutions_of_hundreds_of_tiles_match_the_reference() -> Result<()> {
+    compare_op(6, WINOGRAD, |rng| {
+        // One has two blocks of input channels, and one has two of output channels.
+        let (channels, outputs) = match rng.get_seed() {
+            0 => (272, 3),
+            1 => (32, 70),
+            _ => (32, rng.usize(1..12)),
+        };
+        let dims = [1, rng.usize(65..70), rng.usize(65..70), channels];
+        conv_3x3(rng, dims, outputs, 1)
+    })
+}
+
 #[test]
 fn convolutions_of_images_past_a_binding_match_the_reference() -> Result<()> {
     compare_op(8, WINOGRAD, |rng| {

@@ -16,23 +16,25 @@ pub(super) const COMPARED_ON: &str = "compared on";
 pub(super) struct Subject {
     pub name: String,
     pub executor: Arc<dyn Executor>,
-    /// The compute dtype that it starts in, or bf16 if its GEMMs have eight bits.
-    precision: DType,
+    rounding: f32,
+    pub on_one_thread: Option<Arc<dyn Executor>>,
 }
 
 impl Subject {
+    /// `precision` is the compute dtype that it starts in, or bf16 if its GEMMs have eight bits.
     pub fn new(name: impl Into<String>, executor: Arc<dyn Executor>, precision: DType) -> Self {
         let name = name.into();
         println!("{COMPARED_ON} {name}");
         Self {
             name,
             executor,
-            precision,
+            rounding: precision.rounding(),
+            on_one_thread: None,
         }
     }
 
     pub fn rounding(&self) -> f32 {
-        self.precision.rounding()
+        self.rounding
     }
 }
 
@@ -42,9 +44,35 @@ pub(super) fn subjects() -> Result<Vec<Subject>> {
         return super::gpus::subjects(&name);
     }
     let mut subjects = candle_subjects();
-    for (name, cpu) in Cpu::of_every_kind(3, true)? {
-        subjects.push(Subject::new(name, Arc::new(cpu), DType::F32));
+    subjects.extend(cpu_subjects(true)?);
+    Ok(subjects)
+}
+
+/// The same, and the CPU's narrow arithmetic.
+pub(super) fn subjects_of_every_precision() -> Result<Vec<Subject>> {
+    let mut subjects = subjects()?;
+    if std::env::var_os(TEST_ON).is_none() {
+        subjects.extend(cpu_subjects(false)?);
     }
+    Ok(subjects)
+}
+
+fn cpu_subjects(is_exact: bool) -> Result<Vec<Subject>> {
+    let mut subjects = Vec::new();
+    for (name, cpu) in Cpu::of_every_kind(3, is_exact)? {
+        let rounding = cpu.rounding();
+        let name = if is_exact {
+            format!("{name} in f32")
+        } else {
+            name.into()
+        };
+        subjects.push(Subject {
+            rounding,
+            ..Subject::new(name, Arc::new(cpu), DType::F32)
+        });
+    }
+    let (_, cpu) = Cpu::of_every_kind(1, is_exact)?.swap_remove(0);
+    subjects[0].on_one_thread = Some(Arc::new(cpu));
     Ok(subjects)
 }
 

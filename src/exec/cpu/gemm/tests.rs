@@ -110,3 +110,37 @@ fn the_self_check_finds_a_macrokernel_that_drops_the_last_words() {
     gemms.bf16 = Some(Box::new(Short));
     assert!(self_check(SIMD, &gemms).is_err());
 }
+
+/// What the other kernels use of an instruction set.
+#[test]
+fn every_instruction_set_transposes_casts_and_exponentiates() {
+    struct Test;
+
+    impl SetVisitor for Test {
+        fn visit<S: Simd>(&mut self, name: &'static str, simd: S, _: Gemms) {
+            let from = Vec::from_iter((0..8 * 11).map(|index| index as f32));
+            let mut to = [0.0; 8 * 9];
+            // SAFETY: both have eight rows of at least eight.
+            unsafe { simd.transpose_8x8(from.as_ptr(), 11, to.as_mut_ptr(), 9) };
+            for (row, column) in (0..64).map(|index| (index / 8, index % 8)) {
+                assert_eq!(to[9 * column + row], from[11 * row + column], "{name}");
+            }
+
+            let values = [0.0, -1.5, 65504.0, 0.5f32.powi(24), -3.0, 0.25, 7.0, -20.5];
+            let halves = values.map(|value| half::f16::from_f32(value).to_le_bytes());
+            assert_eq!(
+                simd.f16_to_f32(halves.as_flattened().try_into().unwrap()),
+                values,
+                "{name}"
+            );
+
+            for x in (-300..300).map(|step| step as f32 * 0.317) {
+                let exact = simd.to_array(simd.exp2(simd.splat(x)))[0];
+                let rough = simd.to_array(simd.rough_exp2(simd.splat(x), 1.0))[S::LANES - 1];
+                assert!((exact / x.exp2() - 1.0).abs() < 5e-7, "{name} at {x}");
+                assert!((rough / x.exp2() - 1.0).abs() < 1e-4, "{name} at {x}");
+            }
+        }
+    }
+    visit_sets(&mut Test);
+}
