@@ -63,6 +63,11 @@ impl Denoiser {
         }
     }
 
+    /// See [`DenoiserNetwork::has_fixed_positions`].
+    pub fn has_fixed_positions(&self) -> bool {
+        self.network.has_fixed_positions()
+    }
+
     pub fn bind<'a>(
         &'a self,
         runtime: &'a dyn Runtime,
@@ -175,7 +180,7 @@ impl<'a> BoundDenoiser<'a> {
         timestep: f64,
         reuse: Option<Reuse>,
     ) -> Result<Array> {
-        if !self.denoiser.network.has_fixed_positions() || self.circular == Circular::default() {
+        if !self.denoiser.has_fixed_positions() || self.circular == Circular::default() {
             return self.forward(latent, timestep, reuse);
         }
         // Each step sees the edges somewhere else, a whole number of patches away. So no features

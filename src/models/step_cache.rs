@@ -43,8 +43,8 @@ pub(super) struct CacheTracer<'a> {
 }
 
 impl<'a> CacheTracer<'a> {
-    /// Traces `network` as one entry point, or if it `is_cached` as a full one and then a cheap one.
-    /// Each gives the prediction, and a transformer's then also its probe.
+    /// Traces `network` as one entry point, or if it `is_cached` as a full one and then a cheap
+    /// one. Each gives the prediction, and a transformer's then also its probe.
     pub fn trace(
         tracer: &'a Tracer,
         is_cached: bool,

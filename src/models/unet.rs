@@ -123,7 +123,8 @@ impl UNet {
                 .all(|(block, attention)| block.add_image_attention(attention))
     }
 
-    /// `control` may change what the encoder gives, and `deep_features` what reaches the last layers.
+    /// `control` may change what the encoder gives, and `deep_features` what reaches the last
+    /// layers.
     pub(super) fn predict<T: Ops>(
         &self,
         inputs: &UNetInputs<T>,

@@ -53,9 +53,7 @@ impl CreationSettings {
             if sd.flash_attention == 0 {
                 // Every device has the fused kernels. What a host can gain without them is
                 // precision.
-                tracing::warn!(
-                    "flashAttention is off, so all arithmetic is f32, which is slower on a GPU"
-                );
+                tracing::warn!("flashAttention is off, so all arithmetic is f32, which is slower");
                 builder = builder.weight_type(WeightType::F32);
             }
             if sd.vae_tiling.enabled != 0 {

@@ -173,6 +173,10 @@ impl Pipeline<'_> {
             }
         };
 
+        let is_tiling = request.circular != Circular::default();
+        if settings.step_cache.is_some() && is_tiling && self.model.denoiser.has_fixed_positions() {
+            tracing::warn!("the step cache has no effect while this model tiles");
+        }
         let circular = circular_at(f64::INFINITY);
         let mut denoiser = self.model.denoiser.bind(
             self.runtime,

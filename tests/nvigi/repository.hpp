@@ -228,6 +228,22 @@ inline void check_version_1_struct(Core& core) {
     CHECK(Job(instance).generate().size() == 512 * 512 * 3);
 }
 
+// Without flash attention the arithmetic is f32, and the picture is the same but for rounding.
+inline void check_without_flash_attention(Core& core, const std::string& expected) {
+    Creation creation;
+    creation.sd.flashAttention = false;
+    auto exact = Job(core.create(creation)).generate();
+    CHECK(logged("all arithmetic is f32"));
+    CHECK(exact.size() == expected.size());
+    double squared_error = 0;
+    for (size_t i = 0; i < exact.size(); i++) {
+        int error = uint8_t(exact[i]) - uint8_t(expected[i]);
+        squared_error += error * error;
+    }
+    // 40 dB.
+    CHECK(squared_error / exact.size() < 255.0 * 255.0 / 1e4);
+}
+
 TEST_CASE(instances) {
     Core core;
     auto* instance = core.create();
@@ -236,4 +252,5 @@ TEST_CASE(instances) {
     check_invalid_creation(core);
     check_long_chains(core, expected);
     check_version_1_struct(core);
+    check_without_flash_attention(core, expected);
 }

@@ -59,7 +59,8 @@ fn material_maps_match_the_cpu() {
     let sandbox = Sandbox::with(&[]);
     for backend in ["cpu", "candle"] {
         sandbox.run(&format!(
-            "materials -i input.png -W 64 -H 64 --steps 2 --type f32 --backend {backend} -o {backend}"
+            "materials -i input.png -W 64 -H 64 --steps 2 --type f32 \
+             --backend {backend} -o {backend}"
         ));
     }
     for map in ["albedo", "roughness", "metallic"] {

@@ -141,6 +141,13 @@ fn each_picture_of_a_batch_starts_with_an_empty_cache() -> Result<()> {
 }
 
 #[test]
+fn a_model_that_cannot_cache_while_it_tiles_says_so() {
+    let args = "-m sd3 -p moss -W 64 -H 64 --steps 2 --backend cpu --circular --cache-mode auto";
+    let printed = Sandbox::with(&["sd3"]).run(args);
+    assert_mentions(printed.stderr, &["the step cache has no effect"]);
+}
+
+#[test]
 fn cfg_applies_only_within_its_interval() {
     let engine = demo();
     let picture = |request| generate(&engine, request);

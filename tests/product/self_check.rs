@@ -55,6 +55,10 @@ impl Machine {
     }
 
     fn on_cpu(&self) -> DynamicImage {
+        self.0.generate(&format!("{REQUEST} --backend cpu"))
+    }
+
+    fn exact(&self) -> DynamicImage {
         self.0
             .generate(&format!("{REQUEST} --backend cpu --type f32"))
     }
@@ -83,7 +87,7 @@ fn a_wrong_failing_or_faulting_variant_gives_way_to_a_simpler_one() {
         let first = machine.generate(REQUEST, &quirks);
         let warning = "attention_40_f16 failed its self-check";
         assert_mentions(&first.log, &[warning, reason, "diffusion=cuda0"]);
-        assert_psnr_above(&first.image, &machine.on_cpu(), F16_PSNR, fault);
+        assert_psnr_above(&first.image, &machine.exact(), F16_PSNR, fault);
 
         let second = machine.generate(REQUEST, &quirks);
         assert_mentions(&second.log, &[warning, reason]);
@@ -115,7 +119,7 @@ fn a_check_that_never_returned_counts_as_failed_until_the_doctor_rechecks() {
     for _ in 0..2 {
         let picture = machine.generate(REQUEST, quirks);
         assert_mentions(&picture.log, &["attention_40_f16", "never returned"]);
-        assert_psnr_above(&picture.image, &machine.on_cpu(), F16_PSNR, quirks);
+        assert_psnr_above(&picture.image, &machine.exact(), F16_PSNR, quirks);
     }
     let doctor = |flags: &str| {
         let output = machine.try_run(
@@ -133,7 +137,7 @@ fn without_a_working_variant_the_next_dtype_is_taken_and_then_the_next_executor(
     let machine = Machine::new();
     let in_f32 = machine.generate(REQUEST, "wrong=f16");
     assert_mentions(&in_f32.log, &["diffusion=cuda0"]);
-    assert_psnr_above(&in_f32.image, &machine.on_cpu(), F32_PSNR, "f32");
+    assert_psnr_above(&in_f32.image, &machine.exact(), F32_PSNR, "f32");
 
     let machine = Machine::new();
     for _ in 0..2 {
@@ -245,7 +249,7 @@ fn cublas_is_used_only_if_it_is_asked_for_and_installed() {
     let installed = machine.generate(&args, "cublas");
     assert!(!installed.log.contains("warning"), "{}", installed.log);
     assert!(installed.image != absent.image);
-    assert_psnr_above(&installed.image, &machine.on_cpu(), F16_PSNR, "cuBLASLt");
+    assert_psnr_above(&installed.image, &machine.exact(), F16_PSNR, "cuBLASLt");
 }
 
 #[test]

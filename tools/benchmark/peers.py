@@ -127,7 +127,7 @@ def load_sd_cpp(workload: str, precision: str, work: Path, threads: int) -> Requ
         **{key: str(work / name) for key, name in files.items()},
         n_threads=threads,
         vae_decode_only=True,
-        diffusion_flash_attn=True,
+        # This saves memory and costs no time. Flash attention and the denoiser's direct convolutions are slower.
         vae_conv_direct=True,
         verbose=False,
     )

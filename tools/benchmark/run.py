@@ -99,14 +99,19 @@ class Benchmark:
         flags = ["--work", str(self.args.work), "--threads", str(self.args.threads)]
         return [sys.executable, "-W", "ignore", script, peer, self.workload, precision, *flags]
 
-    def peer(self, peer: str, precisions: list[str]) -> list[Row]:
+    def peer_files(self, peer: str, precision: str) -> list[Path]:
         if peer == "sd.cpp":
-            files = {precision: list(self.files(precision).values()) for precision in precisions}
-        else:
+            return list(self.files(precision).values())
+        folder = self.args.work / (f"pytorch-{self.workload}" if peer == "pytorch" else peer)
+        return [path for path in folder.rglob("*") if path.is_file()]
+
+    def peer(self, peer: str, precisions: list[str]) -> list[Row]:
+        if peer != "sd.cpp":
             subprocess.run(self.peer_command(peer, "prepare"), check=True, stdout=sys.stderr)
-            folder = self.args.work / (f"pytorch-{self.workload}" if peer == "pytorch" else peer)
-            files = dict.fromkeys(precisions, [path for path in folder.rglob("*") if path.is_file()])
-        return [Row(PEERS[peer], name, self.peer_command(peer, name), files[name]) for name in precisions]
+        return [
+            Row(PEERS[peer], precision, self.peer_command(peer, precision), self.peer_files(peer, precision))
+            for precision in precisions
+        ]
 
     def rows(self) -> list[Row]:
         threads = self.args.threads

@@ -3,7 +3,8 @@
 //!
 //! The operands are `[batch, tokens, heads · head_dim]`. `K` and `V` may have fewer heads than `Q`
 //! (grouped-query attention). The threads first convert `K` and `Vᵀ` into the workspace, in blocks
-//! of keys. A task then owns a block of queries of one head, and walks those with an online softmax.
+//! of keys. A task then owns a block of queries of one head, and walks those with an online
+//! softmax.
 //!
 //! Both GEMMs are computed transposed, with queries along the vector lanes: `Sᵀ = K · Qᵀ` and
 //! `Oᵀ += Vᵀ · Pᵀ`. The softmax then needs no reduction across lanes, its result is already a panel

@@ -44,7 +44,8 @@ fn performance_cpus(allowed: &[usize], read: impl Fn(&str) -> Option<String>) ->
 fn is_listed(list: &str, cpu: usize) -> bool {
     list.trim().split(',').any(|range| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        matches!((first.parse(), last.parse()), (Ok(first), Ok(last)) if (first..=last).contains(&cpu))
+        let bounds = first.parse().ok().zip(last.parse().ok());
+        bounds.is_some_and(|(first, last)| (first..=last).contains(&cpu))
     })
 }
 

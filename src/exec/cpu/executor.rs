@@ -47,8 +47,8 @@ impl Cpu {
         Self::with_set(threads, InstructionSet::chosen()?, is_exact)
     }
 
-    /// One for each instruction set of this CPU, and for those that any CPU can emulate. In f32 only
-    /// the widths of their vectors differ.
+    /// One for each instruction set of this CPU, and for those that any CPU can emulate. In f32
+    /// only the widths of their vectors differ.
     #[cfg(test)]
     pub fn of_every_kind(threads: usize, is_exact: bool) -> Result<Vec<(&'static str, Self)>> {
         let start = |set: InstructionSet| Ok((set.name, Self::with_set(threads, set, is_exact)?));
@@ -73,8 +73,9 @@ impl Cpu {
             // Half a step of the block's largest value, which is twice a typical one.
             _ if gemms.int8.is_some() => 1.0 / 127.0,
             _ if gemms.bf16.is_some() => DType::Bf16.rounding(),
-            // Twelve bits, of which Winograd's transforms lose three.
-            _ => 0.5f32.powi(9),
+            // A product has about 13 bits. By the norms of their rows, Winograd's transforms
+            // multiply its error by 31 in a tile's last pixel.
+            _ => 31.0 * 0.5f32.powi(13),
         }
     }
 

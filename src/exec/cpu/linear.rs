@@ -2,8 +2,8 @@
 //!
 //! `x` is `[m, k]` and `weight` is `[n, k]`, in any encoding. For narrow arithmetic the threads
 //! first convert a *wave* of `x`'s rows into the workspace. A task then owns a block of `out` of up
-//! to `MC` × `NC`. For each block of the depth it packs its share of the weight into L2, and runs the
-//! macrokernel on all its rows.
+//! to `MC` × `NC`. For each block of the depth it packs its share of the weight into L2, and runs
+//! the macrokernel on all its rows.
 //!
 //! Any sizes. Reference: `linear` in `ops::reference`.
 

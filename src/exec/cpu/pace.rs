@@ -85,8 +85,8 @@ pub(super) struct Pace<'a> {
 }
 
 impl Pace<'_> {
-    /// Call this about every tenth of a millisecond. It pauses at the end of a slice, and fails once
-    /// the job is cancelled.
+    /// Call this about every tenth of a millisecond. It pauses at the end of a slice, and fails
+    /// once the job is cancelled.
     pub fn step(&mut self) -> Result<()> {
         if let Some(deadline) = self.deadline {
             let mut now = Instant::now();

@@ -4,7 +4,8 @@
 use super::gemm::{Format, Layout};
 use super::simd::{ROUNDER, Simd, Vector, vectorized};
 
-/// The most keys in a block: a panel's scores and the block's keys and values then stay in L1 or L2.
+/// The most keys in a block: a panel's scores and the block's keys and values then stay in L1 or
+/// L2.
 pub(super) const KEY_BLOCK: usize = 96;
 /// In int16 a block's highest weight is 2 to this power. [`KEY_BLOCK`] of those have a norm just
 /// under 2¹⁶.

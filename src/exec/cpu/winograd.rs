@@ -16,7 +16,8 @@
 //! Bᵀ is zero, so 11 of the positions vanish and the upsampled image is never stored.
 //!
 //! Needs stride 1, padding 1 and a multiple of 16 input channels: see [`supports`]. The result is
-//! within about 1e-5 of the direct sum in f32, and typically 2e-3 in int16. Reference: `conv` in `ops::reference`.
+//! within about 1e-5 of the direct sum in f32, and typically 2e-3 in int16.
+//! Reference: `conv` in `ops::reference`.
 
 use std::ops::Range;
 

@@ -89,11 +89,11 @@ unsafe fn write_int16<S: Simd>(simd: S, packed: &[f32], to: *mut f32, stride: us
             let lane = half * S::LANES;
             let first = transform_columns(simd, &pair[lane..], inverse);
             let second = transform_columns(simd, &pair[TAPS * S::NR + lane..], inverse);
-            for y in 0..6 {
+            for (y, norm) in G_NORMS.into_iter().enumerate() {
                 let first = weight_transform_1d(simd, row_of(&first, y));
                 let second = weight_transform_1d(simd, row_of(&second, y));
                 for x in 0..6 {
-                    let factor = simd.splat((G_NORMS[y] * G_NORMS[x]).recip());
+                    let factor = simd.splat((norm * G_NORMS[x]).recip());
                     let second = second[x].mul_add(factor, rounder);
                     let word = first[x].mul_add(factor, rounder).pair_halves(second);
                     // SAFETY: the caller promises every position.

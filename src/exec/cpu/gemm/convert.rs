@@ -87,8 +87,8 @@ fn store_halves<S: Simd>(simd: S, values: &[f32], inverse: Option<S::Vector>, wo
     }
 }
 
-/// Writes a block's int8 values plus `offset`, and then zeros. Gives its scale, and their sum without
-/// the offset.
+/// Writes a block's int8 values plus `offset`, and then zeros. Gives its scale, and their sum
+/// without the offset.
 #[inline(always)]
 pub(in crate::exec::cpu) fn quantize_block<S: Simd>(
     simd: S,

@@ -3,8 +3,8 @@
 //! The structure is that of BLIS (Van Zee and van de Geijn 2015), and the callers do the cache
 //! blocking. A strip of `MR` rows of `A` stays in L1 while the panels stream from L2. The
 //! microkernel broadcasts `A`'s words from where they are, and accumulates an `MR` × `NR` tile of
-//! `C` in registers, in order of `k`. So the result does not depend on how the rows and columns were
-//! divided among threads.
+//! `C` in registers, in order of `k`. So the result does not depend on how the rows and columns
+//! were divided among threads.
 //!
 //! Any sizes from 1 up. Reference: `linear` in `ops::reference`.
 
@@ -135,9 +135,11 @@ impl<D: Dot> Gemm for D {
             macro_rules! dispatch_on_height {
                 ($($mr:literal)*) => {
                     match height {
-                        // SAFETY: the assertions above cover `a` and the panels, and `c` has these
-                        // rows.
-                        $($mr => if const { $mr <= D::MR } { unsafe { strip.run::<D, $mr>(*self) } })*
+                        $($mr => if const { $mr <= D::MR } {
+                            // SAFETY: the assertions above cover `a` and the panels, and `c` has
+                            // these rows.
+                            unsafe { strip.run::<D, $mr>(*self) }
+                        })*
                         _ => unreachable!("no instruction set has tiles of {height} rows"),
                     }
                 };

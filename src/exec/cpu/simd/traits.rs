@@ -148,8 +148,8 @@ pub(in crate::exec::cpu) trait Simd: Copy + Send + Sync + 'static {
     /// 2ˣ for `x` up to 127, with a relative error under 2e-7. Results stop at 2⁻¹⁰⁰, clear of the
     /// slow denormals.
     ///
-    /// Adding [`ROUNDER`] rounds `x` to an integer `n` in the low bits, from where it is shifted into
-    /// the exponent. A least-squares polynomial gives 2^(x − n) on [−½, ½].
+    /// Adding [`ROUNDER`] rounds `x` to an integer `n` in the low bits, from where it is shifted
+    /// into the exponent. A least-squares polynomial gives 2^(x − n) on [−½, ½].
     #[inline(always)]
     fn exp2(self, x: Self::Vector) -> Self::Vector {
         let coefficients = [
