@@ -3,7 +3,8 @@
     less_work.py target/release/rushlight sd15.safetensors
 
 The cost is the PSNR against the same request without it, on the demo model at its defaults.
-The saving is in the sampling stage of the given model, at 256x256 with 20 steps and CFG.
+The saving is in the sampling stage of the given model, at 256x256 with 20 steps and CFG: the best of
+several interleaved rounds.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from skimage.metrics import peak_signal_noise_ratio
 
 PROMPTS = ["mossy cobblestone", "red brick wall", "wood planks", "lava", "blue hex tiles", "rusty metal plates"]
 SHORTCUTS = ["--guidance-interval 0,0.7", "--cache-option interval=2", "--cache-mode auto", "--fast"]
+ROUNDS = 3
 
 
 def run(*command: str) -> bytes:
@@ -46,11 +48,13 @@ def main() -> None:
     parser.add_argument("model")
     args = parser.parse_args()
     plain = pictures(args.binary, "")
-    plain_seconds = sampling_seconds(args.binary, args.model, "")
+    variants = ["", *SHORTCUTS]
+    rounds = [[sampling_seconds(args.binary, args.model, flags) for flags in variants] for _ in range(ROUNDS)]
+    plain_seconds, *best_seconds = np.min(rounds, axis=0)
     print("| Flags | Median | Worst | Speed |\n|---|---|---|---|")
-    for flags in SHORTCUTS:
+    for flags, seconds in zip(SHORTCUTS, best_seconds, strict=True):
         scores = list(map(peak_signal_noise_ratio, plain, pictures(args.binary, flags)))
-        speed = plain_seconds / sampling_seconds(args.binary, args.model, flags)
+        speed = plain_seconds / seconds
         print(f"| `{flags}` | {statistics.median(scores):.0f} dB | {min(scores):.0f} dB | {speed:.2f}x |", flush=True)
 
 

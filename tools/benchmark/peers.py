@@ -6,6 +6,7 @@ Each peer is imported only when it runs, so that its time and memory are its own
 
 import argparse
 import json
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,7 @@ Request = Callable[[], Any]
 SIZE = 512
 STEPS = {"sd15": 4, "klein": 1}
 # A picture that takes longer is not repeated, since warming up is then lost in its time.
-MAX_REPEATED_SECONDS = 75
+MAX_REPEATED_SECONDS = 120
 OPENVINO_INT8 = {"int8-unet": ["unet"], "int8": ["unet", "vae"]}
 
 
@@ -99,6 +100,9 @@ def load_openvino(workload: str, precision: str, work: Path, threads: int) -> Re
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
     if precision not in OPENVINO_INT8:
         settings["INFERENCE_PRECISION_HINT"] = precision
+    elif "ONEDNN_MAX_CPU_ISA" in os.environ:
+        # Under the mask it would still choose bf16 for the other ops, and then find no kernel.
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     networks = {}
     for name in ["text", "unet", "vae"]:
         suffix = "-int8" if name in OPENVINO_INT8.get(precision, []) else ""

@@ -4,7 +4,7 @@
 
 In each round every program starts anew, with its files in the page cache, and makes a first picture and a second.
 The rounds interleave the programs, and the table has each one's best round.
-A program that takes over 75 s for a picture makes only that one.
+A program that takes over 120 s for a picture makes only that one.
 """
 
 import argparse
