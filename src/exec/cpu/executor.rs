@@ -73,9 +73,9 @@ impl Cpu {
             // Half a step of the block's largest value, which is twice a typical one.
             _ if gemms.int8.is_some() => 1.0 / 127.0,
             _ if gemms.bf16.is_some() => DType::Bf16.rounding(),
-            // A product has about 13 bits. By the norms of their rows, Winograd's transforms
-            // multiply its error by 31 in a tile's last pixel.
-            _ => 31.0 * 0.5f32.powi(13),
+            // A transformed weight has about 12 bits, since its scale bounds all nine taps. By the
+            // norms of their rows, the transforms multiply its error by 31 in a tile's last pixel.
+            _ => 31.0 * 0.5f32.powi(12),
         }
     }
 
