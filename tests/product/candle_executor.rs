@@ -8,7 +8,7 @@ use rushlight::candle_core::Device;
 use rushlight::{DeviceKind, Engine, Error, FrameBudget, ModelSource, Stage};
 
 use crate::support::{
-    F32_PSNR, Sandbox, assert_mentions, assert_psnr_above, demo, demo_in_f32, generate, psnr, quick,
+    F32_PSNR, Sandbox, assert_mentions, assert_psnr_above, demo_in_f32, generate, psnr, quick,
 };
 
 const DEMO: &str = "-p red+brick+wall -W 64 -H 64 --steps 2";
