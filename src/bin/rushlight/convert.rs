@@ -35,6 +35,8 @@ pub fn run(args: &ConvertArgs, invocation: &Invocation, console: &Console) -> Re
     let main_path = args.model.main_path().or(first_part);
     let main_path = main_path.context("name what to convert with -m, or with a part's flag")?;
     let builder = args.model.builder(main_path.into());
+    // The job opens its temporary file at once.
+    console.signals.defer();
     console.wait_for_outcome(builder.convert(args.weight_type, &args.output))?;
     let size = HumanBytes(args.output.metadata()?.len());
     print_status(&format!("wrote {} ({size})", args.output.display()));
