@@ -127,6 +127,7 @@ impl SetVisitor for Vec<InstructionSet> {
         });
     }
 
+    #[cfg(target_arch = "x86_64")]
     fn wants_amx(&self) -> bool {
         matches!(&*named_set(), "" | "amx")
     }

@@ -42,6 +42,7 @@ pub(in crate::exec::cpu) trait SetVisitor {
     fn visit<S: Simd>(&mut self, name: &'static str, simd: S, gemms: Gemms);
 
     /// Whether to look for AMX, which changes the process on Linux.
+    #[cfg(target_arch = "x86_64")]
     fn wants_amx(&self) -> bool {
         true
     }
