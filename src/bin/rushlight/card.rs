@@ -96,7 +96,6 @@ pub fn run(args: &CardArgs, console: &Console) -> Result<()> {
     } else {
         let packed = folder.join(PACKED_FILE);
         let weight_type = args.weight_type.unwrap_or(WeightType::F32);
-        console.signals.defer();
         console.wait(builder.convert(weight_type, &packed))?;
         model.parts = console.wait(Engine::builder(packed).inspect())?.parts;
         files.insert(main_key.into(), PACKED_FILE.into());
