@@ -162,16 +162,22 @@ DEVICE float warp_sum(float x) {
 }
 
 // Numbered as `ops::Activation`.
-enum Activation { NONE, SILU, GELU, QUICK_GELU, GELU_TANH, RELU };
+enum Activation { NONE, SILU, GELU, QUICK_GELU, GELU_TANH, TANH, RELU, LEAKY_RELU, NEGATIVE_PART };
 
 DEVICE float activate(float x, int activation) {
-    if (activation == RELU) return x < 0.f ? 0.f : x;
+    if (activation >= RELU) {
+        const float below = activation == RELU ? 0.f : activation == LEAKY_RELU ? 0.2f : 1.f;
+        const float above = activation == NEGATIVE_PART ? 0.f : 1.f;
+        return x * (x < 0.f ? below : above);
+    }
     if (activation == GELU) return 0.5f * x * (1.f + erff(0.70710678f * x));
-    // The others are x * sigmoid(factor * x).
-    float factor = 1.f;
+    // The others are x * sigmoid(factor * x), but tanh is 2 * sigmoid(2 * x) - 1.
+    const bool is_tanh = activation == TANH;
+    float factor = is_tanh ? 2.f : 1.f;
     if (activation == QUICK_GELU) factor = 1.702f;
     if (activation == GELU_TANH) factor = 1.5957691f + 0.071354816f * x * x;
-    return __fdividef(x, 1.f + fast_exp2(fminf(-LOG2_E * (x * factor), 100.f)));
+    const float denominator = 1.f + fast_exp2(fminf(-LOG2_E * (x * factor), 100.f));
+    return __fdividef(is_tanh ? 2.f - denominator : x, denominator);
 }
 
 DEVICE void activate(Float8& x, int activation) {

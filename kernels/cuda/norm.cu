@@ -3,6 +3,7 @@
 
 struct NormParams {
     int rows, heads, size, subtract_mean, has_weight, has_bias, scale_repeat, shift_repeat;
+    int activation;
     float eps;
     int lanes;
 };
@@ -17,8 +18,8 @@ DEVICE void modulate(Float8& y, const Float8& scale, const Float8& shift) {
     UNROLL for (int i = 0; i < 8; i++) y.v[i] = y.v[i] * (1.f + scale.v[i]) + shift.v[i];
 }
 
-// out = (normalised x * weight + bias) * (1 + scale) + shift, with a warp for each head of a row.
-// Any sizes.
+// out = activation((normalised x * weight + bias) * (1 + scale) + shift), with a warp for each head
+// of a row. Any sizes.
 template <class T> DEVICE void layer_norm(const NormArguments<T>& a, int) {
     const NormParams& p = a.p;
     if (global_thread() / 32 >= (i64)p.rows * p.heads) return;
@@ -55,6 +56,7 @@ template <class T> DEVICE void layer_norm(const NormArguments<T>& a, int) {
             const Float8 scale = a.scale.load8(row / p.scale_repeat, at, count);
             modulate(y, scale, a.shift.load8(row / p.shift_repeat, at, count));
         }
+        activate(y, p.activation);
         a.out.store8(row, start + at, count, y);
     }
 }
@@ -127,6 +129,7 @@ template <class T> DEVICE void layer_norm_one_pass(const NormArguments<T>& a, in
             a.shift.gather(shift, {shift_row}, {features[j]});
             modulate(y[j], scale[0], shift[0]);
         }
+        activate(y[j], p.activation);
         a.out.store_aligned(row, columns[j], y[j]);
     }
 }

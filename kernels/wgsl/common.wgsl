@@ -102,7 +102,16 @@ fn activate(y: vec4f, activation: u32) -> vec4f {
             logit = y * (1.5957691 + 0.071354816 * y * y);
         }
         case 5u: {
+            return tanh(clamp(y, vec4f(-20.0), vec4f(20.0)));
+        }
+        case 6u: {
             return relu(y);
+        }
+        case 7u: {
+            return select(y, 0.2 * y, y < vec4f());
+        }
+        case 8u: {
+            return -relu(-y);
         }
         default: {}
     }

@@ -1,4 +1,4 @@
-// LayerNorm or RMSNorm of each `size` features, then its affine map, then adaLN's modulation.
+// LayerNorm or RMSNorm of each `size` features, then its affine map, adaLN and an activation.
 // A unit is one head of one row, and has a workgroup. Any sizes. Reference: `ops::reference`.
 
 struct OpParams {
@@ -10,6 +10,7 @@ struct OpParams {
     has_bias: u32,
     scale_repeat: u32,
     shift_repeat: u32,
+    activation: u32,
     eps: f32,
 }
 
@@ -47,6 +48,6 @@ fn norm(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
             y *= 1.0 + load_scale(row / p.op.scale_repeat, i, count);
             y += load_shift(row / p.op.shift_repeat, i, count);
         }
-        store_out(row, start + i, count, y);
+        store_out(row, start + i, count, activate(y, p.op.activation));
     }
 }

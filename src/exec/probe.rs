@@ -354,6 +354,7 @@ impl ProbeBuilder {
                 scale: self.operand(&[2, size]),
                 shift: self.operand(&[2, size]),
             }),
+            activation: Some(Activation::Silu),
         }
     }
 }

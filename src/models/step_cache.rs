@@ -5,7 +5,7 @@
 //! dead-code elimination removes what the cheap one does not need.
 
 use crate::error::Result;
-use crate::ops::{Array, Epilogue, Op, Ops};
+use crate::ops::{Array, Ops};
 use crate::plan::{Traced, Tracer};
 
 /// About the tokens on which two steps' first blocks are compared.
@@ -89,25 +89,15 @@ impl<'a> CacheTracer<'a> {
             return Ok(blocks.last);
         }
         let first = sample_tokens(&blocks.first)?;
-        self.probe = Some(self.subtract(&first, &sample_tokens(&blocks.input)?)?);
+        self.probe = Some(sample_tokens(&blocks.input)?.scale_add(-1.0, Some(&first))?);
         if let Some(residual) = &self.state {
             return blocks.first.add_broadcast(residual);
         }
         let state = self.tracer.state(blocks.last.dims()).keep_f32();
-        let residual = self.subtract(&blocks.last, &blocks.first)?;
+        let residual = blocks.first.scale_add(-1.0, Some(&blocks.last))?;
         self.tracer.update(&state, &residual)?;
         self.state = Some(state);
         Ok(blocks.last)
-    }
-
-    fn subtract(&self, minuend: &Traced, subtrahend: &Traced) -> Result<Traced> {
-        let minus_one = self.tracer.filled(&[1, minuend.dims()[2]], -1.0);
-        Traced::compute(Op::Elementwise {
-            x: subtrahend,
-            epilogue: Epilogue::none()
-                .with_gate(&minus_one)
-                .with_residual(minuend),
-        })
     }
 }
 

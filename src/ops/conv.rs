@@ -1,5 +1,7 @@
 //! Convolutions in two and three dimensions, with any kernel size.
 
+use std::ops::Range;
+
 use super::dims::{Dims, Size};
 use crate::error::Result;
 use crate::weights::{Params, Weight};
@@ -62,6 +64,14 @@ impl ConvAxis {
         } else {
             None
         }
+    }
+
+    /// The kernel's taps, without the first ones if those only ever read padding.
+    pub fn used_taps(&self, input_len: usize) -> Range<usize> {
+        let last_start = (self.output_len(input_len) - 1) * self.stride;
+        let unused = self.padding_before.saturating_sub(last_start);
+        let first = if self.circular { 0 } else { unused };
+        first..self.kernel
     }
 
     fn is_valid(&self) -> bool {

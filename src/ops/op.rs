@@ -18,7 +18,12 @@ pub(crate) enum Activation {
     QuickGelu = 3,
     /// The approximation by a hyperbolic tangent.
     GeluTanh = 4,
-    Relu = 5,
+    Tanh = 5,
+    Relu = 6,
+    /// With ESRGAN's slope of 0.2.
+    LeakyRelu = 7,
+    /// `min(x, 0)`. With a gate and a residual it makes a PReLU.
+    NegativePart = 8,
 }
 
 /// The fused GEMM epilogue: a result `y` is stored as `residual + gate · activation(y)`.
@@ -150,10 +155,12 @@ pub(crate) enum Op<T> {
         layer: GroupNorm,
         activation: Option<Activation>,
     },
+    /// The activation follows the modulation.
     Norm {
         x: T,
         layer: Norm,
         modulation: Option<Modulation<T>>,
+        activation: Option<Activation>,
     },
     /// RoPE, the rotary position embedding (Su et al. 2021), of each head of
     /// `[batch, positions, heads · head_dim]`. `table` is `[positions, head_dim]`: each pair's
@@ -203,6 +210,7 @@ impl<T> Op<T> {
                 x,
                 layer,
                 modulation,
+                activation,
             } => Op::Norm {
                 x: f(x),
                 layer: layer.clone(),
@@ -210,6 +218,7 @@ impl<T> Op<T> {
                     scale: f(&modulation.scale),
                     shift: f(&modulation.shift),
                 }),
+                activation: *activation,
             },
             Self::Rope { x, table, layout } => Op::Rope {
                 x: f(x),
@@ -354,6 +363,7 @@ impl Op<&[usize]> {
                 x,
                 layer,
                 modulation,
+                ..
             } => match modulation {
                 None => x.width().is_multiple_of(layer.size),
                 Some(Modulation { scale, shift }) => {

@@ -43,16 +43,27 @@ impl super::tensor::Ops for Tensor {
     fn keep_f32(self) -> Self {
         self
     }
+
+    fn parameter(&self, weight: &Weight) -> Result<Self> {
+        Ok(weight.tensor(self.device())?.to_dtype(self.dtype())?)
+    }
+
+    fn filled(&self, dims: &[usize], value: f32) -> Result<Self> {
+        Ok(Tensor::full(value, dims, self.device())?.to_dtype(self.dtype())?)
+    }
 }
 
-/// candle's `[batch, channels, height, width]` as our `[batch, height, width, channels]`.
+/// candle's `[batch, channels, ..]`, an image or a video, as our `[batch, .., channels]`.
 pub(crate) fn channels_last(x: &Tensor) -> Result<Tensor> {
-    Ok(x.permute((0, 2, 3, 1))?.contiguous()?)
+    let axes = Vec::from_iter([0].into_iter().chain(2..x.rank()).chain([1]));
+    Ok(x.permute(axes)?.contiguous()?)
 }
 
 /// The inverse of [`channels_last`].
 pub(crate) fn channels_first(x: &Tensor) -> Result<Tensor> {
-    Ok(x.permute((0, 3, 1, 2))?.contiguous()?)
+    let last = x.rank().saturating_sub(1);
+    let axes = Vec::from_iter([0, last].into_iter().chain(1..last));
+    Ok(x.permute(axes)?.contiguous()?)
 }
 
 /// The result of a movement, in `dtype`.
@@ -117,7 +128,8 @@ impl Reference<'_> {
                 x,
                 layer,
                 modulation,
-            } => self.norm(x, layer, modulation.as_ref())?,
+                activation,
+            } => activate(self.norm(x, layer, modulation.as_ref())?, *activation)?,
             Op::Rope { x, table, layout } => rope(x, table, *layout)?,
             Op::Elementwise { x, epilogue } => apply_epilogue(x.to_dtype(DType::F32)?, epilogue)?,
         };
@@ -307,7 +319,10 @@ fn activate(y: Tensor, activation: Option<Activation>) -> Result<Tensor> {
         Some(Activation::Silu) => y.silu()?,
         Some(Activation::Gelu) => y.gelu_erf()?,
         Some(Activation::GeluTanh) => y.gelu()?,
+        Some(Activation::Tanh) => y.tanh()?,
         Some(Activation::Relu) => y.relu()?,
+        Some(Activation::LeakyRelu) => candle_nn::ops::leaky_relu(&y, 0.2)?,
+        Some(Activation::NegativePart) => y.neg()?.relu()?.neg()?,
         Some(Activation::QuickGelu) => (candle_nn::ops::sigmoid(&(&y * 1.702)?)? * y)?,
     })
 }

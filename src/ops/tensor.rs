@@ -3,10 +3,12 @@
 use std::ops::Range;
 
 use super::conv::Conv;
+use super::dims::Dims;
 use super::layers::{GroupNorm, Linear, Norm};
 use super::movement::Movement;
 use super::op::{Activation, AttentionConfig, Epilogue, Modulation, Op, RopeLayout};
 use crate::error::{Error, Result};
+use crate::weights::Weight;
 
 /// A tensor that ops can be applied to: a candle tensor, or a traced one.
 pub(crate) trait Ops: Clone {
@@ -19,6 +21,12 @@ pub(crate) trait Ops: Clone {
     /// Asks that this tensor be stored as f32 even where GEMMs run in 16 bits. Whatever adds it as
     /// a residual is f32 too, so marking the start of a residual stream marks all of it.
     fn keep_f32(self) -> Self;
+
+    /// A small weight as a tensor on this one's device, such as a table of modulations.
+    fn parameter(&self, weight: &Weight) -> Result<Self>;
+
+    /// A tensor of one value on this one's device.
+    fn filled(&self, dims: &[usize], value: f32) -> Result<Self>;
 
     fn linear(&self, layer: &Linear) -> Result<Self> {
         self.linear_with(layer, Epilogue::none())
@@ -90,6 +98,16 @@ pub(crate) trait Ops: Clone {
             x: self,
             layer: layer.clone(),
             modulation: None,
+            activation: None,
+        })
+    }
+
+    fn norm_silu(&self, layer: &Norm, modulation: Option<Modulation<&Self>>) -> Result<Self> {
+        Self::compute(Op::Norm {
+            x: self,
+            layer: layer.clone(),
+            modulation,
+            activation: Some(Activation::Silu),
         })
     }
 
@@ -98,6 +116,7 @@ pub(crate) trait Ops: Clone {
             x: self,
             layer: layer.clone(),
             modulation: Some(Modulation { scale, shift }),
+            activation: None,
         })
     }
 
@@ -121,6 +140,15 @@ pub(crate) trait Ops: Clone {
         Self::compute(Op::Elementwise {
             x: self,
             epilogue: Epilogue::none().with_residual(other),
+        })
+    }
+
+    /// `residual + factor · self`.
+    fn scale_add(&self, factor: f32, residual: Option<&Self>) -> Result<Self> {
+        let gate = self.filled(&[1, self.dims().width()], factor)?;
+        Self::compute(Op::Elementwise {
+            x: self,
+            epilogue: Epilogue::none().with_gate(&gate).with_residual(residual),
         })
     }
 
@@ -183,6 +211,13 @@ pub(crate) trait Ops: Clone {
     fn image_dims(&self) -> Result<[usize; 4]> {
         let dims = self.dims();
         let error = |_| Error::Shape(format!("an image has four axes, not {dims:?}"));
+        dims.try_into().map_err(error)
+    }
+
+    /// The batch, frames, height, width and channels of a video.
+    fn video_dims(&self) -> Result<[usize; 5]> {
+        let dims = self.dims();
+        let error = |_| Error::Shape(format!("a video has five axes, not {dims:?}"));
         dims.try_into().map_err(error)
     }
 

@@ -76,6 +76,8 @@ pub(crate) enum ConstantSource {
     /// One row, which has for each column the strength of this adapter.
     AdapterStrengths(Vec<usize>),
     Filled(f32),
+    /// With its LoRAs merged.
+    Weight(Weight),
 }
 
 /// An input that holds for every step of a request.
@@ -194,6 +196,11 @@ impl Graph {
                 }
                 ConstantSource::Filled(value) => {
                     Cow::Owned(Array::filled(self.dims(constant.value), *value))
+                }
+                ConstantSource::Weight(weight) => {
+                    let values = weight.merged(&bindings.adapter_strengths)?;
+                    weight.release();
+                    Cow::Owned(Array::new(weight.dims(), values))
                 }
             };
             self.check_shapes(&[constant.value], &[&array])?;

@@ -21,6 +21,7 @@ pub(crate) fn lower(graph: &Graph, options: LowerOptions) -> Plan {
         plan: Plan::default(),
         views: HashMap::new(),
         copies: HashMap::new(),
+        next_states: HashSet::new(),
         instructions: Vec::new(),
     };
     lowering.lower_setup();
@@ -40,6 +41,8 @@ struct Lowering<'a> {
     views: HashMap<ValueId, View>,
     /// The contiguous copies that this entry point has made, so that each is made once.
     copies: HashMap<(View, DType), View>,
+    /// The values that this entry point makes its new state.
+    next_states: HashSet<ValueId>,
     instructions: Vec<Instruction>,
 }
 
@@ -61,6 +64,7 @@ impl Lowering<'_> {
 
     fn lower_entry_point(&mut self, entry: &EntryPoint) {
         self.copies.clear();
+        self.next_states = entry.updates.iter().map(|update| update.value).collect();
         let mut lowered = PlanEntry::default();
         let first_buffer = self.plan.buffers.len();
         for &input in &entry.inputs {
@@ -188,7 +192,9 @@ impl Lowering<'_> {
                 x, axis, before, ..
             } => return self.lower_pad(*x, *axis, *before, result),
         };
-        if view.dtype != self.dtype(result) {
+        // New state lives until the commit, and would keep all of a larger buffer alive.
+        let pins_buffer = self.next_states.contains(&result) && !self.is_whole(&view);
+        if view.dtype != self.dtype(result) || pins_buffer {
             view = self.contiguous_copy(&view, self.dtype(result));
         }
         self.views.insert(result, view);
@@ -213,10 +219,13 @@ impl Lowering<'_> {
         }
     }
 
+    fn is_whole(&self, view: &View) -> bool {
+        view.is_contiguous() && view.bytes() == self.plan.buffers[view.buffer].bytes
+    }
+
     fn kernels_can_address(&self, view: &View) -> bool {
         let bytes = self.plan.buffers[view.buffer].bytes;
-        let is_whole = view.is_contiguous() && view.count() * view.dtype.bytes() == bytes;
-        is_whole || (view.is_matrix() && bytes <= self.options.max_strided_bytes)
+        self.is_whole(view) || (view.is_matrix() && bytes <= self.options.max_strided_bytes)
     }
 
     fn allocate(&mut self, dims: &[usize], dtype: DType) -> View {

@@ -11,6 +11,7 @@ use super::rewrite::rewrite;
 use super::view::DType;
 use crate::error::{Error, Result};
 use crate::ops::{Circular, Dims, Movement, Op, Ops};
+use crate::weights::Weight;
 
 struct Recording {
     graph: Graph,
@@ -77,11 +78,6 @@ impl Tracer {
         let index = self.0.borrow().request_constants;
         self.0.borrow_mut().request_constants += 1;
         self.constant_from(dims, ConstantSource::Request(index))
-    }
-
-    /// A constant that is the same for every request.
-    pub fn filled(&self, dims: &[usize], value: f32) -> Traced {
-        self.constant_from(dims, ConstantSource::Filled(value))
     }
 
     fn constant_from(&self, dims: &[usize], source: ConstantSource) -> Traced {
@@ -211,5 +207,15 @@ impl Ops for Traced {
     fn keep_f32(self) -> Self {
         self.tracer.0.borrow_mut().graph.values[self.value].precision = Precision::F32;
         self
+    }
+
+    fn parameter(&self, weight: &Weight) -> Result<Self> {
+        let source = ConstantSource::Weight(weight.clone());
+        Ok(self.tracer.constant_from(weight.dims(), source).keep_f32())
+    }
+
+    fn filled(&self, dims: &[usize], value: f32) -> Result<Self> {
+        let source = ConstantSource::Filled(value);
+        Ok(self.tracer.constant_from(dims, source).keep_f32())
     }
 }

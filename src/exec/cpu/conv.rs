@@ -1,5 +1,5 @@
 //! Any convolution, as an implicit GEMM over gathered patches. It serves the layers that
-//! [`super::winograd`] does not: 3-D ones, other kernel sizes, strides, and few input channels.
+//! [`super::winograd`] does not: other kernel sizes, strides, and few input channels.
 //!
 //! `x` and `out` are channels-last. The blocking is that of [`super::linear`], with each strip of
 //! `x` gathered just before its macrokernel (im2col). Reference: `conv` in `ops::reference`.
@@ -47,6 +47,20 @@ impl<'a> ConvInput<'a> {
         self.layer.output_size(self.size)
     }
 
+    /// The input's frame that one of the kernel's frames sees, for a frame of the output. Both are
+    /// counted through the batch. `None` stands for zeros.
+    #[inline(always)]
+    pub fn source_frame(&self, output_frame: usize, kernel_frame: usize) -> Option<usize> {
+        let Some(frames) = self.size.frames else {
+            return Some(output_frame);
+        };
+        let time = self.layer.time;
+        let output_frames = time.output_len(frames);
+        let start = output_frame % output_frames * time.stride;
+        let frame = time.source(start + kernel_frame, frames)?;
+        Some(output_frame / output_frames * frames + frame)
+    }
+
     /// The channels at `y` and `x` of a frame, counted from the padding's corner after any
     /// upsampling. Frames are counted through the batch. `None` stands for zeros.
     #[inline(always)]
@@ -60,16 +74,13 @@ impl<'a> ConvInput<'a> {
     /// Copies these channels of all that one row of the output sees into `patch`, tap by tap.
     fn gather(&self, output: Size, row: usize, channels: &Range<usize>, patch: &mut [f32]) {
         let Conv { time, y, x, .. } = self.layer;
-        let frames = self.size.frames.unwrap_or(1);
         let output_frame = row / (output.height * output.width);
-        let item = output_frame / output.frames.unwrap_or(1);
-        let start = output_frame % output.frames.unwrap_or(1) * time.stride;
         let top = row / output.width % output.height * y.stride;
         let left = row % output.width * x.stride;
 
         let mut taps = patch.chunks_mut(channels.len());
         for dt in 0..time.kernel {
-            let frame = time.source(start + dt, frames).map(|t| item * frames + t);
+            let frame = self.source_frame(output_frame, dt);
             for dy in 0..y.kernel {
                 for (dx, tap) in (0..x.kernel).zip(&mut taps) {
                     match frame.and_then(|frame| self.pixel(frame, top + dy, left + dx)) {

@@ -134,7 +134,10 @@ pub(super) fn activate<S: Simd>(
         None => x,
         Some(Activation::Silu) => times_sigmoid(simd, x, x),
         Some(Activation::QuickGelu) => times_sigmoid(simd, x, x * simd.splat(1.702)),
+        Some(Activation::Tanh) => times_sigmoid(simd, simd.splat(2.0), x + x) - simd.splat(1.0),
         Some(Activation::Relu) => simd.splat(0.0).max(x),
+        Some(Activation::LeakyRelu) => x.max(x * simd.splat(0.2)),
+        Some(Activation::NegativePart) => x - simd.splat(0.0).max(x),
         Some(Activation::GeluTanh) => gelu_tanh(simd, x),
         Some(Activation::Gelu) => gelu_erf(simd, x),
     }

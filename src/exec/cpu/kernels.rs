@@ -37,9 +37,8 @@ pub(super) fn workspace_len(
             linear::workspace_len(layout, out.rows(), &layer.weight, threads)
         }
         Op::Conv { x, layer, .. } if winograd::supports(&x.dims, layer) => {
-            let len = |gemm: &dyn Gemm| {
-                winograd::workspace_len(gemm.layout(), &x.dims, &out.dims, threads)
-            };
+            let len =
+                |gemm: &dyn Gemm| winograd::workspace_len(gemm.layout(), &x.dims, layer, threads);
             arithmetic.winograd(x.width()).map_or(0, len)
         }
         Op::Attention {
@@ -103,7 +102,8 @@ impl<S: Simd> Kernels for S {
                 x,
                 layer,
                 modulation,
-            } => norm::norm(simd, workers, x, &layer, modulation, out),
+                activation,
+            } => norm::norm(simd, workers, x, &layer, modulation, activation, out),
             Op::Rope { x, table, layout } => rope::rope(simd, workers, x, table, layout, out),
             Op::Elementwise { x, epilogue } => {
                 epilogue::elementwise(simd, workers, x, &epilogue, out)

@@ -3,7 +3,7 @@
 //!
 //! `x` is channels-last. Group normalization makes two passes over it: one for the statistics, and
 //! one for `activation(x · scale + shift)`. Layer and RMS normalization work on a row at a time, in
-//! cache, and fuse the modulation `y · (1 + scale) + shift`.
+//! cache, and fuse the modulation `y · (1 + scale) + shift` and the activation.
 //!
 //! Any sizes. The order of the sums does not depend on the number of threads.
 //! Reference: `group_norm` and `norm` in `ops::reference`.
@@ -173,6 +173,7 @@ pub(super) fn norm<S: Simd>(
     x: Matrix,
     layer: &Norm,
     modulation: Option<Modulation<Matrix>>,
+    activation: Option<Activation>,
     out: MatrixMut,
 ) -> Result<()> {
     let weight = &read_or_fill(layer.weight.as_ref(), 1.0, layer.size)?;
@@ -200,7 +201,7 @@ pub(super) fn norm<S: Simd>(
                         if let Some(Modulation { scale, shift }) = modulation {
                             y = y.mul_add(simd.load(&scale[i..]), y + simd.load(&shift[i..]));
                         }
-                        simd.store(&mut to[i..], y);
+                        simd.store(&mut to[i..], activate(simd, activation, y));
                     }
                 }
             }

@@ -15,6 +15,9 @@
 //! Upsampling is fused. A row of an upsampled image reads `a b b c c d`, on which the third row of
 //! Bᵀ is zero, so 11 of the positions vanish and the upsampled image is never stored.
 //!
+//! A 3-D convolution is the same for each frame of its output, with the frames that it sees as
+//! further input channels. Those of the kernel's frames that only ever see padding are left out.
+//!
 //! Needs stride 1, padding 1 and a multiple of 16 input channels: see [`supports`]. The result is
 //! within about 1e-5 of the direct sum in f32, and typically 2e-3 in int16.
 //! Reference: `conv` in `ops::reference`.
@@ -30,10 +33,10 @@ use super::memory::Matrix;
 use super::simd::{MAX_LANES, Simd};
 use super::split::{Grid, Split};
 use super::winograd_steps::{Convolution, Positions, STRIDE_PADDING, Sums};
-use super::winograd_transforms::{NC, POSITIONS, Tiling, block_channels};
+use super::winograd_transforms::{Depth, MAX_KERNEL_FRAMES, NC, POSITIONS, Tiling, tile_count};
 use super::workers::Workers;
 use crate::error::Result;
-use crate::ops::{Conv, ConvAxis, Epilogue};
+use crate::ops::{Conv, ConvAxis, Dims, Epilogue};
 
 /// In a wave, the tiles over which a task spreads the cost of transforming its weights.
 const WAVE_TASK_TILES: usize = 264;
@@ -48,8 +51,8 @@ const MAX_SHARED_WORDS: usize = 256;
 
 /// Whether it can compute `layer` on an input of this shape.
 pub(super) fn supports(x: &[usize], layer: &Conv) -> bool {
-    x.len() == 4
-        && x[3].is_multiple_of(MAX_LANES)
+    x.width().is_multiple_of(MAX_LANES)
+        && layer.time.kernel <= MAX_KERNEL_FRAMES
         && supports_axis(layer.y)
         && supports_axis(layer.x)
         && layer.y.upsample == layer.x.upsample
@@ -71,8 +74,8 @@ enum Schedule {
 }
 
 impl Schedule {
-    fn new(layout: Layout, tiles: usize, channels: usize, outputs: usize, threads: usize) -> Self {
-        let words = layout.words(channels);
+    fn new(layout: Layout, tiles: usize, depth: usize, outputs: usize, threads: usize) -> Self {
+        let words = layout.words(depth);
         let fits = words <= MAX_SHARED_WORDS && 4 * POSITIONS * words * outputs <= MAX_SHARED_BYTES;
         if fits && tiles > WAVE_TASK_TILES {
             return Self::SharedWeights;
@@ -84,16 +87,18 @@ impl Schedule {
 }
 
 /// About the workspace that a convolution of these shapes takes, in elements.
-pub(super) fn workspace_len(layout: Layout, x: &[usize], out: &[usize], threads: usize) -> usize {
-    let tiles = out[0] * out[1].div_ceil(4) * out[2].div_ceil(4);
-    let kc = block_channels(layout, tiles, x[3]);
-    let row_len = match Schedule::new(layout, tiles, x[3], out[3], threads) {
+pub(super) fn workspace_len(layout: Layout, x: &[usize], layer: &Conv, threads: usize) -> usize {
+    let tiles = tile_count(x, layer);
+    let depth = Depth::new(layout, x, layer);
+    let kc = depth.kc();
+    let outputs = layer.outputs();
+    let row_len = match Schedule::new(layout, tiles, depth.len(), outputs, threads) {
         Schedule::SharedWeights => {
-            out[3].div_ceil(NC) * (NC * layout.column_len(kc) + STRIDE_PADDING)
+            outputs.div_ceil(NC) * (NC * layout.column_len(kc) + STRIDE_PADDING)
         }
         Schedule::Waves(waves) => waves.max_len() * layout.row_len(kc) + STRIDE_PADDING,
     };
-    POSITIONS * x[3] / kc * row_len
+    POSITIONS * depth.blocks * row_len
 }
 
 pub(super) fn conv<S: Simd>(
@@ -104,7 +109,6 @@ pub(super) fn conv<S: Simd>(
     epilogue: &Epilogue<Matrix>,
     out: MatrixMut,
 ) -> Result<()> {
-    let channels = input.x.width();
     let outputs = out.columns();
     let convolution = Convolution {
         simd,
@@ -112,13 +116,13 @@ pub(super) fn conv<S: Simd>(
         tiling: Tiling::new(input, gemm.layout()),
         epilogue: FusedEpilogue::new(input.layer.bias.as_ref(), epilogue, &out)?,
         out,
-        zeros: vec![0.0; channels],
+        zeros: vec![0.0; input.x.width()],
     };
     let tiles = convolution.tiling.count;
     match Schedule::new(
         gemm.layout(),
         tiles,
-        channels,
+        convolution.tiling.depth.len(),
         outputs,
         context.workers.threads(),
     ) {
@@ -130,6 +134,10 @@ pub(super) fn conv<S: Simd>(
 }
 
 impl<S: Simd> Convolution<'_, S> {
+    fn input_task_tiles(&self) -> usize {
+        (INPUT_TASK_SIZE / self.tiling.depth.len()).max(1)
+    }
+
     fn with_shared_weights(&self, context: &mut KernelContext) -> Result<()> {
         let columns = Split::new(self.out.columns(), S::NR, NC);
         let weights_stride = self.weights_stride(columns.max_len());
@@ -165,7 +173,7 @@ impl<S: Simd> Convolution<'_, S> {
                 let [inputs, sums, staging] = lens.map(|len| take_front(&mut scratch, len));
                 let tiles = tasks.get(index);
                 let mut to = MatrixMut::new(inputs, inputs_stride);
-                for part in Split::new(tiles.len(), 1, INPUT_TASK_SIZE / self.zeros.len()).iter() {
+                for part in Split::new(tiles.len(), 1, self.input_task_tiles()).iter() {
                     let to = to.view(
                         0..to.rows(),
                         part.start * self.row_len()..part.end * self.row_len(),
@@ -260,7 +268,7 @@ impl<S: Simd> Convolution<'_, S> {
         out: MatrixMut,
     ) -> Result<()> {
         let row_len = self.row_len();
-        let task_len = row_len * (INPUT_TASK_SIZE / self.zeros.len());
+        let task_len = row_len * self.input_task_tiles();
         let grid = Grid {
             rows: Split::whole(out.rows()),
             columns: Split::new(tiles.len() * row_len, row_len, task_len),

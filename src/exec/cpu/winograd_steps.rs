@@ -10,7 +10,7 @@ use super::pace::Pace;
 use super::simd::Simd;
 use super::split::Split;
 use super::winograd_transforms::{POSITIONS, Tiling};
-use super::winograd_weights::{TAPS, transform_weights};
+use super::winograd_weights::{staging_len, transform_weights};
 use crate::error::Result;
 
 /// Added to the stride between positions, so that the 36 do not compete for one cache set.
@@ -53,7 +53,7 @@ pub(super) struct Convolution<'a, S> {
 
 impl<S: Simd> Convolution<'_, S> {
     pub fn blocks(&self) -> usize {
-        self.zeros.len() / self.tiling.kc
+        self.tiling.depth.blocks
     }
 
     pub fn row_len(&self) -> usize {
@@ -65,7 +65,7 @@ impl<S: Simd> Convolution<'_, S> {
     }
 
     pub fn weights_staging_len(&self) -> usize {
-        TAPS * self.tiling.kc * S::NR
+        staging_len::<S>(&self.tiling.depth)
     }
 
     /// `out` has a row for each position, which gets one block's panels.
@@ -77,23 +77,12 @@ impl<S: Simd> Convolution<'_, S> {
         mut out: MatrixMut,
         pace: &mut Pace,
     ) -> Result<()> {
-        let Tiling {
-            input, kc, layout, ..
-        } = self.tiling;
+        let Tiling { kc, layout, .. } = self.tiling;
         let panel_len = layout.column_len(kc) * S::NR;
         for (panel, first) in outputs.clone().step_by(S::NR).enumerate() {
             let outputs = first..outputs.end.min(first + S::NR);
-            let channels = block * kc..(block + 1) * kc;
             let to = out.view(0..POSITIONS, panel * panel_len..(panel + 1) * panel_len);
-            transform_weights(
-                self.simd,
-                layout,
-                input.weight,
-                outputs,
-                channels,
-                staging,
-                to,
-            );
+            transform_weights(self.simd, &self.tiling, outputs, block, staging, to);
             pace.step()?;
         }
         Ok(())

@@ -11,7 +11,7 @@ use super::gemm::{Format, Layout, convert_row};
 use super::matrix::MatrixMut;
 use super::memory::CACHE_LINE_FLOATS;
 use super::simd::{MAX_LANES, Simd, Vector, vectorized};
-use crate::ops::Size;
+use crate::ops::{Conv, Dims, Size};
 
 /// The elements of a transformed tile, numbered in row-major order.
 pub(super) const POSITIONS: usize = 6 * 6;
@@ -19,14 +19,16 @@ pub(super) const POSITIONS: usize = 6 * 6;
 const FEW_TILES: usize = 64;
 /// The most output channels in a task.
 pub(super) const NC: usize = 64;
+pub(super) const MAX_KERNEL_FRAMES: usize = 3;
 
-/// The output's 4×4 tiles, numbered along rows and through the batch.
+/// The output's 4×4 tiles, numbered along rows and through the frames and the batch.
 pub(super) struct Tiling<'a> {
     pub input: ConvInput<'a>,
     height: usize,
     width: usize,
     pub count: usize,
-    /// The input channels in one block of the GEMMs' depth. It divides the channels.
+    pub depth: Depth,
+    /// [`Depth::kc`].
     pub kc: usize,
     pub layout: Layout,
 }
@@ -39,30 +41,62 @@ struct TileOrigin {
     x: usize,
 }
 
-/// [`Tiling::kc`].
-pub(super) fn block_channels(layout: Layout, tiles: usize, channels: usize) -> usize {
-    // With few tiles each transformed weight is used briefly, so a block of them has to stay in L2.
-    let max_kc = match (layout.format, tiles) {
-        (Format::F32, ..=FEW_TILES) => 64,
-        (Format::F32, _) => 160,
-        (_, ..=FEW_TILES) => 128,
-        _ => 256,
-    };
-    let sizes = (MAX_LANES..=max_kc).step_by(MAX_LANES);
-    let dividing = sizes.filter(|&kc| channels.is_multiple_of(kc));
-    dividing.max().unwrap_or(MAX_LANES)
+pub(super) fn tile_count(x: &[usize], layer: &Conv) -> usize {
+    let output = layer.output_size(Size::of(x));
+    x[0] * output.map_sides(|side| side.div_ceil(4)).positions()
+}
+
+/// The GEMMs' depth, in blocks. A block has some input channels under each of the kernel's frames.
+pub(super) struct Depth {
+    pub blocks: usize,
+    pub block_channels: usize,
+    pub kernel_frames: usize,
+    /// Those of the kernel's frames that see more than padding.
+    pub frames: Range<usize>,
+}
+
+impl Depth {
+    pub fn new(layout: Layout, x: &[usize], layer: &Conv) -> Self {
+        // With few tiles each transformed weight is used briefly, so a block has to stay in L2.
+        let max_kc = match (layout.format, tile_count(x, layer)) {
+            (Format::F32, ..=FEW_TILES) => 64,
+            (Format::F32, _) => 160,
+            (_, ..=FEW_TILES) => 128,
+            _ => 256,
+        };
+        let frames = layer.time.used_taps(Size::of(x).frames.unwrap_or(1));
+        let sizes = (MAX_LANES..=max_kc / frames.len()).step_by(MAX_LANES);
+        let dividing = sizes.filter(|&channels| x.width().is_multiple_of(channels));
+        let block_channels = dividing.max().unwrap_or(MAX_LANES);
+        Self {
+            blocks: x.width() / block_channels,
+            block_channels,
+            kernel_frames: layer.time.kernel,
+            frames,
+        }
+    }
+
+    /// That of one block.
+    pub fn kc(&self) -> usize {
+        self.block_channels * self.frames.len()
+    }
+
+    pub fn len(&self) -> usize {
+        self.blocks * self.kc()
+    }
 }
 
 impl<'a> Tiling<'a> {
     pub fn new(input: ConvInput<'a>, layout: Layout) -> Self {
         let Size { height, width, .. } = input.output_size();
-        let count = input.x.dims[0] * height.div_ceil(4) * width.div_ceil(4);
+        let depth = Depth::new(layout, input.x.dims, input.layer);
         Self {
             input,
             height,
             width,
-            count,
-            kc: block_channels(layout, count, input.x.width()),
+            count: tile_count(input.x.dims, input.layer),
+            kc: depth.kc(),
+            depth,
             layout,
         }
     }
@@ -108,12 +142,17 @@ impl<'a> Tiling<'a> {
         let row_len = self.layout.row_len(kc);
         let is_staged = self.layout.format != Format::F32;
         let blocks = out.rows() / POSITIONS;
-        assert!(zeros.len() == self.input.x.width() && blocks * kc == zeros.len());
+        assert!(zeros.len() == self.input.x.width() && blocks == self.depth.blocks);
+        let channels = self.depth.block_channels;
         assert!(staging.len() == POSITIONS * kc);
         let next_tile = self.input.x.stride * if self.input.layer.x.upsample { 2 } else { 4 };
+        let mut frames = [[[zeros.as_ptr(); 6]; 6]; MAX_KERNEL_FRAMES];
+        let frames = &mut frames[..self.depth.frames.len()];
         vectorized!(simd, {
             for tile in 0..out.columns() / row_len {
-                let pixels = self.pixels(first_tile + tile, zeros);
+                for (pixels, frame) in frames.iter_mut().zip(self.depth.frames.clone()) {
+                    *pixels = self.pixels(first_tile + tile, frame, zeros);
+                }
                 for block in 0..blocks {
                     let (to, stride) = if is_staged {
                         (staging.as_mut_ptr(), kc)
@@ -121,14 +160,18 @@ impl<'a> Tiling<'a> {
                         let offset = block * POSITIONS * out.stride() + tile * kc;
                         (out.as_mut_ptr().wrapping_add(offset), out.stride())
                     };
-                    for k in (0..kc).step_by(S::LANES) {
-                        for pixel in pixels[2..].as_flattened() {
-                            simd.prefetch(pixel.wrapping_add(next_tile + block * kc + k));
-                        }
-                        // SAFETY: each pixel has `blocks · kc` channels, and `kc` is whole vectors.
-                        // The rows are this block's 36, and the columns are this tile's.
-                        unsafe {
-                            transform_input_tile(simd, &pixels, block * kc + k, to.add(k), stride);
+                    for (index, pixels) in frames.iter().enumerate() {
+                        for k in (0..channels).step_by(S::LANES) {
+                            let channel = block * channels + k;
+                            for pixel in pixels[2..].as_flattened() {
+                                simd.prefetch(pixel.wrapping_add(next_tile + channel));
+                            }
+                            // SAFETY: each pixel has `blocks · channels` channels, in whole
+                            // vectors. The rows are this block's 36, and the columns this tile's.
+                            unsafe {
+                                let to = to.add(index * channels + k);
+                                transform_input_tile(simd, pixels, channel, to, stride);
+                            }
                         }
                     }
                     for (position, values) in staging.chunks_exact(kc).enumerate() {
@@ -145,11 +188,14 @@ impl<'a> Tiling<'a> {
         });
     }
 
-    /// The pixels that a tile sees, by column and then by row.
+    /// The pixels that a tile sees under one of the kernel's frames, by column and then by row.
     #[inline(always)]
-    fn pixels(&self, tile: usize, zeros: &[f32]) -> [[*const f32; 6]; 6] {
+    fn pixels(&self, tile: usize, kernel_frame: usize, zeros: &[f32]) -> [[*const f32; 6]; 6] {
         let TileOrigin { image, y, x } = self.origin(tile);
         let mut pixels = [[zeros.as_ptr(); 6]; 6];
+        let Some(image) = self.input.source_frame(image, kernel_frame) else {
+            return pixels;
+        };
         for i in 0..POSITIONS {
             if let Some(pixel) = self.input.pixel(image, y + i / 6, x + i % 6) {
                 pixels[i % 6][i / 6] = pixel.as_ptr();

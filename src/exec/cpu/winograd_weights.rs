@@ -4,42 +4,86 @@
 
 use std::ops::Range;
 
-use super::gemm::{Format, INT16_NORM, Layout, MIN_SQUARES};
+use super::gemm::{Format, INT16_NORM, MIN_SQUARES};
 use super::matrix::MatrixMut;
-use super::pack::{GemmWeight, pack};
-use super::simd::{ROUNDER, Simd, Vector, vectorized};
-use super::winograd_transforms::{POSITIONS, row_of};
+use super::pack::pack;
+use super::simd::{MAX_LANES, ROUNDER, Simd, Vector, vectorized};
+use super::winograd_transforms::{Depth, POSITIONS, Tiling, row_of};
 
-pub(super) const TAPS: usize = 3 * 3;
+const TAPS: usize = 3 * 3;
 /// In f32, the input channels whose weights are packed at a time, in L1.
 const STAGING_CHANNELS: usize = 32;
 /// The Euclidean norms of `G`'s rows, rounded up.
 const G_NORMS: [f32; 6] = [0.25, 0.288_676, 0.288_676, 0.190_941, 0.190_941, 1.0];
 
-/// `out` has a row for each position, which gets one panel whose depth is `channels`. `staging` has
-/// room for all their taps.
+/// Room for the taps of a block, and for those of a few channels of a 3-D kernel as it is stored.
+pub(super) fn staging_len<S: Simd>(depth: &Depth) -> usize {
+    TAPS * S::NR * (depth.kc() + depth.kernel_frames * MAX_LANES)
+}
+
+/// Packs one block of a 3-D kernel into the start of `staging`. The file orders it by channel and
+/// then by frame, and a block the other way.
+fn pack_by_frame<S: Simd>(
+    simd: S,
+    tiling: &Tiling,
+    outputs: Range<usize>,
+    block: usize,
+    staging: &mut [f32],
+) {
+    let depth = &tiling.depth;
+    let filter_len = TAPS * S::NR;
+    let (by_frame, by_channel) = staging.split_at_mut(depth.kc() * filter_len);
+    let by_channel = &mut by_channel[..MAX_LANES * depth.kernel_frames * filter_len];
+    for start in (0..depth.block_channels).step_by(MAX_LANES) {
+        let first = block * depth.block_channels + start;
+        let taps = TAPS * depth.kernel_frames;
+        let columns = taps * first..taps * (first + MAX_LANES);
+        pack(
+            simd,
+            tiling.input.weight,
+            outputs.clone(),
+            columns,
+            by_channel,
+        );
+        for (index, frame) in depth.frames.clone().enumerate() {
+            for channel in 0..MAX_LANES {
+                let from = (channel * depth.kernel_frames + frame) * filter_len;
+                let to = (index * depth.block_channels + start + channel) * filter_len;
+                by_frame[to..][..filter_len].copy_from_slice(&by_channel[from..][..filter_len]);
+            }
+        }
+    }
+}
+
+/// `out` has a row for each position, which gets one panel of one block of the depth.
 pub(super) fn transform_weights<S: Simd>(
     simd: S,
-    layout: Layout,
-    weight: GemmWeight,
+    tiling: &Tiling,
     outputs: Range<usize>,
-    channels: Range<usize>,
+    block: usize,
     staging: &mut [f32],
     mut out: MatrixMut,
 ) {
-    let kc = channels.len();
+    let &Tiling { kc, layout, .. } = tiling;
     assert!(out.rows() == POSITIONS && out.columns() == S::NR * layout.column_len(kc));
     let stride = out.stride();
-    let part_len = if layout.format == Format::F32 {
+    let is_3d = tiling.depth.kernel_frames > 1;
+    let part_len = if layout.format == Format::F32 && !is_3d {
         STAGING_CHANNELS
     } else {
         kc
     };
     for start in (0..kc).step_by(part_len) {
-        let first = channels.start + start;
-        let columns = TAPS * first..TAPS * channels.end.min(first + part_len);
-        let packed = &mut staging[..columns.len() * S::NR];
-        pack(simd, weight, outputs.clone(), columns, packed);
+        let first = block * kc + start;
+        let columns = TAPS * first..TAPS * (first + part_len.min(kc - start));
+        let len = columns.len() * S::NR;
+        if is_3d {
+            pack_by_frame(simd, tiling, outputs.clone(), block, staging);
+        } else {
+            let weight = tiling.input.weight;
+            pack(simd, weight, outputs.clone(), columns, &mut staging[..len]);
+        }
+        let packed = &staging[..len];
         let to = out.as_mut_ptr().wrapping_add(start * S::NR);
         // SAFETY: the assertion covers every position and channel.
         vectorized!(simd, unsafe {

@@ -123,9 +123,12 @@ pub(in crate::exec) struct NormParams {
     /// As [`EpilogueParams::gate_repeat`].
     pub scale_repeat: Int,
     pub shift_repeat: Int,
+    pub activation: Int,
     pub eps: f32,
     /// The threads that share a run, in a kernel that keeps it in registers.
     pub lanes: Int,
+    /// CUDA's arguments are a multiple of eight bytes long.
+    pub padding: u32,
 }
 
 impl NormParams {

@@ -60,7 +60,8 @@ impl<'a> Kernel<'a> {
                 x,
                 layer,
                 modulation,
-            } => selector.norm(x, layer, modulation.as_ref()),
+                activation,
+            } => selector.norm(x, layer, modulation.as_ref(), *activation),
             Op::Rope { x, table, layout } => selector.rope(x, table, *layout),
             Op::Elementwise { x, epilogue } => selector.elementwise(x, epilogue),
         }
@@ -290,6 +291,7 @@ impl Selector<'_> {
         x: &'a View,
         layer: &ops::Norm,
         modulation: Option<&'a Modulation<View>>,
+        activation: Option<Activation>,
     ) -> Result<Kernel<'a>> {
         let scale = modulation.map(|modulation| &modulation.scale);
         let shift = modulation.map(|modulation| &modulation.shift);
@@ -303,8 +305,10 @@ impl Selector<'_> {
             has_bias: layer.bias.is_some().into(),
             scale_repeat: self.repeat(scale)?,
             shift_repeat: self.repeat(shift)?,
+            activation: activation_number(activation)?,
             eps: layer.eps,
             lanes: Int::new(NormParams::lanes_for(layer.size))?,
+            padding: 0,
         };
         Ok(Kernel::Norm(Norm {
             variant: self.variant(&self.target.norm_variants)?,

@@ -18,6 +18,7 @@ use crate::ops::{Array, Movement, Op, Ops};
 use crate::pace::FrameBudget;
 use crate::plan::{Graph, Module, Runtime, Traced, Tracer};
 use crate::progress::Monitor;
+use crate::weights::Weight;
 
 /// The tolerance for f32 sums of up to a few thousand terms, in another order.
 pub(super) const SUMS: f32 = 3e-5;
@@ -59,6 +60,14 @@ impl Ops for Expected {
 
     fn keep_f32(self) -> Self {
         self
+    }
+
+    fn parameter(&self, weight: &Weight) -> Result<Self> {
+        self.0.parameter(weight).map(Self)
+    }
+
+    fn filled(&self, dims: &[usize], value: f32) -> Result<Self> {
+        self.0.filled(dims, value).map(Self)
     }
 }
 

@@ -219,6 +219,7 @@ fn random_norm(rng: &mut Rng, x: Array, size: usize) -> Op<Array> {
             scale: random_array(rng, &[2, size]),
             shift: random_array(rng, &[1, size]),
         }),
+        activation: random_activation(rng),
     }
 }
 
@@ -352,6 +353,34 @@ fn winograd_convolution_matches_the_reference() -> Result<()> {
 }
 
 /// The CPU shares the transformed weights of these among its tasks.
+/// As in the video VAEs: causal or unpadded in time, over one frame or several.
+#[test]
+fn winograd_convolution_of_video_matches_the_reference() -> Result<()> {
+    compare_op(24, WINOGRAD, |rng| {
+        let channels = choose(rng, &[16, 32, 96]);
+        let outputs = random_size(rng, 80);
+        let frames = choose(rng, &[1, 3, 3, 3]);
+        let weight = random_weight(rng, &[outputs, channels, frames, 3, 3]);
+        let mut layer = Conv::new(weight, Some(random_weight(rng, &[outputs])));
+        layer.time.padding_before = choose(rng, &[0, frames - 1]);
+        layer.time.padding_after = 0;
+        layer.x.circular = rng.bool();
+        if rng.bool() {
+            layer = layer.with_upsampling();
+        }
+        // The first has enough tiles for its weights to be shared.
+        let sides = if rng.get_seed() == 0 { 66..70 } else { 1..14 };
+        let dims = [
+            rng.usize(1..3),
+            frames - layer.time.padding_before + rng.usize(..3),
+            rng.usize(sides.clone()),
+            rng.usize(sides),
+            channels,
+        ];
+        conv_op(rng, &dims, layer)
+    })
+}
+
 #[test]
 fn convolutions_of_hundreds_of_tiles_match_the_reference() -> Result<()> {
     compare_op(6, WINOGRAD, |rng| {

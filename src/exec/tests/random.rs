@@ -87,9 +87,18 @@ pub(super) fn random_weight(rng: &mut Rng, dims: &[usize]) -> Weight {
 
 pub(super) fn random_activation(rng: &mut Rng) -> Option<Activation> {
     use Activation::*;
-    [Silu, Gelu, QuickGelu, GeluTanh, Relu]
-        .get(rng.usize(..6))
-        .copied()
+    [
+        Silu,
+        Gelu,
+        QuickGelu,
+        GeluTanh,
+        Tanh,
+        Relu,
+        LeakyRelu,
+        NegativePart,
+    ]
+    .get(rng.usize(..9))
+    .copied()
 }
 
 /// For a result of shape `out`.
