@@ -47,11 +47,12 @@ mod progress;
 pub mod sampling;
 mod text;
 mod text_file;
+mod video;
 mod weights;
 
 pub use engine::{
     DeviceCheck, Doctor, Engine, EngineBuilder, Job, MaterialMaps, ModelInfo, Output, PartInfo,
-    Report, Timing, WeightType,
+    Report, Timing, Upscaled, Video, WeightType,
 };
 pub use error::{Error, Result};
 #[cfg(feature = "cuda")]
@@ -63,13 +64,14 @@ pub use material::{MapFormat, Material, Preset};
 pub use models::{ControlType, Task, Workload};
 pub use pace::{FrameBudget, Scheduling};
 pub use pipeline::{
-    DEFAULTS_LOG_TARGET, Hires, MaterialRequest, Mode, Request, Settings, StepCache,
-    TextureRequest, Tiling,
+    DEFAULTS_LOG_TARGET, HighNoise, Hires, HiresUpscaler, MaterialRequest, Mode, Request, Settings,
+    StepCache, StepSettings, TemporalTiling, TextureRequest, Tiling, UpscaleRequest, VideoSettings,
 };
 pub use placement::{DeviceFit, DeviceInfo, DeviceKind, Fit, ModuleFit, devices};
 pub use progress::{Progress, Stage};
 pub use sampling::{Prediction, Rng, Sampler, Scheduler};
 pub use text_file::read_text;
+pub use video::{Frame, VideoFormat, VideoWriter};
 pub use weights::ModelSource;
 #[cfg(feature = "wgpu")]
 pub use wgpu;

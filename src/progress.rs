@@ -32,12 +32,15 @@ pub enum Stage {
     /// Denoising. Counts steps, over the whole batch.
     #[strum(to_string = "sampling")]
     Sampling,
-    /// Decoding latents into images. Counts tiles, over the whole batch.
+    /// Decoding latents into images. Counts tiles, over the whole batch or video.
     #[strum(to_string = "decoding")]
     Decoding,
     /// Writing a converted model. Counts the bytes read.
     #[strum(to_string = "converting")]
     Converting,
+    /// Running an upscaler. Counts tiles.
+    #[strum(to_string = "upscaling")]
+    Upscaling,
 }
 
 /// How far a job has come within its current stage.

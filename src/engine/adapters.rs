@@ -34,7 +34,8 @@ pub(super) struct Adapted {
     pub model: Arc<AdaptedModel>,
     /// As graphs take them.
     pub strengths: Vec<f32>,
-    fingerprints: Vec<String>,
+    /// Each LoRA's, and whether it is for the high-noise denoiser.
+    fingerprints: Vec<(String, bool)>,
     /// What is still to be merged. Until then the model is only good for planning.
     unmerged: Option<(Arc<Checkpoint>, Arc<LoraSet>)>,
 }
@@ -61,7 +62,10 @@ impl Adapters {
         monitor: &Arc<Monitor>,
     ) -> Result<Option<Adapted>> {
         let (sources, strengths) = loras_of(request, folder)?;
-        let fingerprints: Vec<String> = sources.iter().map(ModelSource::fingerprint).collect();
+        let fingerprint = |(source, strength): (&ModelSource, &LoraStrength)| {
+            (source.fingerprint(), strength.is_high_noise)
+        };
+        let fingerprints: Vec<_> = sources.iter().zip(&strengths).map(fingerprint).collect();
         let by_adapter = LoraStrength::by_adapter(&strengths);
         let last = lock(&self.last).take().filter(|last| {
             last.fingerprints == fingerprints
@@ -189,10 +193,7 @@ fn loras_of(
     request: &Request,
     folder: Option<&AdapterFolder>,
 ) -> Result<(Vec<ModelSource>, Vec<LoraStrength>)> {
-    let added = request.added_loras().iter();
-    let mut loras: Vec<_> = added
-        .map(|(source, strength)| (source.clone(), LoraStrength::both(*strength)))
-        .collect();
+    let mut loras = request.added_loras().to_vec();
     let tags = request.lora_tags()?;
     let files = match folder {
         Some(folder) if !tags.is_empty() => folder.list()?,

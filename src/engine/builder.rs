@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::handle::Engine;
 use super::runner::PipelineOptions;
 use super::weight_type::WeightType;
-use crate::pipeline::{Request, Tiling};
+use crate::pipeline::{Request, TemporalTiling, Tiling};
 use crate::placement::MachineOptions;
 use crate::sampling::Prediction;
 use crate::weights::{AdapterFolder, ModelSource, Part};
@@ -30,6 +30,7 @@ use crate::weights::{AdapterFolder, ModelSource, Part};
 pub struct EngineBuilder {
     pub(super) model: ModelSource,
     pub(super) parts: Vec<(Part, ModelSource)>,
+    pub(super) tokenizer: Option<ModelSource>,
     pub(super) baked: Option<ModelSource>,
     pub(super) materials: Option<ModelSource>,
     pub(super) normals: Option<ModelSource>,
@@ -49,6 +50,7 @@ impl Engine {
         EngineBuilder {
             model: model.into(),
             parts: Vec::new(),
+            tokenizer: None,
             baked: None,
             materials: None,
             normals: None,
@@ -80,19 +82,51 @@ impl EngineBuilder {
         self.part(Part::Denoiser, source.into())
     }
 
+    /// The first of Wan 2.2's two denoisers. The model's own is the second.
+    pub fn high_noise_diffusion_model(self, source: impl Into<ModelSource>) -> Self {
+        self.part(Part::HighNoiseDenoiser, source.into())
+    }
+
     /// The larger CLIP text encoder of SDXL and SD3.
     pub fn clip_g(self, source: impl Into<ModelSource>) -> Self {
         self.part(Part::ClipG, source.into())
     }
 
-    /// The T5 text encoder of FLUX.1 and SD3.
+    /// The T5 text encoder of FLUX.1, SD3, Chroma and LTX-Video, or Wan's UMT5.
     pub fn t5xxl(self, source: impl Into<ModelSource>) -> Self {
         self.part(Part::T5, source.into())
     }
 
-    /// The Qwen3 text encoder of FLUX.2 Klein.
+    /// That encoder's vocabulary: a `tokenizer.json`, a SentencePiece model, or a folder with the former.
+    /// Only a UMT5 whose file has none needs it, and by default takes `google/umt5-xxl`'s from the hub.
+    pub fn tokenizer(self, source: impl Into<ModelSource>) -> Self {
+        Self {
+            tokenizer: Some(source.into()),
+            ..self
+        }
+    }
+
+    /// The Qwen3 text encoder of FLUX.2 Klein and Z-Image, or Qwen-Image's Qwen2.5-VL.
     pub fn llm(self, source: impl Into<ModelSource>) -> Self {
         self.part(Part::Llm, source.into())
+    }
+
+    /// Qwen2.5-VL's image encoder, for editing, where it has a file of its own.
+    pub fn llm_vision(self, source: impl Into<ModelSource>) -> Self {
+        self.part(Part::LlmVision, source.into())
+    }
+
+    /// An ESRGAN or Real-ESRGAN upscaler, for [`Engine::upscale`], [`Request::upscale`] and a
+    /// [second pass](Request::hires). An engine that only upscales has it as its model.
+    pub fn upscale_model(self, source: impl Into<ModelSource>) -> Self {
+        self.part(Part::Upscaler, source.into())
+    }
+
+    /// The side of its tiles in pixels of the input, margins included, from 96 up. The default is 512, or
+    /// less if memory is short.
+    pub fn upscale_tile_size(mut self, side: u32) -> Self {
+        self.pipeline.upscale_tile_size = Some(side);
+        self
     }
 
     /// A ControlNet, for requests with a [control picture](crate::Request::control_image).
@@ -106,7 +140,7 @@ impl EngineBuilder {
         self.part(Part::IpAdapter, source.into())
     }
 
-    /// The CLIP image encoder that the IP-Adapter was trained with.
+    /// The CLIP image encoder that the IP-Adapter, or Wan 2.1 for pictures, was trained with.
     pub fn clip_vision(self, source: impl Into<ModelSource>) -> Self {
         self.part(Part::ClipVision, source.into())
     }
@@ -312,6 +346,14 @@ impl EngineBuilder {
     /// Always runs the VAE in tiles. By default it is tiled only when memory is short.
     pub fn vae_tiling(mut self, tiling: Tiling) -> Self {
         self.pipeline.tiling = Some(tiling);
+        self
+    }
+
+    /// Always decodes video in tiles of time. By default LTX-Video's is cut only when memory is short.
+    /// Wan's VAE runs a few frames at a time by itself, and takes these only together with
+    /// [spatial tiles](Self::vae_tiling).
+    pub fn temporal_tiling(mut self, tiling: TemporalTiling) -> Self {
+        self.pipeline.temporal_tiling = Some(tiling);
         self
     }
 

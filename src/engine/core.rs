@@ -8,14 +8,14 @@ use image::RgbImage;
 use super::info::ModelInfo;
 use super::loaded::{LoadedModel, Models, base_bytes};
 use super::maps::MaterialMaps;
-use super::output::{Output, Report};
+use super::output::{Output, Report, Upscaled};
 use super::runner::{PipelineOptions, Runner};
 use crate::error::{Error, Result};
 use crate::material::{Material, PredictedMaps};
 use crate::models::{self, Task};
 use crate::pipeline::{
     Inversions, MAX_STEPS, MaterialRequest, Pipeline, PromptSchedule, Request, Settings,
-    TextureRequest,
+    TextureRequest, UpscaleRequest,
 };
 use crate::placement::{BaseMemory, Fit, Machine, Router, Workloads};
 use crate::plan::DryRun;
@@ -40,7 +40,7 @@ impl Core {
     }
 
     /// Plans `work` by a dry run, and then runs it. The other models' pages go back to the system.
-    fn run<T>(
+    pub fn run<T>(
         &self,
         runner: &Runner,
         monitor: &Monitor,
@@ -72,11 +72,16 @@ impl Core {
         })
     }
 
-    pub fn generate(&self, request: &Request, monitor: &Arc<Monitor>) -> Result<Output> {
-        let runner = self
-            .runner(&self.models.main)
+    /// The main model with a request's LoRAs.
+    pub fn adapted_runner(&self, request: &Request, monitor: &Arc<Monitor>) -> Result<Runner<'_>> {
+        self.runner(&self.models.main)
             .with_loras_of(request, monitor)?
-            .merge_loras(request, &self.machine, self.base_memory(), monitor)?;
+            .merge_loras(request, &self.machine, self.base_memory(), monitor)
+    }
+
+    pub fn generate(&self, request: &Request, monitor: &Arc<Monitor>) -> Result<Output> {
+        let request = &request.for_picture(&self.models.main.defaults);
+        let runner = self.adapted_runner(request, monitor)?;
         let (generated, report) =
             self.run(&runner, monitor, |pipeline| pipeline.generate(request))?;
         let (images, settings) = generated;
@@ -86,6 +91,14 @@ impl Core {
             model: self.info.name.clone(),
             report,
         })
+    }
+
+    pub fn upscale(&self, request: &UpscaleRequest, monitor: &Monitor) -> Result<Upscaled> {
+        let runner = self.runner(&self.models.main);
+        let (image, report) = self.run(&runner, monitor, |pipeline| {
+            pipeline.upscale_request(request)
+        })?;
+        Ok(Upscaled { image, report })
     }
 
     pub fn materials(

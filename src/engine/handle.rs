@@ -7,12 +7,12 @@ use super::core::Core;
 use super::info::ModelInfo;
 use super::job::Job;
 use super::maps::MaterialMaps;
-use super::output::Output;
+use super::output::{Output, Upscaled};
 use super::worker::Worker;
 use crate::error::Result;
 use crate::material::Material;
 use crate::pace::{FrameBudget, Scheduling};
-use crate::pipeline::{MaterialRequest, Request, Settings, TextureRequest};
+use crate::pipeline::{MaterialRequest, Request, Settings, TextureRequest, UpscaleRequest};
 use crate::placement::{DeviceInfo, Fit};
 use crate::progress::Monitor;
 
@@ -48,7 +48,7 @@ impl Engine {
         })
     }
 
-    fn job<T: Send + 'static>(
+    pub(super) fn job<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Core, &Arc<Monitor>) -> Result<T> + Send + 'static,
     ) -> Job<T> {
@@ -59,7 +59,7 @@ impl Engine {
         })
     }
 
-    /// Runs a request, and waits for it.
+    /// Runs a request, and waits for it. A video model makes one frame.
     pub fn generate(&self, request: &Request) -> Result<Output> {
         self.spawn(request.clone()).wait()
     }
@@ -130,8 +130,20 @@ impl Engine {
         self.job(move |core, monitor| core.texture(&request, monitor))
     }
 
+    /// Enlarges a picture with the engine's [upscaler](crate::EngineBuilder::upscale_model), and waits
+    /// for it.
+    pub fn upscale(&self, request: &UpscaleRequest) -> Result<Upscaled> {
+        self.spawn_upscale(request.clone()).wait()
+    }
+
+    /// Queues a picture to enlarge, and returns at once.
+    pub fn spawn_upscale(&self, request: UpscaleRequest) -> Job<Upscaled> {
+        self.job(move |core, monitor| core.upscale(&request, monitor))
+    }
+
     /// Plans a request without running it: where each module would go, and the memory that it would
-    /// take. For a Marigold model the request gives the picture and the processing size.
+    /// take. For a Marigold model the request gives the picture and the processing size, and for
+    /// an upscaler alone the size to enlarge. For a video model it is always planned as a video.
     pub fn fit(&self, request: Request) -> Job<Fit> {
         self.job(move |core, monitor| core.fit(&request, monitor))
     }

@@ -23,6 +23,8 @@ pub struct ModelInfo {
     pub parts: Vec<PartInfo>,
     /// Widths and heights are rounded up to a multiple of this.
     pub size_multiple: u32,
+    /// What its upscaler multiplies a side by, if it has one.
+    pub upscale_factor: Option<u32>,
     /// What a request gets where it sets nothing. The seed is not a default: without one a
     /// request's is random.
     pub defaults: Settings,
@@ -56,6 +58,7 @@ impl ModelInfo {
                 .map(|(&part, weights)| PartInfo::new(part, weights))
                 .collect(),
             size_multiple: defaults.size_multiple,
+            upscale_factor: defaults.upscale_factor,
             defaults: Settings::fill(&Request::new("").seed(0), defaults)?,
         })
     }

@@ -14,7 +14,8 @@ use super::runner::Runner;
 use super::weight_type::WeightType;
 use crate::error::Result;
 use crate::models;
-use crate::pipeline::{Request, in_range};
+use crate::picture::MAX_SIDE;
+use crate::pipeline::{MIN_UPSCALE_TILE_SIZE, Request, in_range};
 use crate::placement::{
     BaseMemory, DeviceInfo, DeviceKind, Fit, Machine, ParamsBackend, PlacementSpec,
 };
@@ -57,7 +58,7 @@ impl EngineBuilder {
     pub fn fit(self, request: Request) -> Job<Fit> {
         Job::on_new_thread(move |monitor| {
             let machine = self.machine()?;
-            let models = self.open_models(monitor)?;
+            let models = self.open_models(self.open_checkpoint(monitor)?, monitor)?;
             self.plan(&machine, &models, &request, Loras::Counted, monitor)
         })
     }
@@ -92,6 +93,12 @@ impl EngineBuilder {
         )?;
         if let Some(tiling) = &self.pipeline.tiling {
             tiling.validate()?;
+        }
+        if let Some(tiling) = &self.pipeline.temporal_tiling {
+            tiling.validate()?;
+        }
+        if let Some(side) = self.pipeline.upscale_tile_size {
+            in_range("upscale_tile_size", side, MIN_UPSCALE_TILE_SIZE..=MAX_SIDE)?;
         }
         let mut options = self.placement.clone();
         options.executor.exact = self.weight_type == Some(WeightType::F32);
@@ -153,8 +160,8 @@ impl EngineBuilder {
     fn load(self, monitor: &Arc<Monitor>) -> Result<Engine> {
         let machine = self.machine()?;
         machine.start(monitor)?;
-        let mut models = self.open_models(monitor)?;
-        let smallest = Request::new("").size(64, 64).guidance(1.0);
+        let mut models = self.open_models(self.open_runnable_checkpoint(monitor)?, monitor)?;
+        let smallest = Request::new("").size(64, 64).guidance(1.0).frames(1);
         let planned = self.planned_request.as_ref();
         let planned = planned
             .map(|request| request.before_loras(&models.main.defaults))
@@ -178,6 +185,9 @@ impl EngineBuilder {
         let main = &models.main;
         if self.pipeline.inversions.is_some() && !main.checkpoint.parts.contains_key(&Part::Clip) {
             tracing::warn!("textual inversions have no effect on a model without CLIP");
+        }
+        if self.pipeline.upscale_tile_size.is_some() && main.defaults.upscale_factor.is_none() {
+            tracing::warn!("the upscaler's tile size has no effect without an upscaler");
         }
         let info = ModelInfo::new(self.model.name(), &main.checkpoint, &main.defaults)?;
         tracing::info!("{} is {}", info.name, info.family);

@@ -33,10 +33,13 @@ pub(super) struct LoadedModel {
 
 fn module_of(part: Part) -> Module {
     match part {
-        Part::Denoiser | Part::IpAdapter => Module::DENOISER,
+        Part::Denoiser | Part::HighNoiseDenoiser | Part::IpAdapter => Module::DENOISER,
         Part::ControlNet => Module::CONTROL_NET,
         Part::Vae | Part::Taesd => Module::VAE,
-        Part::Clip | Part::ClipG | Part::T5 | Part::Llm | Part::ClipVision => Module::TEXT_ENCODER,
+        Part::Clip | Part::ClipG | Part::T5 | Part::Llm | Part::LlmVision | Part::ClipVision => {
+            Module::TEXT_ENCODER
+        }
+        Part::Upscaler => Module::UPSCALER,
     }
 }
 
@@ -182,6 +185,7 @@ pub(super) fn base_bytes<'a>(models: impl IntoIterator<Item = &'a LoadedModel>) 
     {
         bytes += match component.part {
             Part::Llm => 96 << 20,
+            Part::T5 if component.is_umt5() => 256 << 20,
             Part::T5 => 32 << 20,
             Part::Clip | Part::ClipG => 16 << 20,
             _ => 0,

@@ -14,6 +14,7 @@ mod open;
 mod output;
 mod png_parameters;
 mod runner;
+mod video;
 mod weight_type;
 mod worker;
 
@@ -23,5 +24,6 @@ pub use handle::Engine;
 pub use info::{ModelInfo, PartInfo};
 pub use job::Job;
 pub use maps::MaterialMaps;
-pub use output::{Output, Report};
+pub use output::{Output, Report, Upscaled};
+pub use video::Video;
 pub use weight_type::WeightType;

@@ -7,17 +7,23 @@ use super::loaded::{LoadedModel, Models};
 use crate::error::{Error, Result};
 use crate::models::{self, Task};
 use crate::progress::Monitor;
-use crate::weights::{Checkpoint, ModelSource, Part};
+use crate::weights::{Checkpoint, Component, ModelSource, Part};
+
+const UMT5_VOCABULARY: &str = "google/umt5-xxl/tokenizer.json";
 
 impl EngineBuilder {
-    pub(super) fn open_models(&self, monitor: &Arc<Monitor>) -> Result<Models> {
+    pub(super) fn open_models(
+        &self,
+        checkpoint: Checkpoint,
+        monitor: &Arc<Monitor>,
+    ) -> Result<Models> {
         for folder in self.pipeline.loras.iter().chain(&self.pipeline.inversions) {
             folder.list()?;
         }
         let materials = |source| open_marigold("materials_model", source, Task::Materials, monitor);
         let normals = |source| open_marigold("normals_model", source, Task::Normals, monitor);
         Ok(Models {
-            main: LoadedModel::new(self.open_checkpoint(monitor)?, self.prediction)?,
+            main: LoadedModel::new(checkpoint, self.prediction)?,
             materials: self.materials.as_ref().map(materials).transpose()?,
             normals: self.normals.as_ref().map(normals).transpose()?,
         })
@@ -36,6 +42,36 @@ impl EngineBuilder {
             checkpoint.parts.retain(|part, _| !part.encodes_text());
             checkpoint.files.extend(&baked.files);
             checkpoint.baked = Some(baked.into());
+        }
+        if let Some(source) = &self.tokenizer {
+            let unused = || Error::setting("tokenizer", "the model has no T5 or UMT5 to use it");
+            let t5 = checkpoint.parts.get_mut(&Part::T5).ok_or_else(unused)?;
+            t5.vocabulary = Some(source.open_vocabulary(monitor)?.into());
+        }
+        Ok(checkpoint)
+    }
+
+    /// The same, with all that running it takes. Describing it and planning for it take less.
+    pub(super) fn open_runnable_checkpoint(&self, monitor: &Arc<Monitor>) -> Result<Checkpoint> {
+        let mut checkpoint = self.open_checkpoint(monitor)?;
+        if checkpoint
+            .parts
+            .get(&Part::T5)
+            .is_some_and(Component::lacks_vocabulary)
+        {
+            // A fault in the model itself comes first.
+            models::load(&checkpoint)?;
+            let vocabulary = ModelSource::from(UMT5_VOCABULARY).open_vocabulary(monitor).map_err(|error| match error {
+                Error::Cancelled => error,
+                _ => {
+                    let problem = format!("this UMT5 has no vocabulary, so name a tokenizer.json or a spiece.model ({error})");
+                    Error::setting("tokenizer", problem)
+                }
+            })?;
+            checkpoint
+                .parts
+                .entry(Part::T5)
+                .and_modify(|t5| t5.vocabulary = Some(vocabulary.into()));
         }
         Ok(checkpoint)
     }
@@ -60,15 +96,25 @@ impl EngineBuilder {
     /// not named for.
     fn add_named_parts(&self, checkpoint: &mut Checkpoint, monitor: &Arc<Monitor>) -> Result<()> {
         let mut components = Vec::new();
+        let mut bundled = Vec::new();
         for (named, source) in &self.parts {
             let mut opened = source.open(&|part| part == *named, monitor)?;
-            let component = opened.take_part(*named)?;
+            let mut taken = opened.take_network(*named)?.into_iter();
+            components.extend(taken.next().map(|component| (*named, component)));
+            bundled.extend(taken);
             checkpoint.files.extend(&opened.files);
-            if component.part == Part::Denoiser {
+            if components
+                .last()
+                .is_some_and(|(_, component)| component.part == Part::Denoiser)
+            {
                 checkpoint.marks = opened.marks;
             }
-            components.push((*named, component));
         }
+        checkpoint.parts.extend(
+            bundled
+                .into_iter()
+                .map(|component| (component.part, component)),
+        );
         components.sort_by_key(|(named, component)| component.part != *named);
         for (named, component) in components {
             if component.part != named {

@@ -31,6 +31,16 @@ pub struct Report {
     pub created: Created,
 }
 
+/// An enlarged picture.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Upscaled {
+    /// 8-bit RGB, or RGBA if the picture had alpha.
+    pub image: DynamicImage,
+    /// Where it ran, and what that took.
+    pub report: Report,
+}
+
 /// The pictures of one request, and how they were made.
 #[derive(Clone, Debug)]
 pub struct Output {

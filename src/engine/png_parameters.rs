@@ -79,6 +79,21 @@ pub(super) fn png_parameters(settings: &Settings, model: &str, index: usize) -> 
         fields.add("Hires resize", format!("{}x{}", hires.width, hires.height));
         fields.add("Hires steps", hires.steps);
         fields.add_some("Hires strength", hires.strength);
+        fields.add_some("Hires upscaler", settings.hires_upscaler);
+    }
+    if settings.upscale_repeats > 0 {
+        fields.add("Upscale repeats", settings.upscale_repeats);
+    }
+    if let Some(video) = &settings.video {
+        fields.add("Frames", video.frames);
+        fields.add("FPS", video.fps);
+        fields.add_some("Loop", video.looping.then_some(true));
+        if let Some(part) = video.high_noise {
+            fields.add("High noise steps", part.steps);
+            fields.add("High noise sampler", part.sampler);
+            fields.add("High noise CFG scale", part.guidance);
+            fields.add("High noise eta", part.eta);
+        }
     }
     fields.add_some("Step cache", settings.step_cache.as_ref());
     if let Some(span) = &settings.guidance_interval {

@@ -6,7 +6,7 @@ use super::adapters::Adapted;
 use super::loaded::LoadedModel;
 use crate::error::{Error, Result};
 use crate::models::{Defaults, Task};
-use crate::pipeline::{Inversions, MaterialRequest, Pipeline, Request, Tiling};
+use crate::pipeline::{Inversions, MaterialRequest, Pipeline, Request, TemporalTiling, Tiling};
 use crate::placement::{BaseMemory, Machine, Workloads};
 use crate::plan::Runtime;
 use crate::progress::Monitor;
@@ -19,6 +19,8 @@ pub(super) struct PipelineOptions {
     pub inversions: Option<AdapterFolder>,
     pub taesd_preview_only: bool,
     pub tiling: Option<Tiling>,
+    pub temporal_tiling: Option<TemporalTiling>,
+    pub upscale_tile_size: Option<u32>,
 }
 
 /// A model, with the LoRAs of a request.
@@ -112,16 +114,13 @@ impl<'a> Runner<'a> {
         let adapted = self.adapted.as_ref().map(|adapted| &*adapted.model);
         let model = adapted.map_or(&loaded.model, |adapted| &adapted.model);
         let own_cache = adapted.and_then(|adapted| adapted.prompt_cache.as_ref());
-        let autoencoder = if self.options.taesd_preview_only {
-            model.autoencoders.best()?
-        } else {
-            model.autoencoders.fastest()?
-        };
         let mut pipeline = Pipeline {
             model,
             defaults: self.defaults(),
-            autoencoder,
+            taesd_preview_only: self.options.taesd_preview_only,
             tiling: self.options.tiling.as_ref(),
+            temporal_tiling: self.options.temporal_tiling,
+            upscale_tile_size: self.options.upscale_tile_size,
             prompt_cache: own_cache.unwrap_or(&loaded.prompt_cache),
             inversions: Inversions {
                 folder: self.options.inversions.as_ref(),
@@ -148,10 +147,14 @@ impl<'a> Runner<'a> {
 
     /// Those of a request, in whichever pipeline the model has.
     pub fn request_workloads<'b>(&'b self, request: &'b Request) -> Workloads<'b> {
-        if !self.estimates_maps() {
-            return self.workloads(|pipeline| pipeline.generate(request));
+        match self.loaded.defaults.task {
+            Task::Pictures | Task::Editing => self.workloads(|pipeline| pipeline.generate(request)),
+            Task::Video => self.workloads(|pipeline| pipeline.plan_video(request)),
+            Task::Upscaling => self.workloads(|pipeline| pipeline.plan_upscale_request(request)),
+            task @ (Task::Materials | Task::Normals) => {
+                let request = MaterialRequest::like(request);
+                self.workloads(move |pipeline| pipeline.estimate(&request, task))
+            }
         }
-        let request = MaterialRequest::like(request);
-        self.workloads(move |pipeline| pipeline.estimate(&request, self.loaded.defaults.task))
     }
 }

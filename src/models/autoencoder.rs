@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use super::config::Config;
+use super::feature_cache::FeatureCache;
+use super::latent_scaling::{ChannelScaling, stated_scalings};
 use super::taesd::{self, LATENT_MAGNITUDE, Taesd};
 use super::vae::{Vae, VaeConfig};
+use super::video_vae::{VideoVae, VideoVaeKind};
 use crate::error::{Error, Result};
 use crate::ops::{Array, Circular, Ops, Size};
-use crate::plan::{DType, Graph, GraphCache, Module, Tracer};
+use crate::plan::{DType, Graph, GraphCache, Module, Traced, Tracer};
 use crate::weights::{Checkpoint, Component, Marks, Part};
 
 /// The log-variance at which a sample is the mean.
@@ -17,9 +20,6 @@ const MAX_LOG_VARIANCE: f32 = 20.0;
 /// It also identifies SDXL's VAE, whose activations overflow f16.
 pub(super) const SDXL_SCALING_FACTOR: f32 = 0.13025;
 
-/// The standard deviation of the latents of a model that was trained with EDM.
-const EDM_SCALING_FACTOR: f32 = 0.5;
-
 /// How a family's latents relate to its VAE's.
 #[derive(Clone, Copy)]
 pub(super) enum LatentFormat {
@@ -27,17 +27,20 @@ pub(super) enum LatentFormat {
     Scaled { shift: f32, scale: f32 },
     /// In 2×2 patches, standardised by statistics that the VAE holds.
     Patchified,
+    /// Standardised, from a video VAE of this kind.
+    Video(VideoVaeKind),
 }
 
 impl LatentFormat {
     fn patch_size(self) -> usize {
         match self {
-            Self::Scaled { .. } => 1,
+            Self::Scaled { .. } | Self::Video(_) => 1,
             Self::Patchified => 2,
         }
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Autoencoders {
     pub vae: Option<Autoencoder>,
     pub taesd: Option<Autoencoder>,
@@ -69,6 +72,12 @@ impl Autoencoders {
         self.taesd.as_ref().map_or_else(|| self.best(), Ok)
     }
 
+    /// The TAESD, or else a video VAE, for which one frame is little work beside a step.
+    pub fn previewer(&self) -> Option<&Autoencoder> {
+        let is_video = |vae: &&Autoencoder| matches!(vae.network, Network::Video(_));
+        self.taesd.as_ref().or(self.vae.as_ref().filter(is_video))
+    }
+
     /// `preferred`, unless that has only a decoder.
     pub fn encoder<'a>(&'a self, preferred: &'a Autoencoder) -> Result<&'a Autoencoder> {
         match &preferred.network {
@@ -87,49 +96,7 @@ pub(crate) enum Direction {
 enum Network {
     Vae(Box<Vae>),
     Taesd(Box<Taesd>),
-}
-
-/// One channel of the denoiser's latent is `(z − shift) · scale`.
-#[derive(Clone, Copy)]
-struct ChannelScaling {
-    shift: f32,
-    scale: f32,
-}
-
-/// The scalings of latents that are standardised in each channel, as Playground v2.5's are. A
-/// single file holds the statistics as marks.
-fn standardized_scalings(
-    weights: &Component,
-    config: &VaeConfig,
-    marks: &Marks,
-    scale: f32,
-) -> Result<Option<Vec<ChannelScaling>>> {
-    let (mean, std, scale) = match (marks.values("edm_mean"), marks.values("edm_std")) {
-        (None, None) => (
-            config.latents_mean.clone(),
-            config.latents_std.clone(),
-            scale,
-        ),
-        (mean, std) => (mean, std, EDM_SCALING_FACTOR),
-    };
-    if mean.is_none() && std.is_none() {
-        return Ok(None);
-    }
-    let pairs = mean
-        .unwrap_or_default()
-        .into_iter()
-        .zip(std.unwrap_or_default());
-    let standardize = |(mean, std): (f32, f32)| ChannelScaling {
-        shift: mean,
-        scale: scale / std,
-    };
-    let scalings: Vec<_> = pairs.map(standardize).collect();
-    if scalings.len() != config.latent_channels {
-        let problem = "the latents' mean and deviation (edm_mean and edm_std, or latents_mean and \
-                       latents_std) do not have one value for each channel";
-        return Err(weights.error(problem));
-    }
-    Ok(Some(scalings))
+    Video(Box<VideoVae>),
 }
 
 #[derive(PartialEq)]
@@ -155,6 +122,16 @@ impl Autoencoder {
         channels: usize,
         format: LatentFormat,
     ) -> Result<Self> {
+        match (VideoVaeKind::of(weights), format) {
+            (Some(kind), LatentFormat::Video(needed)) if kind == needed => {
+                return Self::load_video_vae(weights, kind, channels);
+            }
+            (_, LatentFormat::Video(needed)) => {
+                return Err(weights.error(format!("this VAE is not that of {needed}")));
+            }
+            (Some(kind), _) => return Err(weights.error(format!("this VAE is only for {kind}"))),
+            (None, _) => {}
+        }
         let config = VaeConfig::of(weights)?;
         weights.check_size(
             "number of latent channels",
@@ -170,10 +147,10 @@ impl Autoencoder {
                     scale: config.scaling_factor.unwrap_or(scale),
                 };
                 is_sdxl = [scale, scaling.scale].contains(&SDXL_SCALING_FACTOR);
-                standardized_scalings(weights, &config, marks, scaling.scale)?
+                stated_scalings(weights, &config, marks, scaling.scale)?
                     .unwrap_or(vec![scaling; channels])
             }
-            (LatentFormat::Patchified, Some(bn)) => {
+            (_, Some(bn)) => {
                 let statistics = bn
                     .running_mean
                     .to_vec()?
@@ -185,7 +162,7 @@ impl Autoencoder {
                 };
                 statistics.map(standardize).collect()
             }
-            (LatentFormat::Patchified, None) => {
+            (_, None) => {
                 return Err(weights.error("the tensor bn.running_mean is missing"));
             }
         };
@@ -198,7 +175,22 @@ impl Autoencoder {
         })
     }
 
+    fn load_video_vae(weights: &Component, kind: VideoVaeKind, channels: usize) -> Result<Self> {
+        let (vae, scalings) = VideoVae::load(weights, kind)?;
+        weights.check_size("number of latent channels", scalings.len(), channels)?;
+        Ok(Self {
+            network: Network::Video(Box::new(vae)),
+            overflows_f16: false,
+            patch_size: 1,
+            scalings,
+            graphs: GraphCache::default(),
+        })
+    }
+
     fn load_taesd(weights: &Component, channels: usize, format: LatentFormat) -> Result<Self> {
+        if let LatentFormat::Video(kind) = format {
+            return Err(weights.error(format!("a TAESD cannot decode the latents of {kind}")));
+        }
         taesd::SCHEMA.check_config(weights)?;
         let taesd = Taesd::load(&weights.params())?;
         weights.check_size(
@@ -224,7 +216,27 @@ impl Autoencoder {
         match &self.network {
             Network::Vae(vae) => vae.scale_factor() * self.patch_size,
             Network::Taesd(_) => 8 * self.patch_size,
+            Network::Video(vae) => vae.scale_factor(),
         }
+    }
+
+    /// The side of the squares of its own latent that are one of the denoiser's latent pixels.
+    pub fn patch_size(&self) -> usize {
+        self.patch_size
+    }
+
+    /// A video's frames to each of its latent's frames after the first.
+    pub fn frame_factor(&self) -> usize {
+        match &self.network {
+            Network::Video(vae) => vae.frame_factor(),
+            _ => 1,
+        }
+    }
+
+    /// Whether it runs a video one latent frame at a time. Its graph for a video then has one entry
+    /// point for the first and one for each other, and holds its feature cache as state.
+    pub fn is_causal(&self) -> bool {
+        matches!(&self.network, Network::Video(vae) if matches!(**vae, VideoVae::Wan(_)))
     }
 
     /// Those of the denoiser's latent.
@@ -240,7 +252,7 @@ impl Autoencoder {
     /// Its graphs' value for black. White is 1.
     pub fn black(&self) -> f32 {
         match self.network {
-            Network::Vae(_) => -1.0,
+            Network::Vae(_) | Network::Video(_) => -1.0,
             Network::Taesd(_) => 0.0,
         }
     }
@@ -261,6 +273,12 @@ impl Autoencoder {
         latent_size: Size,
         circular: Circular,
     ) -> Result<Arc<Graph>> {
+        let is_streamed = latent_size.frames.is_some() && self.is_causal();
+        let latent_size = if is_streamed {
+            latent_size.with_frames(1)
+        } else {
+            latent_size
+        };
         let key = GraphKey {
             direction,
             latent_size,
@@ -270,41 +288,68 @@ impl Autoencoder {
             let tracer = Tracer::new(Module::VAE);
             tracer.set_min_dtype(self.min_dtype(direction));
             tracer.set_circular(circular);
-            let output = match direction {
+            let input = |frames: Option<usize>| match direction {
                 Direction::Encode => {
-                    let image_size = latent_size.map_sides(|side| side * self.scale_factor());
-                    self.run_encoder(&tracer.input(&image_size.dims(1, 3)))?
+                    let size = latent_size.map_sides(|side| side * self.scale_factor());
+                    tracer.input(&size.with_frames(frames).dims(1, 3))
                 }
-                Direction::Decode => {
-                    self.run_decoder(&tracer.input(&latent_size.dims(1, self.latent_channels())))?
-                }
+                Direction::Decode => tracer.input(&latent_size.dims(1, self.latent_channels())),
             };
+            let mut cache = FeatureCache::first();
+            let frames = latent_size
+                .frames
+                .map(|frames| 1 + (frames - 1) * self.frame_factor());
+            let mut output = self.run(direction, &input(frames), &mut cache)?;
+            if is_streamed {
+                let entries = cache.into_entries();
+                let states = Vec::from_iter(entries.iter().map(|entry| tracer.state(entry.dims())));
+                let update = |entries: &[Traced]| {
+                    let mut pairs = states.iter().zip(entries);
+                    pairs.try_for_each(|(state, next)| tracer.update(state, next))
+                };
+                update(&entries)?;
+                tracer.end_entry_point(&[&output]);
+                let mut cache = FeatureCache::after(states.clone());
+                output = self.run(direction, &input(Some(self.frame_factor())), &mut cache)?;
+                update(&cache.into_entries())?;
+            }
             tracer.end_entry_point(&[&output]);
             tracer.finish()
         })
     }
 
-    fn run_encoder<T: Ops>(&self, pixels: &T) -> Result<T> {
-        let output = match &self.network {
-            Network::Vae(vae) => vae.run_encoder(pixels)?,
-            Network::Taesd(taesd) => taesd.run_encoder(pixels)?,
+    fn run<T: Ops>(&self, direction: Direction, x: &T, cache: &mut FeatureCache<T>) -> Result<T> {
+        let output = match (&self.network, direction) {
+            // To a video VAE, a picture is one frame.
+            (Network::Video(_), _) if x.dims().len() == 4 => {
+                let frame = x.reshape(&[&[1], x.dims()].concat())?;
+                let output = self.run(direction, &frame, cache)?;
+                return Ok(output.reshape(&output.dims()[1..])?.keep_f32());
+            }
+            (Network::Video(vae), Direction::Encode) => vae.run_encoder(x, cache)?,
+            (Network::Video(vae), Direction::Decode) => vae.run_decoder(x, cache)?,
+            (Network::Vae(vae), Direction::Encode) => vae
+                .run_encoder(x)?
+                .keep_f32()
+                .pixel_unshuffle(self.patch_size)?,
+            (Network::Taesd(taesd), Direction::Encode) => taesd
+                .run_encoder(x)?
+                .keep_f32()
+                .pixel_unshuffle(self.patch_size)?,
+            (Network::Vae(vae), Direction::Decode) => {
+                vae.run_decoder(&x.pixel_shuffle(self.patch_size)?)?
+            }
+            (Network::Taesd(taesd), Direction::Decode) => {
+                taesd.run_decoder(&x.pixel_shuffle(self.patch_size)?)?
+            }
         };
-        output.keep_f32().pixel_unshuffle(self.patch_size)
-    }
-
-    fn run_decoder<T: Ops>(&self, latent: &T) -> Result<T> {
-        let latent = latent.pixel_shuffle(self.patch_size)?;
-        let pixels = match &self.network {
-            Network::Vae(vae) => vae.run_decoder(&latent)?,
-            Network::Taesd(taesd) => taesd.run_decoder(&latent)?,
-        };
-        Ok(pixels.keep_f32())
+        Ok(output.keep_f32())
     }
 
     /// From the encoder's output, the means of the denoiser's latent and then its log-variances.
     pub fn scale_moments(&self, output: &Array) -> Result<Array> {
         let channels = self.latent_channels();
-        // A patchified model takes the mean itself, and a TAESD gives nothing else.
+        // A patchified model takes the mean itself, and a TAESD and a video VAE give nothing else.
         let is_sampled = self.patch_size == 1 && output.width() > channels;
         let mut moments = Array::zeros(&output.size().dims(1, 2 * channels))?;
         let pixels = moments.data.chunks_mut(2 * channels);
@@ -322,13 +367,21 @@ impl Autoencoder {
         Ok(moments)
     }
 
+    /// From a video VAE's output, the denoiser's latent.
+    pub fn scale_latent(&self, mut means: Array) -> Array {
+        for (z, scaling) in means.data.iter_mut().zip(self.scalings.iter().cycle()) {
+            *z = (*z - scaling.shift) * scaling.scale;
+        }
+        means
+    }
+
     /// From the denoiser's latent, the decoder's input.
     pub fn unscale_latent(&self, mut latent: Array) -> Array {
         for (z, scaling) in latent.data.iter_mut().zip(self.scalings.iter().cycle()) {
             *z = *z / scaling.scale + scaling.shift;
         }
         match self.network {
-            Network::Vae(_) => latent,
+            Network::Vae(_) | Network::Video(_) => latent,
             Network::Taesd(_) => latent.map(|z| LATENT_MAGNITUDE * (z / LATENT_MAGNITUDE).tanh()),
         }
     }

@@ -2,14 +2,14 @@
 
 use super::clip::{ClipConfig, EncoderLayer};
 use super::config::Config;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ops::{Array, Linear, Norm, Ops};
-use crate::plan::Runtime;
+use crate::plan::{GraphCache, Module, Runtime, Tracer};
 use crate::weights::{Component, Params, Weight};
 
 /// Of each colour in CLIP's training pictures, from 0 to 1.
-const MEAN: [f32; 3] = [0.481_454_66, 0.457_827_5, 0.408_210_73];
-const STD: [f32; 3] = [0.268_629_54, 0.261_302_6, 0.275_777_1];
+pub(super) const MEAN: [f32; 3] = [0.481_454_66, 0.457_827_5, 0.408_210_73];
+pub(super) const STD: [f32; 3] = [0.268_629_54, 0.261_302_6, 0.275_777_1];
 
 pub(super) struct ClipVision {
     patch_size: usize,
@@ -21,7 +21,8 @@ pub(super) struct ClipVision {
     pre_layernorm: Norm,
     layers: Vec<EncoderLayer>,
     post_layernorm: Norm,
-    visual_projection: Linear,
+    /// A file whose user needs only features may lack it.
+    visual_projection: Option<Linear>,
 }
 
 impl ClipVision {
@@ -39,6 +40,8 @@ impl ClipVision {
         let norm = |name| Norm::layer(&params.at(name), dim, config.layer_norm_eps);
         let layer = |params: &Params, _| EncoderLayer::load(&config, params, false);
         let projection = weights.params().at("visual_projection");
+        let load_projection =
+            || Linear::load_no_bias(&projection, dim, projection.dim("weight", 0)?);
         Ok(Self {
             patch_size,
             grid,
@@ -53,11 +56,10 @@ impl ClipVision {
             pre_layernorm: norm("pre_layrnorm")?,
             layers: params.list("encoder.layers", config.num_hidden_layers.max(1), layer)?,
             post_layernorm: norm("post_layernorm")?,
-            visual_projection: Linear::load_no_bias(
-                &projection,
-                dim,
-                projection.dim("weight", 0)?,
-            )?,
+            visual_projection: projection
+                .contains("weight")
+                .then(load_projection)
+                .transpose()?,
         })
     }
 
@@ -71,7 +73,7 @@ impl ClipVision {
     }
 
     pub fn embedding_size(&self) -> usize {
-        self.visual_projection.outputs()
+        self.visual_projection.as_ref().map_or(0, Linear::outputs)
     }
 
     /// The patches of a picture whose every colour is the mean, `[1, tokens, values]`. The first is
@@ -125,7 +127,50 @@ impl ClipVision {
     pub fn embedding<T: Ops>(&self, penultimate: &T) -> Result<T> {
         let last = self.layers[self.layers.len() - 1].forward(penultimate)?;
         let class_token = last.narrow(1, 0..1)?.norm(&self.post_layernorm)?;
-        class_token.linear(&self.visual_projection)
+        let missing = || Error::Shape("the image encoder has no visual_projection".into());
+        class_token.linear(self.visual_projection.as_ref().ok_or_else(missing)?)
+    }
+}
+
+/// A picture's features from CLIP's last layer but one, which Wan 2.1 takes.
+pub(crate) struct ImageFeatureEncoder {
+    vision: ClipVision,
+    graphs: GraphCache<()>,
+    /// Whether a video's last frame is encoded as well as its first.
+    pub takes_last_frame: bool,
+}
+
+impl ImageFeatureEncoder {
+    pub(super) fn new(vision: ClipVision, takes_last_frame: bool) -> Self {
+        Self {
+            vision,
+            graphs: GraphCache::default(),
+            takes_last_frame,
+        }
+    }
+
+    /// The side of the picture that it takes.
+    pub fn image_size(&self) -> usize {
+        self.vision.image_size()
+    }
+
+    /// `pixels` are `[1, side, side, 3]` in [0, 1].
+    pub fn encode(&self, runtime: &dyn Runtime, pixels: &Array) -> Result<Array> {
+        let positions = self.vision.positions(runtime)?;
+        let patches = self.vision.patches(pixels);
+        let graph = self.graphs.get_or_trace((), |()| {
+            let tracer = Tracer::new(Module::TEXT_ENCODER);
+            let positions = tracer.constant(&positions.dims).keep_f32();
+            let features = self
+                .vision
+                .penultimate(&tracer.input(&patches.dims), &positions)?;
+            tracer.end_entry_point(&[&features]);
+            tracer.finish()
+        })?;
+        let features = runtime
+            .bind(&graph, vec![positions])?
+            .call(0, &[&patches])?;
+        features.check_finite("image encoder")
     }
 }
 

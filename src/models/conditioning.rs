@@ -1,7 +1,8 @@
 //! What a denoiser is conditioned on.
 
 use super::control_union::{ControlType, EmbeddedType};
-use crate::ops::{Array, Circular, Size};
+use crate::error::{Error, Result};
+use crate::ops::{Array, Circular, Ops, Size};
 
 /// An encoded prompt, or a batch of them.
 #[derive(Debug)]
@@ -59,7 +60,7 @@ pub(crate) struct Control {
     pub kind: Option<ControlType>,
 }
 
-/// What a denoiser takes beside the prompts. Latents are `[1, height, width, channels]`.
+/// What a denoiser takes beside the prompts. Latents are channels-last, in a batch of one.
 pub(crate) struct DenoiserInputs {
     pub latent_size: Size,
     /// The latents of the images to edit, or to analyse.
@@ -68,6 +69,11 @@ pub(crate) struct DenoiserInputs {
     pub concat: Option<Array>,
     pub image_prompt: Option<ImagePrompt>,
     pub control: Option<Control>,
+    /// CLIP's features of the picture that a video starts from, `[1, tokens, width]`.
+    pub image_features: Option<Array>,
+    /// Whether a video's first latent frame is a given picture's, and so has the timestep 0.
+    pub has_clean_first_frame: bool,
+    pub fps: u32,
     pub distilled_guidance: f32,
     /// Whether steps keep features for later ones to reuse.
     pub caches_steps: bool,
@@ -81,6 +87,9 @@ impl DenoiserInputs {
             concat: None,
             image_prompt: None,
             control: None,
+            image_features: None,
+            has_clean_first_frame: false,
+            fps: 1,
             distilled_guidance: 0.0,
             caches_steps: false,
         }
@@ -92,6 +101,8 @@ impl DenoiserInputs {
 #[derive(Clone, PartialEq)]
 pub(super) struct Conditions<T> {
     pub context: T,
+    /// What is added to the scores of its keys.
+    pub context_mask: Option<T>,
     /// The pooled prompt, which SDXL follows with its embedded sizes.
     pub pooled: Option<T>,
     /// The embedded distilled guidance.
@@ -141,10 +152,19 @@ impl Conditions<Array> {
     }
 }
 
+impl<T: Ops> Conditions<T> {
+    /// The positions of a network that has RoPE.
+    pub fn rope(&self) -> Result<T> {
+        let missing = || Error::Shape("there is no RoPE table".into());
+        Ok(self.positions.clone().ok_or_else(missing)?.keep_f32())
+    }
+}
+
 impl<T> Conditions<T> {
     pub fn new(context: T) -> Self {
         Self {
             context,
+            context_mask: None,
             pooled: None,
             guidance: None,
             positions: None,
@@ -163,6 +183,7 @@ impl<T> Conditions<T> {
     pub fn map<'a, U>(&'a self, mut f: impl FnMut(&'a T) -> U) -> Conditions<U> {
         Conditions {
             context: f(&self.context),
+            context_mask: self.context_mask.as_ref().map(&mut f),
             pooled: self.pooled.as_ref().map(&mut f),
             guidance: self.guidance.as_ref().map(&mut f),
             positions: self.positions.as_ref().map(&mut f),

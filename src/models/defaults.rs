@@ -14,6 +14,10 @@ pub enum Task {
     Materials,
     /// A normal map from a picture, as part of a [texture](crate::Engine::texture).
     Normals,
+    /// [Video](crate::Engine::video), of which a picture is one frame.
+    Video,
+    /// Nothing but [upscaling](crate::Engine::upscale).
+    Upscaling,
 }
 
 /// What a denoiser takes in further channels of its input.
@@ -36,6 +40,30 @@ impl Concat {
     }
 }
 
+/// How a video model takes the picture that it starts from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum StartFrame {
+    /// As its first latent frame, at the timestep 0.
+    Latent,
+    /// In further channels: a mask of the given frames, and the latent of a video that is grey
+    /// elsewhere. It needs a picture.
+    Concat,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct VideoDefaults {
+    /// Width and height.
+    pub size: (u32, u32),
+    pub frames: u32,
+    pub fps: u32,
+    /// Frames to each latent frame after the first.
+    pub frame_factor: usize,
+    pub start_frame: Option<StartFrame>,
+    pub takes_end_frame: bool,
+    /// The sigma down to which the high-noise denoiser runs, if it has one.
+    pub moe_boundary: Option<f32>,
+}
+
 /// What a model expects, and what a request gets where it says nothing.
 #[derive(Clone, Debug)]
 pub(crate) struct Defaults {
@@ -45,6 +73,7 @@ pub(crate) struct Defaults {
     pub task: Task,
     /// The side of the images that it was trained on.
     pub size: u32,
+    pub video: Option<VideoDefaults>,
     pub steps: u32,
     /// The CFG scale.
     pub guidance: f32,
@@ -52,6 +81,8 @@ pub(crate) struct Defaults {
     pub distilled_guidance: Option<f32>,
     /// The CFG scale of the image to edit, if it has one.
     pub image_guidance: Option<f32>,
+    /// Whether each token of CFG's result is scaled back to the norm of the prompt's prediction.
+    pub rescales_cfg: bool,
     /// That of img2img.
     pub strength: f32,
     pub sampler: Sampler,
@@ -74,10 +105,19 @@ pub(crate) struct Defaults {
     /// Whether that is a union ControlNet.
     pub needs_control_type: bool,
     pub has_ip_adapter: bool,
-    pub has_taesd: bool,
+    pub can_preview: bool,
+    /// If its text encoder sees the references, they have the area of a square of this side.
+    pub prompt_image_side: Option<u32>,
+    /// The scale of its upscaler, if it has one.
+    pub upscale_factor: Option<u32>,
 }
 
 impl Defaults {
+    /// What a side is multiplied by when its upscaler runs `repeats` times.
+    pub fn upscale_scale(&self, repeats: u32) -> u32 {
+        self.upscale_factor.unwrap_or(1).saturating_pow(repeats)
+    }
+
     /// Stable Diffusion 1's, which the families depart from.
     pub fn new(family: &'static str, vae_scale_factor: usize, latent_channels: usize) -> Self {
         Self {
@@ -85,10 +125,12 @@ impl Defaults {
             reasons: Vec::new(),
             task: Task::Pictures,
             size: 512,
+            video: None,
             steps: 20,
             guidance: 7.0,
             distilled_guidance: None,
             image_guidance: None,
+            rescales_cfg: false,
             strength: 0.75,
             sampler: Sampler::EulerA,
             scheduler: Scheduler::Discrete,
@@ -104,11 +146,13 @@ impl Defaults {
             has_control_net: false,
             needs_control_type: false,
             has_ip_adapter: false,
-            has_taesd: false,
+            can_preview: false,
+            prompt_image_side: None,
+            upscale_factor: None,
         }
     }
 
-    /// Whether brackets in its prompts are syntax. To T5 and Qwen3 they are prose.
+    /// Whether brackets in its prompts are syntax. To T5 and Qwen they are prose.
     pub fn has_prompt_syntax(&self) -> bool {
         self.clip_skip.is_some()
     }

@@ -20,7 +20,7 @@ pub(super) trait DenoiserNetwork: Send + Sync {
     /// Those of the noisy latent, and of the prediction.
     fn latent_channels(&self) -> usize;
 
-    /// `[1, width]`.
+    /// `[rows, width]`, usually of one row.
     fn embed_timestep(&self, timestep: f64) -> Array;
 
     /// Completes `conditions`, which has what [`Conditions::batch`] gives and the axes that tile.
@@ -32,7 +32,8 @@ pub(super) trait DenoiserNetwork: Send + Sync {
         conditions: &mut Conditions<Array>,
     ) -> Result<()>;
 
-    /// `latent` and `timestep` have the batch size of the prompts.
+    /// `latent` and `timestep` are repeated for each of the prompts. Where a video's frames have
+    /// different timesteps, `timestep` has a row for each.
     fn trace(
         &self,
         cache: &mut CacheTracer,
@@ -45,6 +46,7 @@ pub(super) trait DenoiserNetwork: Send + Sync {
 #[derive(PartialEq)]
 struct GraphKey {
     latent_size: Size,
+    timestep_dims: Vec<usize>,
     caches_steps: bool,
     /// The shapes of each batch's conditions.
     batches: Vec<Conditions<Vec<usize>>>,
@@ -97,7 +99,7 @@ impl Denoiser {
             let conditions = shapes.map(|dims| tracer.constant(dims));
             CacheTracer::trace(&tracer, key.caches_steps, |cache| {
                 let latent = tracer.input(&key.latent_size.dims(1, network.latent_channels()));
-                let timestep = tracer.input(&network.embed_timestep(0.0).dims);
+                let timestep = tracer.input(&key.timestep_dims);
                 let batch = shapes.context[0];
                 let latent = latent.repeat_batch(batch)?;
                 let timestep = timestep.repeat_batch(batch)?;
@@ -131,6 +133,7 @@ impl<'a> BoundDenoiser<'a> {
             && !self.runtime.sequential_cfg();
         let mut key = GraphKey {
             latent_size: self.inputs.latent_size,
+            timestep_dims: self.embed_timestep(0.0).dims,
             caches_steps: self.inputs.caches_steps,
             batches: Vec::new(),
         };
@@ -154,6 +157,18 @@ impl<'a> BoundDenoiser<'a> {
             .get_or_trace(key, |key| self.denoiser.trace(key))?;
         self.session = Some(self.runtime.bind(&graph, constants)?);
         Ok(())
+    }
+
+    fn embed_timestep(&self, timestep: f64) -> Array {
+        let network = &self.denoiser.network;
+        let noisy = network.embed_timestep(timestep);
+        if !self.inputs.has_clean_first_frame {
+            return noisy;
+        }
+        let clean = network.embed_timestep(0.0);
+        let mut rows = vec![&clean];
+        rows.resize(self.inputs.latent_size.frames.unwrap_or(1), &noisy);
+        Array::concat(rows, 0)
     }
 
     /// Changes the prompts, and the axes along which the image tiles.
@@ -200,7 +215,7 @@ impl<'a> BoundDenoiser<'a> {
     }
 
     fn forward(&mut self, latent: &Array, timestep: f64, reuse: Option<Reuse>) -> Result<Array> {
-        let timestep = self.denoiser.network.embed_timestep(timestep);
+        let timestep = self.embed_timestep(timestep);
         let io = Io {
             inputs: &[latent, &timestep],
             ..Io::default()

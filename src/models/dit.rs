@@ -1,5 +1,4 @@
-//! The layers of a diffusion transformer (Peebles and Xie 2023) that MMDiT, FLUX.1 and FLUX.2
-//! share.
+//! The layers of a diffusion transformer (Peebles and Xie 2023) that the families share.
 //!
 //! Fields have the names of Black Forest Labs' code. Weights are asked for by diffusers' names.
 
@@ -64,7 +63,7 @@ impl BlockConfig {
 }
 
 /// `(1 + scale) · LayerNorm(x) + shift`.
-fn modulate<T: Ops>(x: &T, shift: &T, scale: &T) -> Result<T> {
+pub(super) fn modulate<T: Ops>(x: &T, shift: &T, scale: &T) -> Result<T> {
     x.norm_modulated(&Norm::layer_no_affine(x.dims().width(), EPS), scale, shift)
 }
 
@@ -76,6 +75,25 @@ pub(super) struct ModulationOut<T> {
 }
 
 impl<T: Ops> ModulationOut<T> {
+    /// Each row of `vectors` has a shift, a scale and a gate of `dim` for each sublayer.
+    pub fn split(vectors: &T, dim: usize) -> Result<Vec<Self>> {
+        let chunk = |index: usize| vectors.narrow(1, index * dim..(index + 1) * dim);
+        let mut sublayers = Vec::new();
+        for first in (0..vectors.dims().width() / dim).step_by(3) {
+            sublayers.push(Self {
+                shift: chunk(first)?,
+                scale: chunk(first + 1)?,
+                gate: chunk(first + 2)?,
+            });
+        }
+        Ok(sublayers)
+    }
+
+    /// `(1 + scale) · norm(x) + shift`.
+    pub fn norm_with(&self, x: &T, norm: &Norm) -> Result<T> {
+        x.norm_modulated(norm, &self.scale, &self.shift)
+    }
+
     /// `(1 + scale) · LayerNorm(x) + shift`.
     pub fn norm(&self, x: &T) -> Result<T> {
         modulate(x, &self.shift, &self.scale)
@@ -102,24 +120,17 @@ pub(super) struct Modulation {
 
 impl Modulation {
     pub fn load(config: &BlockConfig, params: &Params, sublayers: usize) -> Result<Self> {
-        let lin = config.linear_out(&params.at("linear"), 3 * sublayers * config.hidden_size)?;
+        Self::load_layer(config, &params.at("linear"), sublayers)
+    }
+
+    pub fn load_layer(config: &BlockConfig, params: &Params, sublayers: usize) -> Result<Self> {
+        let lin = config.linear_out(params, 3 * sublayers * config.hidden_size)?;
         Ok(Self { lin })
     }
 
     /// The vectors of each sublayer. `vec` has been through its SiLU.
     pub fn forward<T: Ops>(&self, vec: &T) -> Result<Vec<ModulationOut<T>>> {
-        let out = vec.linear(&self.lin)?.keep_f32();
-        let dim = self.lin.inputs();
-        let chunk = |index: usize| out.narrow(1, index * dim..(index + 1) * dim);
-        let mut sublayers = Vec::new();
-        for first in (0..self.lin.outputs() / dim).step_by(3) {
-            sublayers.push(ModulationOut {
-                shift: chunk(first)?,
-                scale: chunk(first + 1)?,
-                gate: chunk(first + 2)?,
-            });
-        }
-        Ok(sublayers)
+        ModulationOut::split(&vec.linear(&self.lin)?.keep_f32(), self.lin.inputs())
     }
 }
 
@@ -237,6 +248,28 @@ pub(super) struct Qkv<T> {
 }
 
 impl<T: Ops> Qkv<T> {
+    /// Attention over the tokens of all `streams` together. Gives each stream's result.
+    pub fn joint_attention(
+        streams: &[Self],
+        pe: Option<&T>,
+        config: AttentionConfig,
+    ) -> Result<Vec<T>> {
+        let join = |part: fn(&Self) -> &T| T::concat(&Vec::from_iter(streams.iter().map(part)), 1);
+        let joint = Self {
+            q: join(|stream| &stream.q)?,
+            k: join(|stream| &stream.k)?,
+            v: join(|stream| &stream.v)?,
+        };
+        let attn = joint.attention(pe, config)?;
+        let mut end = 0;
+        let result = |stream: &Self| {
+            let start = end;
+            end += stream.q.dims()[1];
+            attn.narrow(1, start..end)
+        };
+        streams.iter().map(result).collect()
+    }
+
     /// `pe` is a RoPE table.
     pub fn attention(mut self, pe: Option<&T>, config: AttentionConfig) -> Result<T> {
         if let Some(pe) = pe {
@@ -254,6 +287,15 @@ pub(super) struct Streams<T> {
     pub txt: T,
 }
 
+impl<T> Streams<T> {
+    /// From the text's stream and then the image's.
+    pub fn of(mut streams: Vec<T>) -> Self {
+        let img = streams.swap_remove(1);
+        let txt = streams.swap_remove(0);
+        Self { img, txt }
+    }
+}
+
 /// Attention over the text's tokens and the image's together.
 pub(super) fn joint_attention<T: Ops>(
     txt: Qkv<T>,
@@ -261,17 +303,7 @@ pub(super) fn joint_attention<T: Ops>(
     pe: Option<&T>,
     config: AttentionConfig,
 ) -> Result<Streams<T>> {
-    let num_txt_tokens = txt.q.dims()[1];
-    let joint = Qkv {
-        q: T::concat(&[&txt.q, &img.q], 1)?,
-        k: T::concat(&[&txt.k, &img.k], 1)?,
-        v: T::concat(&[&txt.v, &img.v], 1)?,
-    };
-    let attn = joint.attention(pe, config)?;
-    Ok(Streams {
-        txt: attn.narrow(1, 0..num_txt_tokens)?,
-        img: attn.narrow(1, num_txt_tokens..attn.dims()[1])?,
-    })
+    Ok(Streams::of(Qkv::joint_attention(&[txt, img], pe, config)?))
 }
 
 #[derive(Debug)]
@@ -312,6 +344,13 @@ pub(super) fn patchify<T: Ops>(latent: &T) -> Result<T> {
     let [_, height, width, _] = latent.image_dims()?;
     let padded = latent.pad(1, 0, height % 2)?.pad(2, 0, width % 2)?;
     to_tokens(&padded.pixel_unshuffle(2)?)
+}
+
+/// The inverse of [`patchify`], for a latent of `size`.
+pub(super) fn unpatchify<T: Ops>(tokens: &T, size: Size) -> Result<T> {
+    let dims = tokens.dims();
+    let patches = tokens.reshape(&patch_grid(size).dims(dims[0], dims.width()))?;
+    crop(&patches.pixel_shuffle(2)?, size)
 }
 
 /// Removes what [`patchify`] has padded.

@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use super::blocks::load_linear;
 use crate::error::Result;
-use crate::ops::{Activation, Array, Epilogue, Linear, Ops};
+use crate::ops::{Activation, Array, Epilogue, Linear, Ops, Size};
 use crate::weights::Params;
 
 /// The sinusoidal embedding, `[1, dim]`: the cosines and then the sines of `t`, at frequencies from
@@ -51,6 +51,12 @@ impl MlpEmbedder {
         self.in_layer.inputs()
     }
 
+    /// The [`timestep_embedding`] of 0, on the device of `like`.
+    pub fn zero_timestep<T: Ops>(&self, like: &T) -> Result<T> {
+        let half = self.in_dim() / 2;
+        like.filled(&[1, half], 1.0)?.pad(1, 0, half)
+    }
+
     /// The embedding of `x`, plus `addend`.
     pub fn forward<T: Ops>(&self, x: &T, addend: Option<&T>) -> Result<T> {
         let h = x.linear_with(&self.in_layer, Epilogue::activation(Activation::Silu))?;
@@ -79,9 +85,18 @@ impl RopeAxis {
     }
 }
 
+/// The frame, the row and the column of each position, in row-major order.
+pub(super) fn grid_positions(grid: Size) -> Vec<[isize; 3]> {
+    let position = |index: usize| {
+        let row = index / grid.width;
+        [row / grid.height, row % grid.height, index % grid.width].map(|at| at as isize)
+    };
+    (0..grid.positions()).map(position).collect()
+}
+
 /// The table of [`Ops::rope`] for positions `ids`. An axis past the `N`th is at 0.
 pub(super) fn rope_table<const N: usize>(
-    ids: &[[usize; N]],
+    ids: &[[isize; N]],
     axes: &[RopeAxis],
     theta: f64,
 ) -> Array {
@@ -90,15 +105,16 @@ pub(super) fn rope_table<const N: usize>(
     let mut column = 0;
     for (index, axis) in axes.iter().enumerate() {
         let coordinates = || ids.iter().map(|id| id.get(index).copied().unwrap_or(0));
+        let start = coordinates().min().unwrap_or(0);
         let end = coordinates().max().unwrap_or(0) + 1;
         for pair in 0..axis.dim / 2 {
             // An image has many positions, and few values of each coordinate.
             let frequency = axis.frequency(pair, theta);
-            let rotations: Vec<_> = (0..end)
+            let rotations: Vec<_> = (start..end)
                 .map(|at| (at as f64 * frequency).sin_cos())
                 .collect();
             for (row, at) in table.data.chunks_mut(2 * pairs).zip(coordinates()) {
-                let (sin, cos) = rotations[at];
+                let (sin, cos) = rotations[at.abs_diff(start)];
                 row[column] = cos as f32;
                 row[pairs + column] = sin as f32;
             }

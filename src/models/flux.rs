@@ -6,7 +6,7 @@ use candle_nn::VarBuilder;
 
 use super::conditioning::{Branch, Conditions, DenoiserInputs};
 use super::denoiser::DenoiserNetwork;
-use super::dit::{LastLayer, Modulation, Streams, crop, patch_grid, patchify};
+use super::dit::{LastLayer, Modulation, Streams, patch_grid, patchify, unpatchify};
 use super::eager::{batch_tensor, f32_tensor};
 use super::embeddings::{MlpEmbedder, timestep_embedding};
 use super::flux2::{DoubleStreamBlock, EmbedNd, FluxConfig, SingleStreamBlock, embed_guidance};
@@ -45,15 +45,12 @@ impl Flux {
     /// Sets diffusers' `axes_dims_rope`. The default is 16, 56 and 56 for a head of 128, and in the
     /// same proportions for any other.
     pub fn with_axes_dim(mut self, axes_dim: &[usize]) -> Result<Self> {
-        self.pe_embedder.axes_dim = axes_dim.to_vec();
-        self.pe_embedder.check()?;
+        self.pe_embedder.set_axes_dim(axes_dim)?;
         Ok(self)
     }
 
     pub(super) fn load(params: &Params) -> Result<Self> {
-        let mut config = FluxConfig::from_shapes(params)?;
-        config.block.bias = true;
-        config.block.swiglu = false;
+        let config = FluxConfig::from_shapes(params)?.for_flux1();
         let block = &config.block;
         let double_block_mod = |params: &Params, _| {
             Ok(Streams {
@@ -62,13 +59,8 @@ impl Flux {
             })
         };
         let single_block_mod = |params: &Params, _| Modulation::load(block, &params.at("norm"), 1);
-        let axes_dim = [2, 7, 7].map(|sixteenths| sixteenths * block.head_dim / 16);
         Ok(Self {
-            pe_embedder: EmbedNd {
-                dim: block.head_dim,
-                theta: 10_000.0,
-                axes_dim: axes_dim.to_vec(),
-            },
+            pe_embedder: EmbedNd::flux1(block.head_dim),
             img_in: block.linear_in(&params.at("x_embedder"), config.in_channels)?,
             time_in: config.embedder(params, "timestep_embedder")?,
             vector_in: config.embedder(params, "text_embedder")?,
@@ -155,10 +147,7 @@ impl Flux {
             input,
             last,
         })?;
-        let img = self.final_layer.forward(&img, &vec)?;
-        let size = Size::of(x.dims());
-        let patches = img.reshape(&patch_grid(size).dims(x.dims()[0], self.config.out_channels))?;
-        crop(&patches.pixel_shuffle(2)?, size)
+        unpatchify(&self.final_layer.forward(&img, &vec)?, Size::of(x.dims()))
     }
 }
 

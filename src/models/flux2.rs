@@ -8,11 +8,11 @@ use super::blocks::{Mlp, MlpIn};
 use super::conditioning::{Branch, Conditions, DenoiserInputs};
 use super::denoiser::DenoiserNetwork;
 use super::dit::{
-    BlockConfig, LastLayer, Modulation, ModulationOut, QkvProjection, SelfAttention, Streams,
-    joint_attention, to_tokens,
+    BlockConfig, LastLayer, Modulation, ModulationOut, Qkv, QkvProjection, SelfAttention, Streams,
+    to_tokens,
 };
 use super::eager::{batch_tensor, f32_tensor};
-use super::embeddings::{MlpEmbedder, RopeAxis, rope_table, timestep_embedding};
+use super::embeddings::{MlpEmbedder, RopeAxis, grid_positions, rope_table, timestep_embedding};
 use super::step_cache::{BlockOutputs, CacheTracer};
 use crate::error::{Error, Result};
 use crate::ops::reference::{channels_first, channels_last};
@@ -56,6 +56,13 @@ impl FluxConfig {
         })
     }
 
+    /// FLUX.1's blocks have biases, and GELU.
+    pub fn for_flux1(mut self) -> Self {
+        self.block.bias = true;
+        self.block.swiglu = false;
+        self
+    }
+
     pub fn embedder(&self, params: &Params, name: &str) -> Result<MlpEmbedder> {
         let params = params.at("time_text_embed").at(name);
         MlpEmbedder::load(&params, self.block.hidden_size, self.block.bias)
@@ -93,8 +100,7 @@ impl Flux2 {
 
     /// Sets diffusers' `axes_dims_rope`. By default each of four axes has a quarter of a head.
     pub fn with_axes_dim(mut self, axes_dim: &[usize]) -> Result<Self> {
-        self.pe_embedder.axes_dim = axes_dim.to_vec();
-        self.pe_embedder.check()?;
+        self.pe_embedder.set_axes_dim(axes_dim)?;
         Ok(self)
     }
 
@@ -271,30 +277,45 @@ impl SingleStreamBlock {
     }
 }
 
+/// Tokens, with the modulation of their attention and then that of their MLP.
+pub(super) struct Stream<'a, T> {
+    pub x: &'a T,
+    pub modulation: &'a [ModulationOut<T>],
+}
+
 #[derive(Debug)]
 pub(super) struct DoubleStreamBlock {
-    img_attn: SelfAttention,
-    img_mlp: Mlp,
-    txt_attn: SelfAttention,
-    txt_mlp: Mlp,
+    img: (SelfAttention, Mlp),
+    txt: (SelfAttention, Mlp),
     attention: AttentionConfig,
 }
 
 impl DoubleStreamBlock {
     pub fn load_all(config: &FluxConfig, params: &Params) -> Result<Vec<Self>> {
-        let block = &config.block;
         params.list("transformer_blocks", config.depth, |params, _| {
-            Ok(Self {
-                img_attn: SelfAttention::load_img(block, &params.at("attn"))?,
-                img_mlp: block.mlp(&params.at("ff"))?,
-                txt_attn: SelfAttention::load_txt(block, &params.at("attn"))?,
-                txt_mlp: block.mlp(&params.at("ff_context"))?,
-                attention: block.attention(),
-            })
+            Self::load(&config.block, params, ["ff", "ff_context"])
         })
     }
 
-    /// Each stream has the modulation of its attention, and then that of its MLP.
+    pub fn load(
+        block: &BlockConfig,
+        params: &Params,
+        [img_mlp, txt_mlp]: [&str; 2],
+    ) -> Result<Self> {
+        let attn = params.at("attn");
+        Ok(Self {
+            img: (
+                SelfAttention::load_img(block, &attn)?,
+                block.mlp(&params.at(img_mlp))?,
+            ),
+            txt: (
+                SelfAttention::load_txt(block, &attn)?,
+                block.mlp(&params.at(txt_mlp))?,
+            ),
+            attention: block.attention(),
+        })
+    }
+
     pub fn forward<T: Ops>(
         &self,
         Streams { img, txt }: Streams<T>,
@@ -302,16 +323,25 @@ impl DoubleStreamBlock {
         mod_img: &[ModulationOut<T>],
         mod_txt: &[ModulationOut<T>],
     ) -> Result<Streams<T>> {
-        let img_qkv = self.img_attn.qkv.forward(&mod_img[0].norm(&img)?)?;
-        let txt_qkv = self.txt_attn.qkv.forward(&mod_txt[0].norm(&txt)?)?;
-        let attn = joint_attention(txt_qkv, img_qkv, pe, self.attention)?;
+        let stream = |x, modulation| Stream { x, modulation };
+        let streams = [stream(&txt, mod_txt), stream(&img, mod_img)];
+        Ok(Streams::of(self.forward_all(&streams, pe)?))
+    }
 
-        let img = mod_img[0].add_gated(&img, &self.img_attn.proj, &attn.img)?;
-        let img = mod_img[1].add_mlp(&img, &self.img_mlp)?;
-
-        let txt = mod_txt[0].add_gated(&txt, &self.txt_attn.proj, &attn.txt)?;
-        let txt = mod_txt[1].add_mlp(&txt, &self.txt_mlp)?;
-        Ok(Streams { img, txt })
+    /// The first stream is the text, and all the others have the image's weights.
+    pub fn forward_all<T: Ops>(&self, streams: &[Stream<T>], pe: Option<&T>) -> Result<Vec<T>> {
+        let layers = || std::iter::once(&self.txt).chain(std::iter::repeat(&self.img));
+        let mut projected = Vec::new();
+        for (Stream { x, modulation }, (attn, _)) in streams.iter().zip(layers()) {
+            projected.push(attn.qkv.forward(&modulation[0].norm(x)?)?);
+        }
+        let attended = Qkv::joint_attention(&projected, pe, self.attention)?;
+        let mut outputs = Vec::new();
+        for ((stream, h), (attn, mlp)) in streams.iter().zip(&attended).zip(layers()) {
+            let x = stream.modulation[0].add_gated(stream.x, &attn.proj, h)?;
+            outputs.push(stream.modulation[1].add_mlp(&x, mlp)?);
+        }
+        Ok(outputs)
     }
 }
 
@@ -325,7 +355,23 @@ pub(super) struct EmbedNd {
 }
 
 impl EmbedNd {
-    pub fn check(&self) -> Result<()> {
+    /// FLUX.1's, which is 16, 56 and 56 for a head of 128.
+    pub fn flux1(head_dim: usize) -> Self {
+        Self {
+            dim: head_dim,
+            theta: 10_000.0,
+            axes_dim: [2, 7, 7]
+                .map(|sixteenths| sixteenths * head_dim / 16)
+                .to_vec(),
+        }
+    }
+
+    pub fn set_axes_dim(&mut self, axes_dim: &[usize]) -> Result<()> {
+        self.axes_dim = axes_dim.to_vec();
+        self.check()
+    }
+
+    fn check(&self) -> Result<()> {
         let head_dim = self.dim;
         let axes = &self.axes_dim;
         let is_valid = axes.len() >= 3
@@ -351,18 +397,30 @@ impl EmbedNd {
         grids: &[Size],
         circular: Circular,
     ) -> Result<Array> {
-        self.check()?;
-        let mut ids: Vec<[usize; 4]> = (0..num_txt_tokens).map(|l| [0, 0, 0, l]).collect();
-        for (k, grid) in grids.iter().enumerate() {
-            for y in 0..grid.height {
-                ids.extend((0..grid.width).map(|x| [10 * k, y, x, 0]));
-            }
+        let mut ids = Vec::from_iter((0..num_txt_tokens as isize).map(|l| [0, 0, 0, l]));
+        for (k, &grid) in (0..).zip(grids) {
+            ids.extend(
+                grid_positions(grid)
+                    .iter()
+                    .map(|&[_, y, x]| [10 * k, y, x, 0]),
+            );
         }
+        self.table(&ids, grids[0], circular)
+    }
+
+    /// The table for any positions whose second and third axes are y and x. `grid` is what tiles.
+    pub fn table<const N: usize>(
+        &self,
+        ids: &[[isize; N]],
+        grid: Size,
+        circular: Circular,
+    ) -> Result<Array> {
+        self.check()?;
         let axis = |&dim: &usize| RopeAxis { dim, period: None };
         let mut axes: Vec<RopeAxis> = self.axes_dim.iter().map(axis).collect();
-        axes[1].period = circular.y.then_some(grids[0].height);
-        axes[2].period = circular.x.then_some(grids[0].width);
-        Ok(rope_table(&ids, &axes, self.theta))
+        axes[1].period = circular.y.then_some(grid.height);
+        axes[2].period = circular.x.then_some(grid.width);
+        Ok(rope_table(ids, &axes, self.theta))
     }
 }
 

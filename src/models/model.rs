@@ -1,10 +1,12 @@
 //! What the pipeline needs of a model, whatever its family.
 
 use super::autoencoder::Autoencoders;
+use super::clip_vision::ImageFeatureEncoder;
 use super::conditioning::Conditioning;
 use super::defaults::Defaults;
 use super::denoiser::Denoiser;
 use super::ip_adapter::ImagePromptEncoder;
+use super::upscaler::UpscalerGraphs;
 use crate::error::{Error, Result};
 use crate::ops::Array;
 use crate::plan::Runtime;
@@ -26,6 +28,10 @@ pub(super) fn text_encoder(
 }
 
 fn read_baked(baked: &BakedPrompts, prompt: &Prompt) -> Result<Conditioning> {
+    if !prompt.images.is_empty() {
+        let problem = "this model's text encoder sees the pictures to edit, so it cannot be baked";
+        return Err(Error::setting("baked", problem));
+    }
     let key = prompt.baked();
     let index = baked.header.prompts.iter().position(|known| *known == key);
     let Some(BakedTensors { context, pooled }) =
@@ -61,9 +67,13 @@ pub(crate) struct Model {
     pub(super) defaults: Defaults,
     pub(super) probe: Option<Probe>,
     pub(super) text_encoder: TextEncoder,
-    pub denoiser: Denoiser,
+    /// An upscaler by itself has none.
+    pub(super) denoiser: Option<Denoiser>,
+    pub high_noise_denoiser: Option<Denoiser>,
     pub autoencoders: Autoencoders,
     pub image_prompt_encoder: Option<ImagePromptEncoder>,
+    pub image_feature_encoder: Option<ImageFeatureEncoder>,
+    pub upscaler: Option<UpscalerGraphs>,
 }
 
 impl Model {
@@ -74,13 +84,31 @@ impl Model {
         autoencoders: Autoencoders,
     ) -> Self {
         Self {
+            text_encoder,
+            denoiser: Some(denoiser),
+            autoencoders,
+            ..Self::without_networks(defaults)
+        }
+    }
+
+    pub(super) fn without_networks(defaults: Defaults) -> Self {
+        Self {
             defaults,
             probe: None,
-            text_encoder,
-            denoiser,
-            autoencoders,
+            text_encoder: Box::new(|_, _| Err(Error::setting("model", "it has no text encoder"))),
+            denoiser: None,
+            high_noise_denoiser: None,
+            autoencoders: Autoencoders::default(),
             image_prompt_encoder: None,
+            image_feature_encoder: None,
+            upscaler: None,
         }
+    }
+
+    pub fn denoiser(&self) -> Result<&Denoiser> {
+        self.denoiser
+            .as_ref()
+            .ok_or_else(|| Error::setting("model", "it has no denoiser"))
     }
 
     /// `defaults`, with the inputs that this model takes. A Control LoRA adds one.
@@ -101,7 +129,11 @@ impl Model {
             Some(probe) => probe(self, runtime)?,
             None => self.defaults.clone(),
         };
-        defaults.has_taesd = self.autoencoders.taesd.is_some();
+        defaults.can_preview = self.autoencoders.previewer().is_some();
+        defaults.upscale_factor = self
+            .upscaler
+            .as_ref()
+            .map(|upscaler| upscaler.network.scale() as u32);
         Ok(defaults)
     }
 

@@ -1,5 +1,7 @@
 //! Tensors on the host, between networks.
 
+use std::ops::Range;
+
 use super::dims::{Dims, Size};
 use crate::error::{Error, Result};
 
@@ -100,7 +102,7 @@ impl Array {
         self
     }
 
-    /// A rectangle of each image, which continues at the far side where it passes an edge.
+    /// A rectangle of each image or frame, which continues at the far side where it passes an edge.
     pub fn crop(&self, top: usize, left: usize, size: Size) -> Self {
         let whole = self.size();
         let channels = self.width();
@@ -113,7 +115,28 @@ impl Array {
                 data.extend(from_left.take(size.width * channels));
             }
         }
-        Self::new(&size.dims(self.dims[0], channels), data)
+        Self::new(
+            &size.with_frames(whole.frames).dims(self.dims[0], channels),
+            data,
+        )
+    }
+
+    /// Some frames of one video.
+    pub fn frames(&self, range: Range<usize>) -> Self {
+        let len = self.dims[2..].count();
+        let mut dims = self.dims.clone();
+        dims[1] = range.len();
+        Self::new(
+            &dims,
+            self.data[range.start * len..range.end * len].to_vec(),
+        )
+    }
+
+    /// One frame of a video, as an image.
+    pub fn frame(&self, index: usize) -> Self {
+        let mut frame = self.frames(index..index + 1);
+        frame.dims.remove(1);
+        frame
     }
 
     pub fn is_finite(&self) -> bool {

@@ -116,6 +116,15 @@ impl Conv {
         Ok(Self::new(weight, None))
     }
 
+    /// A 3-D one over three frames, which keeps the height and the width and has no padding in time.
+    pub fn load_3d(params: &Params, inputs: usize, outputs: usize, side: usize) -> Result<Self> {
+        let weight = params.get("weight", &[outputs, inputs, 3, side, side])?;
+        let mut layer = Self::new(weight, Some(params.get("bias", &[outputs])?));
+        layer.time.padding_before = 0;
+        layer.time.padding_after = 0;
+        Ok(layer)
+    }
+
     /// Sets the stride along y and x.
     pub fn with_stride(mut self, stride: usize) -> Self {
         self.y.stride = stride;

@@ -79,6 +79,13 @@ impl Size {
         }
     }
 
+    pub fn with_frames(self, frames: impl Into<Option<usize>>) -> Self {
+        Self {
+            frames: frames.into(),
+            ..self
+        }
+    }
+
     /// The shape of a channels-last tensor of this size.
     pub fn dims(self, batch: usize, channels: usize) -> Vec<usize> {
         let mut dims = vec![batch];

@@ -104,13 +104,17 @@ impl Norm {
         })
     }
 
+    pub fn rms_no_affine(size: usize, eps: f32) -> Self {
+        Self {
+            kind: NormKind::Rms,
+            ..Self::layer_no_affine(size, eps)
+        }
+    }
+
     pub fn rms(params: &Params, size: usize, eps: f32) -> Result<Self> {
         Ok(Self {
-            kind: NormKind::Rms,
-            size,
             weight: Some(params.get("weight", &[size])?),
-            bias: None,
-            eps,
+            ..Self::rms_no_affine(size, eps)
         })
     }
 }

@@ -17,4 +17,4 @@ pub use write::{check_writable, save};
 
 pub(crate) use circular::{pad_circular, resize_circular};
 pub(crate) use srgb::{to_linear, to_srgb};
-pub(crate) use write::encode_png;
+pub(crate) use write::{add_parameters, encode_png};

@@ -79,15 +79,22 @@ pub(crate) fn encode_png(
     };
     encoder.set_color(color_type);
     if let Some(text) = parameters {
-        // A zero byte would end the text.
-        let text = text.replace('\0', " ");
-        if text.is_ascii() {
-            encoder.add_text_chunk(PARAMETERS_KEYWORD.into(), text)?;
-        } else {
-            encoder.add_itxt_chunk(PARAMETERS_KEYWORD.into(), text)?;
-        }
+        add_parameters(&mut encoder, text)?;
     }
     let mut writer = encoder.write_header()?;
     writer.write_image_data(&pixels)?;
     writer.finish()
+}
+
+pub(crate) fn add_parameters(
+    encoder: &mut png::Encoder<impl Write>,
+    text: &str,
+) -> Result<(), png::EncodingError> {
+    // A zero byte would end the text.
+    let text = text.replace('\0', " ");
+    if text.is_ascii() {
+        encoder.add_text_chunk(PARAMETERS_KEYWORD.into(), text)
+    } else {
+        encoder.add_itxt_chunk(PARAMETERS_KEYWORD.into(), text)
+    }
 }

@@ -2,10 +2,12 @@
 
 use tracing::warn;
 
+use super::hires::HiresUpscaler;
 use super::request::Request;
+use super::request_video::HighNoise;
 use super::settings::{MIN_FAST_STEPS, Settings};
 use crate::error::{Error, Result};
-use crate::models::{Concat, Defaults, Task};
+use crate::models::{Concat, Defaults, StartFrame, Task};
 use crate::sampling::Scheduler;
 use crate::text::has_explicit_weight;
 
@@ -17,17 +19,34 @@ pub(super) fn check_model(request: &Request, model: &Defaults) -> Result<()> {
     if matches!(model.task, Task::Materials | Task::Normals) {
         return error("model", "estimates material maps, and makes no pictures");
     }
-    if model.task != Task::Editing && has_references {
+    if model.task == Task::Upscaling {
+        return error("model", "only upscales the pictures that it is given");
+    }
+    check_video(request, model)?;
+    if model.task != Task::Editing && model.prompt_image_side.is_none() && has_references {
         return error(
             "references",
-            "takes no reference pictures; FLUX.2 Klein does",
+            "takes no reference pictures; FLUX.2 Klein and Qwen-Image-Edit do",
         );
+    }
+    if model.task == Task::Editing && model.prompt_image_side.is_some() && request.source.is_some()
+    {
+        return error(
+            "texture",
+            "needs the picture to edit in memory, for its text encoder",
+        );
+    }
+    let wants_upscaler = request
+        .hires
+        .is_some_and(|hires| hires.upscaler_for(model) == HiresUpscaler::Model);
+    if model.upscale_factor.is_none() && (request.upscale_repeats > 0 || wants_upscaler) {
+        return error("upscale_model", "has no upscaler loaded");
     }
     let edited = request.references.len() + usize::from(has_image && !request.force_img2img);
     if model.concat == Some(Concat::Edit) && edited > 1 {
         return error("references", "edits one picture, and takes no others");
     }
-    if request.strength.is_some() && has_references && !has_image {
+    if request.strength.is_some() && has_references && !has_image && request.init_latent.is_none() {
         return error(
             "strength",
             "needs a starting picture for it, beside any references",
@@ -52,10 +71,68 @@ pub(super) fn check_model(request: &Request, model: &Defaults) -> Result<()> {
     if !model.has_ip_adapter && request.ip_adapter_image.is_some() {
         return error("ip_adapter_image", "has no IP-Adapter loaded to take it");
     }
-    if !model.has_taesd && request.previews {
+    if !model.can_preview && request.previews {
         return error("previews", "has no TAESD loaded to make them");
     }
     Ok(())
+}
+
+fn check_video(request: &Request, model: &Defaults) -> Result<()> {
+    let video = model.video.as_ref();
+    let is_video = video.is_some();
+    let no_video = "makes no video; Wan and LTX-Video do";
+    let takes_picture = video.is_some_and(|video| video.start_frame.is_some());
+    let has_two_denoisers = video.is_some_and(|video| video.moe_boundary.is_some());
+    let refusals = [
+        (
+            "video_frames",
+            !is_video && request.frames.is_some_and(|frames| frames > 1),
+            no_video,
+        ),
+        ("fps", !is_video && request.fps.is_some(), no_video),
+        ("loop", !is_video && request.looping, no_video),
+        (
+            "end_img",
+            request.end_image.is_some() && !video.is_some_and(|video| video.takes_end_frame),
+            "takes no picture to end on",
+        ),
+        (
+            "high_noise_diffusion_model",
+            request.high_noise != HighNoise::default() && !has_two_denoisers,
+            "has no high-noise denoiser loaded",
+        ),
+        (
+            "init_img",
+            is_video && !takes_picture && request.image.is_some(),
+            "takes no picture to start from",
+        ),
+        (
+            "texture",
+            is_video && request.source.is_some(),
+            "takes no texture to start from",
+        ),
+        (
+            "strength",
+            is_video && request.strength.is_some(),
+            "takes its first frame as it is",
+        ),
+        (
+            "mask",
+            is_video && request.mask.is_some(),
+            "does not inpaint",
+        ),
+        (
+            "hires",
+            is_video && request.hires.is_some(),
+            "has no second pass",
+        ),
+    ];
+    match refusals.into_iter().find(|(_, applies, _)| *applies) {
+        Some((name, _, problem)) => {
+            Err(Error::setting(name, format!("{} {problem}", model.family)))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Fails if the request lacks something that the model needs. A plan can do without these.
@@ -63,6 +140,15 @@ pub(super) fn check_complete(request: &Request, model: &Defaults) -> Result<()> 
     if model.concat == Some(Concat::Control) && request.control_image.is_none() {
         let problem = "FLUX.1 Canny and Depth, and their LoRAs, need a control picture";
         return Err(Error::setting("control_image", problem));
+    }
+    let needs_picture = model
+        .video
+        .is_some_and(|video| video.start_frame == Some(StartFrame::Concat));
+    if needs_picture && request.image.is_none() && request.end_image.is_none() {
+        return Err(Error::setting(
+            "init_img",
+            format!("{} needs a picture to start from", model.family),
+        ));
     }
     if model.needs_control_type && request.control_image.is_some() && request.control_type.is_none()
     {
@@ -110,6 +196,9 @@ impl Settings {
         }
         if request.eta.is_some_and(|eta| eta != self.eta) {
             warn!("eta has no effect on this sampler");
+        }
+        if request.high_noise.steps.is_some() && request.high_noise.boundary.is_some() {
+            warn!("the high-noise steps replace the boundary");
         }
         if request.sigmas.is_some() && request.scheduler.is_some() {
             warn!("the sigmas replace the scheduler");

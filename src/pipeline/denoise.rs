@@ -1,7 +1,9 @@
 //! Sampling a batch: seeds, CFG, inpainting, and the scaling around the network.
 
 use super::settings::Settings;
+use super::video_settings::StepSettings;
 use crate::error::Result;
+use crate::ops::Array;
 use crate::sampling::{
     Denoised, Latent, NoiseGenerator, SamplingLoop, linear_combination, to_f32, to_f64,
 };
@@ -39,12 +41,70 @@ fn cfg(cond: Latent, uncond: Option<Latent>, scale: f64) -> Denoised {
     }
 }
 
+/// Qwen-Image's CFG: each 2×2 patch of the result keeps the norm of the prompt's prediction. CFG is
+/// linear, so this scales both `predictions`, `[branches, height, width, channels]`.
+pub(super) fn rescale_cfg(predictions: &mut Array, scale: f32) {
+    let &[2, height, width, channels] = &predictions.dims[..] else {
+        return;
+    };
+    let (cond, uncond) = predictions.data.split_at_mut(height * width * channels);
+    for patch in 0..height / 2 * (width / 2) {
+        let corner = patch / (width / 2) * 2 * width + patch % (width / 2) * 2;
+        let row = |pixel: usize| pixel * channels..(pixel + 2) * channels;
+        let indices = row(corner).chain(row(corner + width));
+        let norm = |value: &dyn Fn(usize) -> f32| {
+            indices
+                .clone()
+                .map(|i| value(i).powi(2))
+                .sum::<f32>()
+                .sqrt()
+        };
+        let guided_norm = norm(&|i| uncond[i] + scale * (cond[i] - uncond[i]));
+        let factor = norm(&|i| cond[i]) / guided_norm.max(f32::EPSILON);
+        for i in indices {
+            cond[i] *= factor;
+            uncond[i] *= factor;
+        }
+    }
+}
+
+/// One item of a batch on its way through the sigmas.
+pub(super) struct Trajectory {
+    x: Latent,
+    noise: NoiseGenerator,
+}
+
+impl Trajectory {
+    /// That of item `index`, at the first sigma.
+    pub fn start(settings: &Settings, init_latent: &[f64], index: u64) -> Self {
+        let seed = settings.seed.wrapping_add(index);
+        let mut noise = NoiseGenerator::new(settings.rng, seed);
+        let first_sigma = settings.sigmas_run()[0];
+        let x = settings.noise_model.add_noise(
+            init_latent,
+            &noise.draw(init_latent.len()),
+            first_sigma,
+        );
+        if settings.sampler_rng != settings.rng {
+            noise = NoiseGenerator::new(settings.sampler_rng, seed);
+        }
+        Self { x, noise }
+    }
+
+    /// The latent, once it is at the last sigma.
+    pub fn finish(self, settings: &Settings) -> Vec<f32> {
+        let last_sigma = settings.sigmas[settings.sigmas.len() - 1];
+        to_f32(&self.x, settings.noise_model.alpha(last_sigma).recip())
+    }
+}
+
 pub(super) struct BatchSampler<'a> {
     pub settings: &'a Settings,
+    pub part: StepSettings,
     /// The encoded starting image, or zeros.
-    pub init_latent: Latent,
-    /// For each latent pixel, 1 if it is inpainted and 0 if it keeps the starting image.
-    pub mask: Option<Vec<f64>>,
+    pub init_latent: &'a [f64],
+    /// For each latent pixel, 1 if it is sampled and 0 if it keeps the starting image.
+    pub mask: Option<&'a [f64]>,
     pub network: Network<'a>,
     /// Sees each estimate of the clean latent.
     pub on_denoised: &'a mut dyn FnMut(&[f64]) -> Result<()>,
@@ -52,32 +112,23 @@ pub(super) struct BatchSampler<'a> {
 }
 
 impl BatchSampler<'_> {
-    /// The finished latent of image `index`.
-    pub fn sample(&mut self, index: u64) -> Result<Vec<f32>> {
+    /// Takes `trajectory` from the first of `sigmas` to the last.
+    pub fn advance(&mut self, trajectory: &mut Trajectory, sigmas: &[f64]) -> Result<()> {
         let settings = self.settings;
-        let model = &settings.noise_model;
-        let sigmas = settings.sigmas_run();
-        let seed = settings.seed.wrapping_add(index);
-        let mut noise = NoiseGenerator::new(settings.rng, seed);
-        let x = model.add_noise(
-            &self.init_latent,
-            &noise.draw(self.init_latent.len()),
-            sigmas[0],
-        );
-        if settings.sampler_rng != settings.rng {
-            noise = NoiseGenerator::new(settings.sampler_rng, seed);
-        }
+        let part = self.part;
         let mut sampling_loop = SamplingLoop {
             on_step: self.on_step,
             denoise: &mut |x, sigma| self.denoise(x, sigma),
             sigmas,
-            noise: &mut noise,
-            eta: f64::from(settings.eta),
-            flow: model.prediction.is_flow(),
+            noise: &mut trajectory.noise,
+            eta: f64::from(part.eta),
+            flow: settings.noise_model.prediction.is_flow(),
             extra: &settings.extra,
         };
-        let x = settings.sampler.run(&mut sampling_loop, x)?;
-        Ok(to_f32(&x, model.alpha(sigmas[sigmas.len() - 1]).recip()))
+        trajectory.x = part
+            .sampler
+            .run(&mut sampling_loop, std::mem::take(&mut trajectory.x))?;
+        Ok(())
     }
 
     fn denoise(&mut self, x: &[f64], sigma: f64) -> Result<Denoised> {
@@ -89,7 +140,7 @@ impl BatchSampler<'_> {
         };
         let cond = denoised(&predictions[0]);
         let uncond = predictions.get(1).map(denoised);
-        let mut output = cfg(cond, uncond, f64::from(self.settings.guidance));
+        let mut output = cfg(cond, uncond, f64::from(self.part.guidance));
         if let (Some(scale), Some(with_image), Some(without_image)) = (
             self.settings.image_guidance,
             &output.uncond_denoised,
@@ -102,8 +153,8 @@ impl BatchSampler<'_> {
                 (-weight, &without_image),
             ]);
         }
-        if let Some(mask) = &self.mask {
-            let pairs = output.denoised.iter_mut().zip(&self.init_latent);
+        if let Some(mask) = self.mask {
+            let pairs = output.denoised.iter_mut().zip(self.init_latent);
             for ((value, init), mask) in pairs.zip(mask.iter().cycle()) {
                 *value = init + mask * (*value - init);
             }

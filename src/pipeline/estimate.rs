@@ -138,6 +138,7 @@ impl<'a> Pipeline<'a> {
         self.hold(
             48 * size.positions() + 32 * input_size.positions(),
             grid.tile_size(1),
+            1,
         );
         let empty = Prompt {
             text: String::new(),
@@ -145,6 +146,7 @@ impl<'a> Pipeline<'a> {
             clip_skip: 1,
             negative: false,
             inversions: Vec::new(),
+            images: Vec::new(),
         };
         let prompts = self.encode_text(&[empty])?;
         let targets = if task == Task::Normals { 1 } else { 2 };
@@ -212,7 +214,7 @@ impl<'a> Pipeline<'a> {
             let branches = vec![Branch::positive(estimator.prompt)];
             let mut denoiser =
                 this.model
-                    .denoiser
+                    .denoiser()?
                     .bind(this.runtime, branches, &inputs, circular)?;
             if this.runtime.is_dry_run() {
                 return Ok(Vec::new());
@@ -231,7 +233,7 @@ impl<'a> Pipeline<'a> {
         })?;
 
         self.declare_pixels(pixels);
-        let mut decoder = self.vae(self.autoencoder, size, circular);
+        let mut decoder = self.vae(self.autoencoder()?, size, circular);
         if self.runtime.is_dry_run() {
             return decoder.bind(None).map(|()| Array::placeholder(&[]));
         }

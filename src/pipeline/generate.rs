@@ -1,25 +1,22 @@
 //! Generating images: txt2img, img2img, inpainting and editing, in one pass or two.
 
-use std::cell::Cell;
+use std::sync::Arc;
 
 use image::DynamicImage;
 use image::imageops::FilterType;
 
 use super::compatibility::check_complete;
-use super::denoise::BatchSampler;
-use super::hires::Hires;
+use super::hires::{Hires, HiresUpscaler, enlarge_latent};
 use super::inputs::Inputs;
 use super::pixels::{dimensions, resize_nearest, to_image, with_alpha_of};
-use super::prepare::Prepared;
 use super::request::Request;
 use super::settings::Settings;
 use super::stages::Pipeline;
-use crate::error::Result;
-use crate::models::{Concat, Task};
-use crate::ops::{Array, Circular};
+use crate::error::{Error, Result};
+use crate::models::Task;
+use crate::ops::{Array, Size};
 use crate::picture::resize_circular;
 use crate::progress::Stage;
-use crate::sampling::{to_f32, to_f64};
 
 /// The `tracing` target of the line in which each request says which defaults it took, and why.
 pub const DEFAULTS_LOG_TARGET: &str = "rushlight::defaults";
@@ -30,49 +27,140 @@ fn placeholder_image() -> DynamicImage {
 }
 
 impl Pipeline<'_> {
-    /// There are no images if the request has a texture to write to.
-    pub fn generate(&mut self, request: &Request) -> Result<(Vec<DynamicImage>, Settings)> {
-        let mut settings = Settings::checked(request, self.defaults)?;
+    /// Checks a request, and tells the user what it makes of it.
+    pub(super) fn settings(&self, request: &Request) -> Result<Settings> {
+        let settings = Settings::checked(request, self.defaults)?;
         if !self.runtime.is_dry_run() {
             check_complete(request, self.defaults)?;
         }
         settings.warn_of_unused(request);
         let defaults = settings.describe_defaults(request, self.defaults);
         tracing::info!(target: DEFAULTS_LOG_TARGET, "{defaults}");
-        let batch = settings.batch as usize;
-        let first_pass = self.pass(request, &mut settings, batch)?;
-        let Some(hires) = request.hires else {
-            return Ok((first_pass, settings));
+        Ok(settings)
+    }
+
+    /// There are no images if the request has a texture to write to.
+    pub fn generate(&mut self, request: &Request) -> Result<(Vec<DynamicImage>, Settings)> {
+        let mut settings = self.settings(request)?;
+        if settings
+            .video
+            .as_ref()
+            .is_some_and(|video| video.frames > 1)
+        {
+            return Err(Error::setting(
+                "video_frames",
+                "a picture is one frame: ask for a video",
+            ));
+        }
+        if self.temporal_tiling.is_some() {
+            tracing::warn!("temporal tiling has no effect on a picture");
+        }
+        let mut images = match request.hires {
+            Some(hires) => self.two_passes(request, hires, &mut settings)?,
+            None => {
+                let held_bytes = 4 * settings.size().positions() * settings.batch as usize;
+                self.pass(request, &mut settings, held_bytes)?
+            }
         };
+        if self.runtime.is_dry_run() {
+            images.resize(settings.batch as usize, placeholder_image());
+        }
+        Ok((self.upscale_results(images, &settings)?, settings))
+    }
+
+    fn two_passes(
+        &mut self,
+        request: &Request,
+        hires: Hires,
+        settings: &mut Settings,
+    ) -> Result<Vec<DynamicImage>> {
+        let batch = settings.batch as usize;
+        let size = hires.size_after(settings.size(), self.defaults.size_multiple)?;
+        let upscaler = hires.upscaler_for(self.defaults);
+        let second = self.second_pass(request, hires, settings, size);
+        let held_bytes = 4 * settings.size().positions() * batch;
+        let mut requests = Vec::new();
+        if upscaler == HiresUpscaler::Model {
+            for image in self.pass(request, settings, held_bytes)? {
+                requests.push(second.clone().image(self.enlarge(
+                    image,
+                    settings.size(),
+                    size,
+                    request,
+                )?));
+            }
+        } else {
+            let inputs = Inputs::new(request, settings, self.defaults)?;
+            let patch_size = self.autoencoder()?.patch_size();
+            let latent_size = size.map_sides(|side| side / self.defaults.vae_scale_factor);
+            for latent in self.latents(request, settings, &inputs, held_bytes)? {
+                let enlarged = if self.runtime.is_dry_run() {
+                    Array::placeholder(&latent_size.dims(1, latent.width()))
+                } else {
+                    enlarge_latent(&latent, latent_size, patch_size, upscaler, request.circular)?
+                };
+                requests.push(Request {
+                    init_latent: Some(Arc::new(enlarged)),
+                    ..second.clone()
+                });
+            }
+        }
+
         let mut images = Vec::new();
-        for (index, image) in (0..).zip(first_pass) {
-            let second = self.second_pass(request, hires, &settings, &image)?;
+        for (index, second) in (0..).zip(requests) {
             let second = second.seed(settings.seed.wrapping_add(index));
             let mut second_settings = Settings::checked(&second, self.defaults)?;
-            images.extend(self.pass(&second, &mut second_settings, 2 * batch - 1)?);
+            let held_bytes = 4 * size.positions() * (2 * batch - 1);
+            images.extend(self.pass(&second, &mut second_settings, held_bytes)?);
             settings.vae_tiled |= second_settings.vae_tiled;
             settings.hires = Some(Box::new(second_settings));
         }
-        Ok((images, settings))
+        settings.hires_upscaler = Some(upscaler);
+        Ok(images)
     }
 
-    /// The request that refines one image of the `first` pass.
+    /// Runs the upscaler until a picture has at least the size `to`, and resamples it to that.
+    fn enlarge(
+        &mut self,
+        image: DynamicImage,
+        from: Size,
+        to: Size,
+        request: &Request,
+    ) -> Result<DynamicImage> {
+        let scale = self.defaults.upscale_factor.unwrap_or(1) as usize;
+        let ratio = to
+            .width
+            .div_ceil(from.width)
+            .max(to.height.div_ceil(from.height));
+        let repeats = 1 + ratio
+            .saturating_sub(1)
+            .max(1)
+            .checked_ilog(scale)
+            .unwrap_or(0);
+        let image = self
+            .upscale_all(vec![image], from, repeats, request.circular)?
+            .swap_remove(0);
+        if self.runtime.is_dry_run() {
+            return Ok(image);
+        }
+        let colors = resize_circular(
+            &image.to_rgb8(),
+            dimensions(to),
+            request.circular,
+            FilterType::Lanczos3,
+        );
+        Ok(with_alpha_of(colors, &resize_nearest(&image, to)))
+    }
+
+    /// The request that refines one result of the `first` pass, still without that result.
     fn second_pass(
         &self,
         request: &Request,
         hires: Hires,
         first: &Settings,
-        image: &DynamicImage,
-    ) -> Result<Request> {
-        let size = hires.size_after(first.size(), self.defaults.size_multiple)?;
+        size: Size,
+    ) -> Request {
         let (width, height) = dimensions(size);
-        let mut upscaled = placeholder_image();
-        if !self.runtime.is_dry_run() {
-            let filter = FilterType::CatmullRom;
-            let colors =
-                resize_circular(&image.to_rgb8(), (width, height), request.circular, filter);
-            upscaled = with_alpha_of(colors, &resize_nearest(image, size));
-        }
         let edited = request
             .image
             .iter()
@@ -87,23 +175,50 @@ impl Pipeline<'_> {
             late_circular: false,
             ..request.clone()
         };
-        Ok(second
-            .image(upscaled)
+        second
             .size(width, height)
-            .strength(hires.strength)
-            .batch(1))
+            .strength(hires.strength_for(self.defaults))
+            .batch(1)
     }
 
-    /// `images_held` is the most results of this size that the job has in RAM at once.
-    fn pass(
+    /// Samples the batch. `held_bytes` is the most RAM that the job's results take at once.
+    pub(super) fn latents(
         &mut self,
         request: &Request,
         settings: &mut Settings,
-        images_held: usize,
+        inputs: &Inputs,
+        held_bytes: usize,
+    ) -> Result<Vec<Array>> {
+        self.hold(
+            held_bytes,
+            settings.latent_size(self.defaults),
+            settings.batch,
+        );
+        let prepared = self.prepare(request, settings, inputs)?;
+        self.declare_pixels(if request.previews {
+            settings.size().positions()
+        } else {
+            0
+        });
+        let steps = settings.steps_run() * settings.batch as usize;
+        self.stage(Stage::Sampling, steps, |this| {
+            this.sample(request, settings, inputs, &prepared)
+        })
+    }
+
+    /// Samples and decodes the batch. See [`Pipeline::latents`].
+    pub(super) fn pass(
+        &mut self,
+        request: &Request,
+        settings: &mut Settings,
+        held_bytes: usize,
     ) -> Result<Vec<DynamicImage>> {
         let inputs = Inputs::new(request, settings, self.defaults)?;
         let is_dry_run = self.runtime.is_dry_run();
-        if settings.strength == Some(0.0) && request.target.is_none() {
+        if settings.strength == Some(0.0)
+            && request.target.is_none()
+            && request.init_latent.is_none()
+        {
             if is_dry_run {
                 return Ok(vec![placeholder_image()]);
             }
@@ -111,19 +226,11 @@ impl Pipeline<'_> {
                 return Ok(vec![unchanged; settings.batch as usize]);
             }
         }
-        let pixels = settings.size().positions();
-        let latent_size = settings.latent_size(self.defaults);
-        self.hold(4 * pixels * images_held, latent_size);
-        let prepared = self.prepare(request, settings, &inputs)?;
+        let latents = self.latents(request, settings, &inputs, held_bytes)?;
 
-        self.declare_pixels(if request.previews { pixels } else { 0 });
-        let steps = settings.steps_run() * settings.batch as usize;
-        let latents = self.stage(Stage::Sampling, steps, |this| {
-            this.sample(request, settings, &inputs, prepared)
-        })?;
-
-        self.declare_pixels(pixels);
-        let mut decoder = self.vae(self.autoencoder, latent_size, request.circular);
+        self.declare_pixels(settings.size().positions());
+        let latent_size = settings.latent_size(self.defaults).with_frames(None);
+        let mut decoder = self.vae(self.autoencoder()?, latent_size, request.circular);
         if is_dry_run {
             decoder.bind(request.target.as_ref())?;
             return Ok(vec![placeholder_image()]);
@@ -134,11 +241,13 @@ impl Pipeline<'_> {
             |this| {
                 let advance = &|| this.monitor.advance(1);
                 let mut images = Vec::new();
-                for latent in &latents {
+                for mut latent in latents {
+                    // A video model's has one frame.
+                    latent.dims = latent_size.dims(1, latent.width());
                     match &request.target {
-                        Some(target) => decoder.decode_into(latent, target, advance)?,
+                        Some(target) => decoder.decode_into(&latent, target, advance)?,
                         None => images
-                            .push(inputs.composite(to_image(&decoder.decode(latent, advance)?))),
+                            .push(inputs.composite(to_image(&decoder.decode(&latent, advance)?))),
                     }
                 }
                 Ok(images)
@@ -146,109 +255,5 @@ impl Pipeline<'_> {
         )?;
         settings.vae_tiled |= decoder.tile_count() > 1;
         Ok(images)
-    }
-
-    /// The finished latent of each image of the batch.
-    fn sample(
-        &self,
-        request: &Request,
-        settings: &Settings,
-        inputs: &Inputs,
-        prepared: Prepared,
-    ) -> Result<Vec<Array>> {
-        let size = prepared.denoiser_inputs.latent_size;
-        let plain_steps = if request.late_circular {
-            settings.steps_run() / 4
-        } else {
-            0
-        };
-        let first_circular_timestep = settings
-            .noise_model
-            .timestep(settings.sigmas_run()[plain_steps]);
-        let circular_at = |timestep: f64| {
-            if plain_steps == 0 || timestep <= first_circular_timestep {
-                request.circular
-            } else {
-                Circular::default()
-            }
-        };
-
-        let is_tiling = request.circular != Circular::default();
-        if settings.step_cache.is_some() && is_tiling && self.model.denoiser.has_fixed_positions() {
-            tracing::warn!("the step cache has no effect while this model tiles");
-        }
-        let circular = circular_at(f64::INFINITY);
-        let mut denoiser = self.model.denoiser.bind(
-            self.runtime,
-            prepared.branches(prepared.steps[0]),
-            &prepared.denoiser_inputs,
-            circular,
-        )?;
-        let taesd = self
-            .model
-            .autoencoders
-            .taesd
-            .as_ref()
-            .filter(|_| request.previews);
-        let mut preview = taesd.map(|taesd| self.vae(taesd, size, request.circular));
-        if self.runtime.is_dry_run() {
-            if let Some(preview) = &mut preview {
-                preview.bind(request.target.as_ref())?;
-            }
-            let mut planned = Vec::new();
-            for &step in &prepared.steps {
-                if !planned.contains(&step) {
-                    planned.push(step);
-                    denoiser.update(prepared.branches(step), circular)?;
-                    denoiser.update(prepared.branches(step), request.circular)?;
-                }
-            }
-            return Ok(Vec::new());
-        }
-
-        let step = Cell::new(0);
-        let network = &mut |latent: &[f32], timestep| {
-            let branches = prepared.branches(prepared.steps[step.get()]);
-            denoiser.update(branches, circular_at(timestep))?;
-            let cache = settings.step_cache.as_ref();
-            let reuse = cache.and_then(|cache| cache.reuse_at(step.get(), prepared.steps.len()));
-            let latent = Array::from_channels_first(latent, size);
-            Ok(denoiser
-                .predict_with(&latent, timestep, reuse)?
-                .to_channels_first())
-        };
-        let show_preview = &mut |denoised: &[f64]| {
-            let Some(decoder) = &mut preview else {
-                return Ok(());
-            };
-            let latent = Array::from_channels_first(&to_f32(denoised, 1.0), size);
-            match &request.target {
-                Some(target) => decoder.decode_into(&latent, target, &|| ())?,
-                None => self
-                    .monitor
-                    .set_preview(to_image(&decoder.decode(&latent, &|| ())?)),
-            }
-            Ok(())
-        };
-        let blank = || Array::zeros(&size.dims(1, self.defaults.latent_channels));
-        let init_latent = prepared.init_latent.clone().map_or_else(blank, Ok)?;
-        // A denoiser that was trained to inpaint keeps the rest of the image by itself.
-        let applies_mask = inputs.has_mask() && !self.defaults.concat.is_some_and(Concat::inpaints);
-        let mut sampler = BatchSampler {
-            settings,
-            init_latent: to_f64(&init_latent.to_channels_first()[0]),
-            mask: applies_mask.then(|| to_f64(&inputs.latent_mask().data)),
-            network,
-            on_denoised: show_preview,
-            on_step: &|| {
-                step.set((step.get() + 1) % prepared.steps.len());
-                self.monitor.advance(1);
-            },
-        };
-        let mut latents = Vec::new();
-        for index in 0..u64::from(settings.batch) {
-            latents.push(Array::from_channels_first(&sampler.sample(index)?, size));
-        }
-        Ok(latents)
     }
 }

@@ -2,31 +2,36 @@
 
 use super::limits::{MAX_STEPS, check_range, in_range};
 use crate::error::Result;
-use crate::ops::Size;
+use crate::models::Defaults;
+use crate::ops::{Array, Circular, Size};
 use crate::picture::MAX_SIDE;
 
+/// What enlarges the first pass for the second.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantNames,
+)]
+#[strum(serialize_all = "kebab-case")]
+#[non_exhaustive]
+pub enum HiresUpscaler {
+    /// The latent, bilinearly.
+    Latent,
+    /// The latent, by repeating its pixels.
+    LatentNearest,
+    /// The picture, by the engine's [upscaler](crate::EngineBuilder::upscale_model).
+    Model,
+}
+
 /// The settings of a second pass, for [`Request::hires`](crate::Request::hires). The default
-/// doubles each side, at a strength of 0.4.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// doubles each side, with the engine's upscaler if it has one, and otherwise in the latent.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Hires {
     scale: Option<f32>,
     width: Option<u32>,
     height: Option<u32>,
     pub(super) steps: Option<u32>,
-    pub(super) strength: f32,
-}
-
-impl Default for Hires {
-    fn default() -> Self {
-        Self {
-            scale: None,
-            width: None,
-            height: None,
-            steps: None,
-            strength: 0.4,
-        }
-    }
+    strength: Option<f32>,
+    upscaler: Option<HiresUpscaler>,
 }
 
 impl Hires {
@@ -54,10 +59,27 @@ impl Hires {
         self
     }
 
-    /// Its denoising strength, from 0 to 1.
+    /// Its denoising strength, from 0 to 1. The default is 0.4 after an upscaler, and 0.7 for an
+    /// enlarged latent, which is blurred.
     pub fn strength(mut self, strength: f32) -> Self {
-        self.strength = strength;
+        self.strength = Some(strength);
         self
+    }
+
+    /// What enlarges the first pass.
+    pub fn upscaler(mut self, upscaler: HiresUpscaler) -> Self {
+        self.upscaler = Some(upscaler);
+        self
+    }
+
+    pub(super) fn upscaler_for(&self, model: &Defaults) -> HiresUpscaler {
+        let loaded = model.upscale_factor.map(|_| HiresUpscaler::Model);
+        self.upscaler.or(loaded).unwrap_or(HiresUpscaler::Latent)
+    }
+
+    pub(super) fn strength_for(&self, model: &Defaults) -> f32 {
+        let is_sharp = self.upscaler_for(model) == HiresUpscaler::Model;
+        self.strength.unwrap_or(if is_sharp { 0.4 } else { 0.7 })
     }
 
     pub(super) fn has_size(&self) -> bool {
@@ -66,7 +88,7 @@ impl Hires {
 
     pub(super) fn validate(&self) -> Result<()> {
         check_range("hires_scale", self.scale, 1.0..=16.0)?;
-        in_range("hires_denoising_strength", self.strength, 0.0..=1.0)?;
+        check_range("hires_denoising_strength", self.strength, 0.0..=1.0)?;
         check_range("hires_width", self.width, 1..=MAX_SIDE)?;
         check_range("hires_height", self.height, 1..=MAX_SIDE)?;
         check_range("hires_steps", self.steps, 1..=MAX_STEPS)
@@ -87,4 +109,64 @@ impl Hires {
         let height = side(self.height, first.height)?;
         Ok(Size::image(height, width))
     }
+}
+
+/// The two pixels that `index` lies between when `from` are stretched to `to`, and their weights.
+fn taps(
+    index: usize,
+    from: usize,
+    to: usize,
+    is_nearest: bool,
+    is_circular: bool,
+) -> [(usize, f32); 2] {
+    if is_nearest {
+        return [(index * from / to, 1.0), (0, 0.0)];
+    }
+    let position = (index as f32 + 0.5) * from as f32 / to as f32 - 0.5;
+    let before = position.floor();
+    let pixel = |at: f32| {
+        let len = from as f32;
+        (if is_circular {
+            at.rem_euclid(len)
+        } else {
+            at.clamp(0.0, len - 1.0)
+        }) as usize
+    };
+    let weight = position - before;
+    [(pixel(before), 1.0 - weight), (pixel(before + 1.0), weight)]
+}
+
+/// Resamples a latent whose each pixel holds a square of `patch_size` of its VAE's pixels.
+pub(super) fn enlarge_latent(
+    latent: &Array,
+    size: Size,
+    patch_size: usize,
+    upscaler: HiresUpscaler,
+    circular: Circular,
+) -> Result<Array> {
+    let is_nearest = upscaler == HiresUpscaler::LatentNearest;
+    let channels = latent.width();
+    // The index of the first channel of one of the VAE's pixels. Its others follow a patch apart.
+    let index = |width: usize, y: usize, x: usize| {
+        let cell = y / patch_size * width + x / patch_size;
+        cell * channels + y % patch_size * patch_size + x % patch_size
+    };
+    let from = latent.size().map_sides(|side| side * patch_size);
+    let to = size.map_sides(|side| side * patch_size);
+    let mut enlarged = Array::zeros(&size.dims(1, channels))?;
+    for position in 0..to.positions() {
+        let y = position / to.width;
+        let x = position % to.width;
+        let target = index(size.width, y, x);
+        for (row, row_weight) in taps(y, from.height, to.height, is_nearest, circular.y) {
+            for (column, column_weight) in taps(x, from.width, to.width, is_nearest, circular.x) {
+                let source = index(latent.size().width, row, column);
+                for channel in (0..channels).step_by(patch_size * patch_size) {
+                    enlarged.data[target + channel] +=
+                        row_weight * column_weight * latent.data[source + channel];
+                }
+            }
+        }
+    }
+    Ok(enlarged)
 }

@@ -1,5 +1,7 @@
 //! A request's images at the sizes that the networks see, and what they leave in the result.
 
+use std::sync::Arc;
+
 use image::imageops::{self, FilterType};
 use image::{DynamicImage, GenericImageView, Luma, RgbImage};
 
@@ -9,7 +11,7 @@ use super::request::Request;
 use super::settings::Settings;
 use super::tiled_vae::{Pixels, Source};
 use crate::error::Result;
-use crate::models::{Concat, Defaults, Task};
+use crate::models::{Concat, Defaults, TOKEN_PIXELS, Task};
 use crate::ops::{Array, Size};
 use crate::picture::resize_circular;
 
@@ -37,7 +39,8 @@ impl<'a> Inputs<'a> {
             mask: Mask::of(request)?,
             size: settings.size(),
             edits: model.task == Task::Editing && !request.force_img2img,
-            is_img2img: settings.strength.is_some() || request.mask.is_some(),
+            is_img2img: (settings.strength.is_some() || request.mask.is_some())
+                && request.init_latent.is_none(),
         })
     }
 
@@ -63,14 +66,42 @@ impl<'a> Inputs<'a> {
                 pixels: Pixels::Surface(surface),
             });
         }
-        let edited = request.image.iter().filter(|_| self.edits);
-        for image in edited.chain(&request.references) {
+        for image in self.reference_images() {
             sources.push(stretched(
                 image,
                 self.reference_size(size_of_image(&**image)),
             ));
         }
         sources
+    }
+
+    fn reference_images(&self) -> impl Iterator<Item = &'a Arc<DynamicImage>> {
+        let edited = self.request.image.iter().filter(|_| self.edits);
+        edited.chain(&self.request.references)
+    }
+
+    /// The references as a text encoder sees them, if it does. Each is brought to the model's area in
+    /// multiples of 32, and from there to whole tokens. On a dry run they are black.
+    pub fn prompt_images(&self, is_dry_run: bool) -> Vec<Arc<RgbImage>> {
+        let Some(side) = self.model.prompt_image_side else {
+            return Vec::new();
+        };
+        let rounded = |len: f64, multiple: f64| {
+            ((len / multiple).round_ties_even().max(1.0) * multiple) as u32
+        };
+        let resize = |image: &Arc<DynamicImage>| {
+            let aspect = (f64::from(image.width()) / f64::from(image.height())).sqrt();
+            let scaled =
+                [aspect, aspect.recip()].map(|factor| rounded(f64::from(side) * factor, 32.0));
+            let [width, height] = scaled.map(|len| rounded(len.into(), TOKEN_PIXELS as f64));
+            if is_dry_run {
+                return RgbImage::new(width, height);
+            }
+            let scaled =
+                imageops::resize(&image.to_rgb8(), scaled[0], scaled[1], FilterType::Lanczos3);
+            imageops::resize(&scaled, width, height, FilterType::CatmullRom)
+        };
+        self.reference_images().map(resize).map(Arc::new).collect()
     }
 
     /// What img2img starts from.
@@ -233,12 +264,12 @@ impl<'a> Inputs<'a> {
     }
 }
 
-fn stretched(image: &DynamicImage, size: Size) -> Source<'_> {
+pub(super) fn stretched(image: &DynamicImage, size: Size) -> Source<'_> {
     Source::on_host(size, move || to_array(&resize_nearest(image, size)))
 }
 
 /// The colours, in [0, 1].
-fn unit_pixels(image: &DynamicImage) -> Result<Array> {
+pub(super) fn unit_pixels(image: &DynamicImage) -> Result<Array> {
     Ok(to_array(image)?.map(|value| (value + 1.0) / 2.0))
 }
 

@@ -51,7 +51,13 @@ impl Pipeline<'_> {
             PromptSchedule::new(settings, self.inversions, steps, request.first_pass_steps)?;
         let guided = settings.guided_steps(steps);
         for (index, step) in schedule.steps.iter_mut().enumerate() {
-            step.negative = step.negative.filter(|_| guided.contains(&index));
+            step.negative = step
+                .negative
+                .filter(|_| guided.contains(&index) && settings.uses_cfg_at(index));
+        }
+        let images = inputs.prompt_images(self.runtime.is_dry_run());
+        for prompt in &mut schedule.prompts {
+            prompt.images.clone_from(&images);
         }
         let prompts = self.encode_text(&schedule.prompts)?;
         let size = settings.latent_size(self.defaults);
@@ -76,11 +82,18 @@ impl Pipeline<'_> {
 
         let mut latents = encoded.latents;
         let concat_latent = latents.split_off(concat_index).pop();
-        let init_latent = latents.split_off(reference_count).pop();
+        let mut init_latent = latents
+            .split_off(reference_count)
+            .pop()
+            .or(request.init_latent.as_deref().cloned());
         denoiser_inputs.references = latents;
         denoiser_inputs.caches_steps = settings.step_cache.is_some();
         denoiser_inputs.distilled_guidance = settings.distilled_guidance.unwrap_or(0.0);
         denoiser_inputs.concat = self.concat(inputs, concat_latent, size)?;
+        if let Some(video) = &settings.video {
+            denoiser_inputs.fps = video.fps;
+            init_latent = self.encode_end_frames(request, settings, &mut denoiser_inputs)?;
+        }
         if let (Some(image), Some(strength)) = (&request.control_image, settings.control_strength) {
             let image = if self.runtime.is_dry_run() {
                 Array::placeholder(&settings.size().dims(1, 3))

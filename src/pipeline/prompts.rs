@@ -145,6 +145,7 @@ impl PromptReader<'_> {
             clip_skip: self.settings.clip_skip.unwrap_or(1) as usize,
             negative,
             inversions: Vec::new(),
+            images: Vec::new(),
         };
         if prompt.literal {
             return Ok(prompt);

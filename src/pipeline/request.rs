@@ -6,16 +6,17 @@ use std::sync::Arc;
 use image::DynamicImage;
 
 use super::hires::Hires;
+use super::request_video::HighNoise;
 use super::step_cache::StepCache;
 use crate::error::Result;
 use crate::models::{ControlType, Defaults};
-use crate::ops::Circular;
+use crate::ops::{Array, Circular};
 use crate::plan::Surface;
 use crate::sampling::{Rng, Sampler, Scheduler};
 use crate::text::{LoraTag, take_loras};
-use crate::weights::ModelSource;
+use crate::weights::{LoraStrength, ModelSource};
 
-/// A picture to make. Whatever is not set comes from the model.
+/// A picture or a video to make. Whatever is not set comes from the model.
 ///
 /// Values are checked when the request is run; each method states its limits.
 ///
@@ -61,13 +62,21 @@ pub struct Request {
     pub(super) image_guidance: Option<f32>,
     pub(super) ip_adapter_image: Option<Arc<DynamicImage>>,
     pub(super) ip_adapter_strength: Option<f32>,
-    pub(super) loras: Vec<(ModelSource, f32)>,
+    pub(super) loras: Vec<(ModelSource, LoraStrength)>,
     pub(super) previews: bool,
     pub(super) circular: Circular,
     pub(super) hires: Option<Hires>,
     pub(super) fast: bool,
     pub(super) step_cache: Option<StepCache>,
     pub(super) guidance_interval: Option<Range<f32>>,
+    pub(super) frames: Option<u32>,
+    pub(super) fps: Option<u32>,
+    pub(super) end_image: Option<Arc<DynamicImage>>,
+    pub(super) looping: bool,
+    pub(super) high_noise: HighNoise,
+    pub(super) upscale_repeats: u32,
+    /// What a second pass starts from, in place of the image, which then only gives its alpha.
+    pub(super) init_latent: Option<Arc<Array>>,
     /// In a second pass, the steps that the first ran.
     pub(super) first_pass_steps: Option<usize>,
     /// Sampling starts from the image, even on a model that would take it as a reference.
@@ -98,7 +107,7 @@ impl Request {
 
     /// A request for `prompt`, which may weight its words: `(more)`, `[less]`, `(exactly:1.3)`.
     /// `[from:to:0.5]` and `[a|b]` change between steps, `BREAK` starts a new chunk of 75 tokens,
-    /// and a backslash makes a bracket plain. To the FLUX families all of that is prose.
+    /// and a backslash makes a bracket plain. To a model without CLIP all of that is prose.
     /// It may name LoRAs, as `<lora:name:0.8>`, and textual inversions, in the engine's folders for
     /// them.
     pub fn new(prompt: impl Into<String>) -> Self {
@@ -277,12 +286,14 @@ impl Request {
     /// Adds a LoRA, for this request only, at a strength from −100 to 100. The model is not
     /// reloaded.
     pub fn lora(mut self, source: impl Into<ModelSource>, strength: f32) -> Self {
-        self.loras.push((source.into(), strength));
+        self.loras
+            .push((source.into(), LoraStrength::both(strength)));
         self
     }
 
     /// Decodes the picture so far at each step, for [`Job::preview`](crate::Job::preview). The
-    /// engine needs a [TAESD](crate::EngineBuilder::taesd).
+    /// engine needs a [TAESD](crate::EngineBuilder::taesd), unless its model has a video VAE. A video's
+    /// preview is its middle frame.
     pub fn previews(self, previews: bool) -> Self {
         Self { previews, ..self }
     }
@@ -300,6 +311,15 @@ impl Request {
     pub fn hires(self, hires: Hires) -> Self {
         Self {
             hires: Some(hires),
+            ..self
+        }
+    }
+
+    /// Runs the engine's [upscaler](crate::EngineBuilder::upscale_model) on each finished picture or
+    /// frame this many times, up to 8.
+    pub fn upscale(self, repeats: u32) -> Self {
+        Self {
+            upscale_repeats: repeats,
             ..self
         }
     }
@@ -358,7 +378,7 @@ impl Request {
     }
 
     /// The LoRAs that were added outside the prompt, with their strengths.
-    pub(crate) fn added_loras(&self) -> &[(ModelSource, f32)] {
+    pub(crate) fn added_loras(&self) -> &[(ModelSource, LoraStrength)] {
         &self.loras
     }
 

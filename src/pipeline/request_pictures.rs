@@ -10,7 +10,8 @@ use crate::models::ControlType;
 impl Request {
     /// A picture to start from. The result keeps its alpha and, unless a size is set, its size,
     /// rounded up. An editing model takes it as its first [reference](Request::reference), and
-    /// starts from it only if a [strength](Request::strength) is set.
+    /// starts from it only if a [strength](Request::strength) is set. A video model takes it as the
+    /// first frame, at no more than the area of its own size.
     pub fn image(self, image: impl Into<DynamicImage>) -> Self {
         Self {
             image: Some(Arc::new(image.into())),

@@ -4,18 +4,20 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
 use super::compatibility::check_model;
+use super::hires::HiresUpscaler;
 use super::limits::in_range;
 use super::mask::Mask;
 use super::pixels::{dimensions, size_of_image};
 use super::request::Request;
 use super::step_cache::{StepCache, steps_in};
+use super::video_settings::{StepSettings, VideoSettings};
 use crate::error::{Error, Result};
 use crate::models::{ControlType, Defaults, Task};
 use crate::ops::Size;
 use crate::sampling::{
     ExtraSampleArgs, NoiseModel, Prediction, Rng, Sampler, Schedule, Scheduler, first_step,
 };
-use crate::weights::ModelSource;
+use crate::weights::{LoraStrength, ModelSource};
 
 /// Fewer steps than this differ too much for any to be cheapened.
 pub(super) const MIN_FAST_STEPS: usize = 8;
@@ -88,6 +90,12 @@ pub struct Settings {
     pub guidance_interval: Option<Range<f32>>,
     /// The second pass's own settings, if there was one.
     pub hires: Option<Box<Settings>>,
+    /// What enlarged the first pass for it.
+    pub hires_upscaler: Option<HiresUpscaler>,
+    /// How often the result went through the upscaler.
+    pub upscale_repeats: u32,
+    /// What a video model adds.
+    pub video: Option<VideoSettings>,
     /// Whether brackets in the prompts are syntax.
     pub(super) has_prompt_syntax: bool,
     pub(super) extra: ExtraSampleArgs,
@@ -104,7 +112,11 @@ fn input_size(request: &Request) -> Option<Size> {
     if let Some(surface) = &request.source {
         return Some(surface.size);
     }
-    let image = request.image.as_ref().or(request.references.first())?;
+    let image = request
+        .image
+        .as_ref()
+        .or(request.references.first())
+        .or(request.end_image.as_ref())?;
     Some(size_of_image(&**image))
 }
 
@@ -128,14 +140,17 @@ impl Settings {
     pub(crate) fn fill(request: &Request, model: &Defaults) -> Result<Self> {
         let input_size = input_size(request);
         let target_size = request.target.as_ref().map(|surface| surface.size);
-        let (default_width, default_height) = match target_size.or(input_size) {
-            Some(size) => dimensions(size),
-            None => (model.size, model.size),
+        let (default_width, default_height) = match (target_size, input_size, &model.video) {
+            (None, Some(size), Some(video)) => dimensions(video.size_for(size)),
+            (Some(size), ..) | (_, Some(size), _) => dimensions(size),
+            (.., Some(video)) => video.size,
+            _ => (model.size, model.size),
         };
-        let is_img2img = (request.image.is_some() || request.source.is_some())
-            && (model.task == Task::Pictures
-                || request.force_img2img
-                || request.strength.is_some());
+        let is_img2img =
+            (request.image.is_some() || request.source.is_some() || request.init_latent.is_some())
+                && (model.task == Task::Pictures
+                    || request.force_img2img
+                    || request.strength.is_some());
         let outpaints = Mask::of(request)?.is_some_and(|mask| mask.outpaints);
         let default_strength = if outpaints { 1.0 } else { model.strength };
         let guidance = request.guidance.unwrap_or(model.guidance);
@@ -152,7 +167,14 @@ impl Settings {
             }
             None => sampler.scheduler().unwrap_or(model.scheduler),
         };
-        let named_lora = |(source, strength): &(ModelSource, f32)| (source.name(), *strength);
+        let named_lora = |(source, strength): &(ModelSource, LoraStrength)| {
+            let expert = if strength.is_high_noise {
+                "|high_noise|"
+            } else {
+                ""
+            };
+            (format!("{expert}{}", source.name()), strength.denoiser)
+        };
         let mut settings = Self {
             prompt: request.prompt.clone(),
             negative_prompt: request.negative_prompt.clone(),
@@ -211,12 +233,18 @@ impl Settings {
             step_cache: request.step_cache.clone(),
             guidance_interval: request.guidance_interval.clone(),
             hires: None,
+            hires_upscaler: None,
+            upscale_repeats: request.upscale_repeats,
+            video: model
+                .video
+                .as_ref()
+                .map(|video| VideoSettings::fill(request, video)),
             extra: ExtraSampleArgs::parse(&request.extra_sample_args)?,
         };
         let schedule = Schedule {
             model: &settings.noise_model,
             ays: model.ays_sigmas,
-            steps: settings.steps as usize,
+            steps: (settings.steps + request.high_noise.steps.unwrap_or(0)) as usize,
             latent_pixels: settings.latent_size(model).positions(),
             extra: &settings.extra,
         };
@@ -224,8 +252,15 @@ impl Settings {
             Some(sigmas) => sigmas.clone(),
             None => schedule.sigmas(scheduler)?,
         };
-        if sampler.needs_distinct_sigmas() {
+        let mut samplers = [sampler].into_iter().chain(request.high_noise.sampler);
+        if samplers.any(Sampler::needs_distinct_sigmas) {
             settings.sigmas.dedup();
+        }
+        let boundary = model.video.and_then(|video| video.moe_boundary);
+        let high_noise =
+            boundary.map(|boundary| StepSettings::high_noise(request, &settings, boundary));
+        if let Some(video) = &mut settings.video {
+            video.high_noise = high_noise;
         }
         if request.fast && settings.sigmas.len() > 1 && settings.steps_run() >= MIN_FAST_STEPS {
             settings.step_cache.get_or_insert_default();
@@ -252,6 +287,15 @@ impl Settings {
         if self.sampler == Sampler::Tcd {
             in_range("eta", self.eta, 0.0..=1.0)?;
         }
+        if let Some(part) = self
+            .high_noise()
+            .filter(|part| part.sampler == Sampler::Tcd)
+        {
+            in_range("high_noise_eta", part.eta, 0.0..=1.0)?;
+        }
+        if let Some(video) = &self.video {
+            video.check_size(self.width, self.height)?;
+        }
         Ok(())
     }
 
@@ -260,7 +304,10 @@ impl Settings {
     }
 
     pub(super) fn latent_size(&self, model: &Defaults) -> Size {
-        self.size().map_sides(|side| side / model.vae_scale_factor)
+        let frames = self.video.as_ref().map(|video| video.latent_frames);
+        self.size()
+            .map_sides(|side| side / model.vae_scale_factor)
+            .with_frames(frames)
     }
 
     /// The sigmas without those that img2img skips.
@@ -275,9 +322,30 @@ impl Settings {
         self.sigmas_run().len() - 1
     }
 
-    /// Whether the negative prompt is run.
+    pub(super) fn high_noise(&self) -> Option<StepSettings> {
+        self.video.as_ref()?.high_noise
+    }
+
+    /// Those of the steps that follow any high-noise ones.
+    pub(super) fn last_steps(&self) -> StepSettings {
+        StepSettings {
+            steps: self.steps_run() as u32 - self.high_noise().map_or(0, |part| part.steps),
+            guidance: self.guidance,
+            sampler: self.sampler,
+            eta: self.eta,
+        }
+    }
+
+    /// Whether the negative prompt is run at all.
     pub(super) fn uses_cfg(&self) -> bool {
-        self.guidance != 1.0 || self.image_guidance.is_some_and(|scale| scale != 1.0)
+        self.uses_cfg_at(0) || self.uses_cfg_at(usize::MAX)
+    }
+
+    /// Whether the CFG scales call for it in this step.
+    pub(super) fn uses_cfg_at(&self, step: usize) -> bool {
+        let high_noise = self.high_noise().filter(|part| step < part.steps as usize);
+        let guidance = high_noise.map_or(self.guidance, |part| part.guidance);
+        guidance != 1.0 || self.image_guidance.is_some_and(|scale| scale != 1.0)
     }
 
     /// Those of `count` steps that may have CFG.
@@ -296,6 +364,18 @@ impl Settings {
         let named = |name: &str, value: Option<f32>| value.map(|value| format!("{name} {value}"));
         let settings = [
             (is_sized, Some(format!("{}x{}", self.width, self.height))),
+            (
+                request.frames.is_some(),
+                self.video
+                    .as_ref()
+                    .map(|video| format!("{} frames", video.frames)),
+            ),
+            (
+                request.fps.is_some(),
+                self.video
+                    .as_ref()
+                    .map(|video| format!("{} fps", video.fps)),
+            ),
             (
                 has_sigmas || request.steps.is_some(),
                 Some(format!("{} steps", self.steps)),

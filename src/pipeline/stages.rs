@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::prompt_cache::PromptCache;
 use super::prompts::Inversions;
+use super::temporal_tiling::TemporalTiling;
 use super::tiled_vae::{Pixels, Source, TiledVae};
 use super::tiling::Tiling;
 use crate::error::Result;
@@ -24,9 +25,12 @@ pub(crate) struct Pipeline<'a> {
     pub model: &'a Model,
     /// The model's, with the engine's overrides.
     pub defaults: &'a Defaults,
-    /// The one that decodes the results and, if it has an encoder, encodes the inputs.
-    pub autoencoder: &'a Autoencoder,
+    /// Whether the VAE decodes the results even where there is a TAESD.
+    pub taesd_preview_only: bool,
+    /// Without these three, the planner chooses.
     pub tiling: Option<&'a Tiling>,
+    pub temporal_tiling: Option<TemporalTiling>,
+    pub upscale_tile_size: Option<u32>,
     pub prompt_cache: &'a PromptCache,
     pub inversions: Inversions<'a>,
     pub runtime: &'a dyn Runtime,
@@ -44,6 +48,15 @@ pub(super) struct Encoded {
 }
 
 impl<'a> Pipeline<'a> {
+    /// The one that decodes the results and, if it has an encoder, encodes the inputs.
+    pub(super) fn autoencoder(&self) -> Result<&'a Autoencoder> {
+        if self.taesd_preview_only {
+            self.model.autoencoders.best()
+        } else {
+            self.model.autoencoders.fastest()
+        }
+    }
+
     pub(super) fn stage<T>(
         &mut self,
         stage: Stage,
@@ -64,9 +77,10 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Starts the count of RAM, with the request's results and a sampler's latents.
-    pub(super) fn hold(&mut self, result_bytes: usize, latent_size: Size) {
+    pub(super) fn hold(&mut self, result_bytes: usize, latent_size: Size, batch: u32) {
         let latent_len = latent_size.positions() * self.defaults.latent_channels;
-        self.held_bytes = result_bytes + 4 * LATENT_COPIES * latent_len;
+        self.held_bytes =
+            result_bytes + 4 * (LATENT_COPIES + 2 * (batch as usize - 1)) * latent_len;
         self.declare_pixels(0);
     }
 
@@ -114,7 +128,7 @@ impl<'a> Pipeline<'a> {
         }
         let scale = self.defaults.vae_scale_factor;
         let latent_size = |source: &Source| source.size.map_sides(|side| side / scale);
-        let autoencoder = self.model.autoencoders.encoder(self.autoencoder)?;
+        let autoencoder = self.model.autoencoders.encoder(self.autoencoder()?)?;
         let encoder = |source| {
             self.vae(autoencoder, latent_size(source), circular)
                 .for_encoding()

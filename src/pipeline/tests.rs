@@ -3,7 +3,7 @@
 use image::{DynamicImage, RgbImage};
 use serde_json::Value;
 
-use super::denoise::{BatchSampler, sample_posterior};
+use super::denoise::{BatchSampler, Trajectory, sample_posterior};
 use super::pixels::nearest;
 use super::request::Request;
 use super::settings::Settings;
@@ -92,9 +92,11 @@ fn check_request(case: &Value, defaults: &Defaults) -> Result<()> {
         1000.0
     };
     let mut timesteps = Vec::new();
+    let init_latent = to_f64(&toy_init_latent(case, &settings, len));
     let mut sampler = BatchSampler {
         settings: &settings,
-        init_latent: to_f64(&toy_init_latent(case, &settings, len)),
+        part: settings.last_steps(),
+        init_latent: &init_latent,
         mask: None,
         network: &mut |latent, timestep| {
             timesteps.extend(prompts.iter().map(|_| timestep));
@@ -106,7 +108,9 @@ fn check_request(case: &Value, defaults: &Defaults) -> Result<()> {
     };
     assert_eq!(settings.batch as usize, list(&case["latents"]).len());
     for (index, expected) in (0..).zip(list(&case["latents"])) {
-        let latent = sampler.sample(index)?;
+        let mut trajectory = Trajectory::start(&settings, &init_latent, index);
+        sampler.advance(&mut trajectory, settings.sigmas_run())?;
+        let latent = trajectory.finish(&settings);
         assert_close(&latent[..12], &expected["head"], LOOSE_TOLERANCE, case);
         assert_close(
             &latent[len - 12..],

@@ -4,7 +4,7 @@
 use image::imageops::FilterType;
 use image::{DynamicImage, GrayImage, Luma, Rgb, RgbImage};
 
-use super::limits::check_range;
+use super::limits::{check_range, in_range};
 use super::material_request::MaterialRequest;
 use super::request::Request;
 use super::settings::Settings;
@@ -87,6 +87,10 @@ impl TextureRequest {
                 "a photograph has no first pass: give a size",
             ));
         }
+        if picture.image.is_some() && picture.upscale_repeats > 0 {
+            let problem = "a photograph keeps its own pixels: upscale it first";
+            return Err(Error::setting("upscale_repeats", problem));
+        }
         picture.validate()
     }
 
@@ -119,8 +123,9 @@ impl TextureRequest {
             photograph = Some(start);
         } else {
             request.late_circular = true;
+            let is_upscaled = request.upscale_repeats > 0;
             if let Some(side) = self.size
-                && (side > model.size || request.hires.is_some())
+                && (side > model.size && !is_upscaled || request.hires.is_some())
             {
                 request.hires = Some(request.hires.unwrap_or_default().width(side).height(side));
             }
@@ -171,6 +176,13 @@ impl TexturePlan {
         if let Some(hires) = self.request.hires {
             size = hires.size_after(size, model.size_multiple)?;
         }
+        let scale = model.upscale_scale(self.request.upscale_repeats) as usize;
+        let size = size.map_sides(|side| side.saturating_mul(scale));
+        in_range(
+            "upscale_repeats: the longest side",
+            size.longest_side(),
+            1..=MAX_SIDE as usize,
+        )?;
         Ok(super::pixels::dimensions(size))
     }
 

@@ -32,14 +32,14 @@ impl<'a> Source<'a> {
     }
 }
 
-/// One half of an autoencoder, for images of one size.
+/// One half of an autoencoder, for images or videos of one size.
 pub(super) struct TiledVae<'a> {
-    autoencoder: &'a Autoencoder,
-    runtime: &'a dyn Runtime,
+    pub autoencoder: &'a Autoencoder,
+    pub runtime: &'a dyn Runtime,
     /// Without this, the planner chooses.
     tiling: Option<&'a Tiling>,
     direction: Direction,
-    latent_size: Size,
+    pub latent_size: Size,
     circular: Circular,
     bound: Option<(Arc<Graph>, Box<dyn Session + 'a>)>,
 }
@@ -68,7 +68,7 @@ impl<'a> TiledVae<'a> {
         self
     }
 
-    fn grid(&self) -> TileGrid {
+    pub fn grid(&self) -> TileGrid {
         let planned = || {
             let side = self
                 .runtime
@@ -91,14 +91,21 @@ impl<'a> TiledVae<'a> {
         self.grid().count()
     }
 
-    /// Binds the graph for one of `grid`'s tiles, unless that is bound already. `surface` is the
-    /// texture that it reads or writes.
-    fn session(&mut self, grid: &TileGrid, surface: Option<&Surface>) -> Result<&mut dyn Session> {
+    /// Binds the graph for one of `grid`'s tiles, unless that is bound already. A video's has
+    /// `frames` latent frames. `surface` is the texture that it reads or writes.
+    pub fn session(
+        &mut self,
+        grid: &TileGrid,
+        frames: Option<usize>,
+        surface: Option<&Surface>,
+    ) -> Result<&mut dyn Session> {
         // An axis that is cut into tiles wraps around through them, and not within each.
         let circular = grid.uncut(self.circular);
-        let graph = self
-            .autoencoder
-            .graph(self.direction, grid.tile_size(1), circular)?;
+        let graph = self.autoencoder.graph(
+            self.direction,
+            grid.tile_size(1).with_frames(frames),
+            circular,
+        )?;
         let session = match self
             .bound
             .take()
@@ -118,18 +125,22 @@ impl<'a> TiledVae<'a> {
 
     /// In place of decoding, on a dry run.
     pub fn bind(&mut self, target: Option<&Surface>) -> Result<()> {
-        self.session(&self.grid(), target).map(drop)
+        self.session(&self.grid(), self.latent_size.frames, target)
+            .map(drop)
     }
 
     /// Runs `work` on one image, and again from its first tile if the plan changes meanwhile.
-    fn run<T>(
+    pub fn run<T>(
         &mut self,
         surface: Option<&Surface>,
         work: impl Fn(&TileGrid, &mut dyn Session) -> Result<T>,
     ) -> Result<T> {
         loop {
             let grid = self.grid();
-            match work(&grid, self.session(&grid, surface)?) {
+            match work(
+                &grid,
+                self.session(&grid, self.latent_size.frames, surface)?,
+            ) {
                 Err(Error::Restart) => {}
                 result => return result,
             }

@@ -323,7 +323,10 @@ impl TileGrid {
             return Ok(first);
         }
         let scale = first.size().height / self.y.tile_len;
-        let size = self.size().map_sides(|len| len * scale);
+        let size = self
+            .size()
+            .map_sides(|len| len * scale)
+            .with_frames(first.size().frames);
         let mut blended = Array::zeros(&size.dims(1, first.width()))?;
         self.tile(0, scale).add_to(&mut blended, first);
         for index in 1..self.count() {
@@ -339,10 +342,13 @@ impl Tile {
         let Size { height, width, .. } = blended.size();
         let channels = output.width();
         let tile_width = self.column_weights.len();
+        let tile_height = self.row_weights.len();
         for (index, pixel) in output.data.chunks(channels).enumerate() {
-            let y = index / tile_width;
+            let frame = index / tile_width / tile_height;
+            let y = index / tile_width % tile_height;
             let x = index % tile_width;
-            let position = (self.top + y) % height * width + (self.left + x) % width;
+            let row = frame * height + (self.top + y) % height;
+            let position = row * width + (self.left + x) % width;
             for (sum, value) in blended.data[position * channels..].iter_mut().zip(pixel) {
                 *sum += value * self.row_weights[y] * self.column_weights[x];
             }

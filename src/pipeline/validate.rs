@@ -3,6 +3,7 @@
 use super::limits::{MAX_STEPS, check_range, in_range};
 use super::request::Request;
 use super::step_cache::validate_span;
+use super::upscale::MAX_REPEATS;
 use crate::error::{Error, Result};
 use crate::picture::MAX_SIDE;
 use crate::sampling::ExtraSampleArgs;
@@ -27,6 +28,16 @@ impl Request {
         check_range("ip_adapter_strength", self.ip_adapter_strength, 0.0..=10.0)?;
         check_range("flow_shift", self.flow_shift, 0.01..=100.0)?;
         check_range("eta", self.eta, 0.0..=10.0)?;
+        check_range("video_frames", self.frames, 1..=Self::MAX_FRAMES)?;
+        check_range("fps", self.fps, 1..=Self::MAX_FPS)?;
+        in_range("upscale_repeats", self.upscale_repeats, 0..=MAX_REPEATS)?;
+        self.high_noise.validate()?;
+        if self.looping && self.end_image.is_some() {
+            return Err(Error::setting(
+                "loop",
+                "a loop ends on its own start, so it takes no end picture",
+            ));
+        }
         if let Some(sigmas) = &self.sigmas {
             validate_sigmas(sigmas)?;
         }
@@ -66,6 +77,7 @@ impl Request {
     fn validate_images(&self) -> Result<()> {
         let single_images = [
             &self.image,
+            &self.end_image,
             &self.mask,
             &self.control_image,
             &self.ip_adapter_image,
@@ -93,10 +105,14 @@ impl Request {
                 ));
             }
         }
-        let is_plain = self.batch.unwrap_or(1) <= 1 && self.mask.is_none() && self.hires.is_none();
+        let is_plain = self.batch.unwrap_or(1) <= 1
+            && self.mask.is_none()
+            && self.hires.is_none()
+            && self.upscale_repeats == 0;
         let has_two_sources = self.source.is_some() && self.image.is_some();
         if self.target.is_some() && (!is_plain || has_two_sources) {
-            let problem = "it takes one picture, from one source, with no mask and no second pass";
+            let problem =
+                "it takes one picture, from one source, with no mask, second pass or upscaling";
             return Err(Error::setting("texture", problem));
         }
         Ok(())

@@ -20,6 +20,10 @@ pub struct Fit {
     pub devices: Vec<DeviceFit>,
     /// The side of the VAE's tiles in latent pixels, if the planner had to tile it.
     pub vae_tile_size: Option<u32>,
+    /// Whether the planner had to decode a video in tiles of time.
+    pub temporal_tiling: bool,
+    /// The side of the upscaler's tiles in pixels, if the planner had to make them smaller.
+    pub upscale_tile_size: Option<u32>,
     /// Whether CFG runs the prompt and the negative prompt in turn, where they could be one batch.
     pub sequential_cfg: bool,
     /// The command-line words that ask for exactly this placement.
@@ -32,7 +36,7 @@ pub struct Fit {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ModuleFit {
-    /// `diffusion`, `te`, `vae` or `controlnet`.
+    /// `diffusion`, `te`, `vae`, `controlnet` or `upscaler`.
     pub module: String,
     /// Where it runs.
     pub device: String,
@@ -97,7 +101,7 @@ impl Fit {
             ),
             None => format!(
                 "the request does not fit: at the least it needs {needs}. \
-                 Try a smaller picture, a quantized model or a larger --max-vram"
+                 Try a smaller picture or video, a quantized model or a larger --max-vram"
             ),
         })
     }

@@ -191,6 +191,8 @@ impl Planner<'_> {
             modules,
             devices,
             vae_tile_size: placement.strategy.vae_tile_size,
+            temporal_tiling: placement.strategy.temporal_tiling,
+            upscale_tile_size: placement.strategy.upscale_tile_size,
             sequential_cfg: placement.strategy.sequential_cfg,
             args: self.args(placement, usage),
             alternative: None,
@@ -236,6 +238,12 @@ impl Planner<'_> {
                 format!("{side}x{side}"),
             ]);
         }
+        if placement.strategy.temporal_tiling {
+            args.push("--temporal-tiling".into());
+        }
+        if let Some(side) = placement.strategy.upscale_tile_size {
+            args.extend(["--upscale-tile-size".into(), side.to_string()]);
+        }
         args
     }
 }
@@ -260,7 +268,7 @@ fn effective_tier(candidate: &Candidate, usage: &Usage) -> u8 {
         6
     } else if modules().all(|module| module.params == ParamsBackend::Device) {
         candidate.tier.min(3)
-    } else if placement.strategy.vae_tile_size.is_some() {
+    } else if placement.strategy.vae_tile_size.is_some() || placement.strategy.temporal_tiling {
         5
     } else {
         4

@@ -130,6 +130,11 @@ fn log_placement(machine: &Machine, fit: &Fit) {
     if fit.vae_tile_size.is_some() {
         tracing::warn!("the VAE runs in tiles, since the whole picture does not fit in memory");
     }
+    if fit.temporal_tiling {
+        tracing::warn!(
+            "the VAE runs in tiles of time, since the whole video does not fit in memory"
+        );
+    }
     if fit.tier == 8 && !machine.gpus().is_empty() && machine.spec.backend.is_empty() {
         tracing::warn!("the GPU has too little memory, so some of the work runs on the CPU");
     }

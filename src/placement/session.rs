@@ -8,7 +8,7 @@ use super::bound_graph::{BoundGraph, DeviceError};
 use super::router::Router;
 use crate::error::{Error, Result};
 use crate::ops::Array;
-use crate::plan::{Bindings, Graph, Io, Role, Runtime, Session, Strategy};
+use crate::plan::{Bindings, Graph, Io, Module, Role, Runtime, Session, Strategy};
 
 impl Router<'_> {
     fn strategy(&self) -> Strategy {
@@ -41,6 +41,14 @@ impl Runtime for Router<'_> {
         self.strategy().vae_tile_size
     }
 
+    fn temporal_tiling(&self) -> bool {
+        self.strategy().temporal_tiling
+    }
+
+    fn upscale_tile_size(&self, _longest_side: usize) -> Option<u32> {
+        self.strategy().upscale_tile_size
+    }
+
     fn sequential_cfg(&self) -> bool {
         self.strategy().sequential_cfg
     }
@@ -57,9 +65,14 @@ impl RoutedSession<'_> {
     fn check_strategy(&mut self) -> Result<()> {
         let current = self.router.strategy();
         let known = std::mem::replace(&mut self.strategy, current);
-        let has_changed = match self.bound.borrow().graph.module.role() {
+        let module = self.bound.borrow().graph.module;
+        let has_changed = match module.role() {
+            _ if module == Module::UPSCALER => known.upscale_tile_size != current.upscale_tile_size,
             Role::Denoiser => known.sequential_cfg != current.sequential_cfg,
-            Role::Vae => known.vae_tile_size != current.vae_tile_size,
+            Role::Vae => {
+                known.vae_tile_size != current.vae_tile_size
+                    || known.temporal_tiling != current.temporal_tiling
+            }
             Role::TextEncoder => false,
         };
         if has_changed {

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 
 use super::candidate::{CPU, DeviceIndex, ModulePlacement, Placement};
 use super::machine::Machine;
@@ -11,6 +12,8 @@ use crate::plan::{Module, Role, Strategy, Workload};
 
 /// The VAE tiles that the planner may choose, in latent pixels.
 const TILE_SIZES: [u32; 3] = [32, 16, 8];
+/// The upscaler's, in pixels.
+const UPSCALER_TILE_SIZES: [u32; 2] = [256, 128];
 
 #[derive(Clone, Copy)]
 struct ByRole<T> {
@@ -124,6 +127,37 @@ fn partly_on_cpu(gpu: DeviceIndex) -> [Assignment; 6] {
     ]
 }
 
+/// The ways to run the VAE, from whole to the smallest tiles. Time is cut before space.
+fn vae_tilings(workload: &Workload) -> Vec<Strategy> {
+    let in_time = Strategy {
+        temporal_tiling: workload.has_temporal_choice,
+        ..Strategy::default()
+    };
+    let mut tilings = vec![Strategy::default(), in_time];
+    tilings.dedup();
+    let sizes = TILE_SIZES
+        .into_iter()
+        .filter(|&size| (size as usize) < workload.tileable_side);
+    tilings.extend(sizes.map(|size| Strategy {
+        vae_tile_size: Some(size),
+        ..in_time
+    }));
+    tilings
+}
+
+fn with_upscaler_tiles(tiling: Strategy, workload: &Workload) -> impl Iterator<Item = Strategy> {
+    let sizes = UPSCALER_TILE_SIZES
+        .into_iter()
+        .filter(|&size| (size as usize) < workload.upscaled_side);
+    [None]
+        .into_iter()
+        .chain(sizes.map(Some))
+        .map(move |upscale_tile_size| Strategy {
+            upscale_tile_size,
+            ..tiling
+        })
+}
+
 /// A placement may come up more than once.
 ///
 /// `workload` is the job's under the default strategy. `budgets` rank the GPUs.
@@ -133,13 +167,15 @@ pub(super) fn candidates(
     workload: &Workload,
     budgets: &[u64],
 ) -> Vec<Candidate> {
-    let mut any_tiling = vec![None];
-    let tiles = TILE_SIZES
-        .into_iter()
-        .filter(|&tile| (tile as usize) < workload.tileable_side);
-    any_tiling.extend(tiles.map(Some));
-    let whole_or_tiled = &any_tiling[..any_tiling.len().min(2)];
-    let (whole, tiled) = whole_or_tiled.split_at(1);
+    let vae_tilings = vae_tilings(workload);
+    let tilings = |range: Range<usize>| {
+        let chosen = vae_tilings.iter().take(range.end).skip(range.start);
+        Vec::from_iter(chosen.flat_map(|&tiling| with_upscaler_tiles(tiling, workload)))
+    };
+    let whole = &tilings(0..1);
+    let tiled = &tilings(1..2);
+    let whole_or_tiled = &tilings(0..2);
+    let any_tiling = tilings(0..vae_tilings.len());
 
     let mut list = CandidateList {
         machine,
@@ -209,20 +245,20 @@ impl CandidateList<'_> {
         tier: u8,
         assignments: &[Assignment],
         offloads: &[Offload],
-        tile_sizes: &[Option<u32>],
+        tilings: &[Strategy],
     ) {
         let sequential: &[bool] = match (self.workload.has_cfg_choice, self.spec.sequential_cfg) {
             (false, _) => &[false],
             (true, false) => &[false, true],
             (true, true) => &[true],
         };
-        for &vae_tile_size in tile_sizes {
+        for &tiling in tilings {
             for &offload in offloads {
                 for assignment in assignments {
                     for &sequential_cfg in sequential {
                         let strategy = Strategy {
-                            vae_tile_size,
                             sequential_cfg,
+                            ..tiling
                         };
                         for &fill in &self.fills {
                             let placement = self.placement(assignment, offload, strategy, fill);

@@ -31,6 +31,10 @@ pub(crate) struct Workload {
     pub surfaces: Vec<(Arc<Graph>, u64)>,
     /// The longest side of the latents whose tiling is the planner's to choose, or 0.
     pub tileable_side: usize,
+    /// The same of the pictures that are upscaled.
+    pub upscaled_side: usize,
+    /// Whether a video could be decoded either whole or in tiles of time.
+    pub has_temporal_choice: bool,
     /// Whether CFG could be run either as a batch or in turn.
     pub has_cfg_choice: bool,
 }
@@ -99,6 +103,17 @@ impl Runtime for DryRun {
         let workload = &mut self.recording.borrow_mut().workload;
         workload.tileable_side = workload.tileable_side.max(longest_side);
         self.strategy.vae_tile_size
+    }
+
+    fn temporal_tiling(&self) -> bool {
+        self.recording.borrow_mut().workload.has_temporal_choice = true;
+        self.strategy.temporal_tiling
+    }
+
+    fn upscale_tile_size(&self, longest_side: usize) -> Option<u32> {
+        let workload = &mut self.recording.borrow_mut().workload;
+        workload.upscaled_side = workload.upscaled_side.max(longest_side);
+        self.strategy.upscale_tile_size
     }
 
     fn sequential_cfg(&self) -> bool {

@@ -43,6 +43,11 @@ const MODULES: &[ModuleInfo] = &[
         role: Role::Denoiser,
         follows: Some(Module::DENOISER),
     },
+    ModuleInfo {
+        names: &["upscaler", "esrgan"],
+        role: Role::Vae,
+        follows: None,
+    },
 ];
 
 /// A row of the table of modules.
@@ -54,6 +59,7 @@ impl Module {
     pub const TEXT_ENCODER: Self = Self(1);
     pub const VAE: Self = Self(2);
     pub const CONTROL_NET: Self = Self(3);
+    pub const UPSCALER: Self = Self(4);
 
     pub fn all() -> impl Iterator<Item = Self> {
         (0..MODULES.len()).map(Self)

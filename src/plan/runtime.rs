@@ -13,6 +13,10 @@ use crate::weights::Weight;
 pub(crate) struct Strategy {
     /// The side of the VAE's tiles in latent cells, or `None` for the engine's own setting.
     pub vae_tile_size: Option<u32>,
+    /// A video is decoded in tiles of time.
+    pub temporal_tiling: bool,
+    /// The side of the upscaler's tiles in pixels, or `None` for the engine's own setting.
+    pub upscale_tile_size: Option<u32>,
     /// CFG runs the prompt and the negative prompt in turn, and not as one batch.
     pub sequential_cfg: bool,
 }
@@ -53,6 +57,12 @@ pub(crate) trait Runtime {
 
     /// The tile size for a latent with this longest side, if the VAE has to be tiled.
     fn vae_tile_size(&self, longest_side: usize) -> Option<u32>;
+
+    /// Whether a video's VAE has to be tiled in time.
+    fn temporal_tiling(&self) -> bool;
+
+    /// The upscaler's tile size for a picture with this longest side, if it has to be a small one.
+    fn upscale_tile_size(&self, longest_side: usize) -> Option<u32>;
 
     /// Whether a batch of both prompts would take too much memory.
     fn sequential_cfg(&self) -> bool;

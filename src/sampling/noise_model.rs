@@ -96,6 +96,8 @@ pub struct NoiseModel {
     pub(crate) shift: f64,
     /// μ at 256 and at 4,096 tokens, for [`Scheduler::Flux1`](super::Scheduler::Flux1).
     pub(crate) dynamic_shifts: (f64, f64),
+    /// The sigma that its last step is stretched to.
+    pub(crate) terminal_sigma: Option<f64>,
     /// The range of sigmas, and the deviation of clean latents, where a model's files state them.
     pub(crate) stated_sigma_min: Option<f64>,
     pub(crate) stated_sigma_max: Option<f64>,
@@ -117,6 +119,7 @@ impl NoiseModel {
             prediction,
             shift,
             dynamic_shifts: (0.5, 1.15),
+            terminal_sigma: None,
             stated_sigma_min: None,
             stated_sigma_max: None,
             stated_sigma_data: None,

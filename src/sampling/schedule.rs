@@ -72,7 +72,7 @@ pub(crate) struct Schedule<'a> {
     pub ays: &'a [f32],
     /// At least one.
     pub steps: usize,
-    /// The latent's height times its width.
+    /// The latent's height times its width, times any frames.
     pub latent_pixels: usize,
     pub extra: &'a ExtraSampleArgs,
 }
@@ -202,7 +202,7 @@ impl Schedule<'_> {
         let tokens = self.latent_pixels as f64 / 4.0;
         let (base_shift, max_shift) = self.model.dynamic_shifts;
         let mu = calculate_shift(tokens, 256.0, base_shift, max_shift);
-        self.map_time(|t| time_shift(mu, t))
+        self.shifted(mu, self.model.terminal_sigma)
     }
 
     fn flux2(&self) -> Vec<f64> {
@@ -222,13 +222,16 @@ impl Schedule<'_> {
         let base_shift = self.extra.get("base_shift", 0.95);
         let max_shift = self.extra.get("max_shift", 2.05);
         let mu = calculate_shift(self.latent_pixels as f64, 1024.0, base_shift, max_shift);
-        // Stretching moves the last step's sigma to `terminal`.
-        let stretch = if self.steps > 1 && self.extra.get("stretch", 1.0) != 0.0 {
-            let sigma_last = time_shift(mu, 1.0 / self.steps as f64);
-            (1.0 - self.extra.get("terminal", 0.1)) / (1.0 - sigma_last)
-        } else {
-            1.0
+        let stretches = self.extra.get("stretch", 1.0) != 0.0;
+        self.shifted(mu, stretches.then(|| self.extra.get("terminal", 0.1)))
+    }
+
+    /// Even times, shifted by `mu`, and stretched so that the last step's sigma is `terminal`.
+    fn shifted(&self, mu: f64, terminal: Option<f64>) -> Vec<f64> {
+        let Some(terminal) = terminal.filter(|_| self.steps > 1) else {
+            return self.map_time(|t| time_shift(mu, t));
         };
+        let stretch = (1.0 - terminal) / (1.0 - time_shift(mu, 1.0 / self.steps as f64));
         self.map_time(|t| 1.0 - (1.0 - time_shift(mu, t)) * stretch)
     }
 

@@ -161,6 +161,26 @@ pub(crate) fn t5_chunks(tokenizer: &Tokenizer, prompt: &Prompt, len: usize) -> R
     template.split(&prose_tokens(tokenizer, "", prompt)?)
 }
 
+/// The prompt and an end token, of which there may be `limit`.
+pub(crate) fn t5_tokens(tokenizer: &Tokenizer, prompt: &Prompt, limit: usize) -> Result<Vec<u32>> {
+    let mut ids = tokenizer.encode(&prompt.text, prompt.literal)?;
+    check_length(ids.len(), limit - 1, false)?;
+    ids.push(tokenizer.end);
+    Ok(ids)
+}
+
+/// `prefix` and the prompt, as the end of a user's message to Qwen, and the start of the answer.
+pub(crate) fn qwen_message(
+    tokenizer: &Tokenizer,
+    prefix: &str,
+    prompt: &Prompt,
+) -> Result<Vec<u32>> {
+    let mut ids = tokenizer.encode(&format!("{prefix}{}", prompt.text), prompt.literal)?;
+    check_length(ids.len(), MAX_CHAT_TOKENS, false)?;
+    ids.extend(tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n", false)?);
+    Ok(ids)
+}
+
 /// The prompt as the user's message in Qwen3's chat template, padded to at least `len`, and the
 /// number of tokens before the padding.
 pub(crate) fn qwen_chat_chunk(

@@ -10,7 +10,8 @@ mod tokenizer;
 mod vocabularies;
 
 pub(crate) use chunks::{
-    ClipChunker, FIRST_INVERSION_TOKEN, apply_weights, qwen_chat_chunk, t5_chunks,
+    ClipChunker, FIRST_INVERSION_TOKEN, apply_weights, qwen_chat_chunk, qwen_message, t5_chunks,
+    t5_tokens,
 };
 pub(crate) use prompt::{Prompt, Syntax, has_explicit_weight};
 pub(crate) use schedule::{ScheduledText, Step};

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use image::RgbImage;
+
 use crate::weights::{BakedPrompt, TextualInversion};
 
 /// Round brackets multiply a weight by this, and square ones divide it.
@@ -28,6 +30,8 @@ pub(crate) struct Prompt {
     pub negative: bool,
     /// The textual inversions whose trigger words are in the text.
     pub inversions: Vec<(String, Arc<TextualInversion>)>,
+    /// The pictures to edit, for a text encoder that sees them.
+    pub images: Vec<Arc<RgbImage>>,
 }
 
 impl Prompt {

@@ -18,10 +18,11 @@ pub(crate) struct LoraTag {
 
 impl LoraTag {
     /// Parses `name`, `name:both` or `name:text:denoiser`. The last two may be given as `te=` and
-    /// `unet=`.
+    /// `unet=`. A name may follow `|high_noise|`.
     fn parse(fields: &str) -> Option<Self> {
         let mut fields = fields.split(':');
-        let name = fields.next()?.to_owned();
+        let name = fields.next()?;
+        let expert_name = name.strip_prefix("|high_noise|");
         let mut text = None;
         let mut denoiser = None;
         for (index, field) in fields.enumerate() {
@@ -38,7 +39,9 @@ impl LoraTag {
         let strength = LoraStrength {
             text,
             denoiser: denoiser.unwrap_or(text),
+            is_high_noise: expert_name.is_some(),
         };
+        let name = expert_name.unwrap_or(name).to_owned();
         Some(Self { name, strength })
     }
 }

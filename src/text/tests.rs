@@ -19,6 +19,7 @@ fn prompt(text: &str) -> Prompt {
         clip_skip: 1,
         negative: false,
         inversions: Vec::new(),
+        images: Vec::new(),
     }
 }
 
@@ -149,7 +150,7 @@ fn weighting_keeps_the_mean() {
 
 #[test]
 fn t5_ids_are_those_of_the_public_tokenizer() -> Result<()> {
-    let tokenizer = Tokenizer::t5("", None)?;
+    let tokenizer = Tokenizer::t5("", None, false)?;
     for case in list(&golden::load("tokens")["t5"]) {
         let chunks = t5_chunks(&tokenizer, &literal_prompt(text_of(case)), 256)?;
         let ids = chunks[0].ids.iter().copied();
@@ -188,7 +189,11 @@ fn listed_vocabulary(tokens: &str, merges: &[&str]) -> Vocabulary {
 fn a_models_vocabulary_replaces_the_builtin_one() -> Result<()> {
     let qwen = Tokenizer::qwen("", Some(&listed_vocabulary("a b ab", &["a b"])))?;
     assert_eq!(qwen.encode("aba", false)?, [2, 0]);
-    let t5 = Tokenizer::t5("", Some(&listed_vocabulary("<pad> </s> <unk> ▁moss", &[])))?;
+    let t5 = Tokenizer::t5(
+        "",
+        Some(&listed_vocabulary("<pad> </s> <unk> ▁moss", &[])),
+        false,
+    )?;
     assert_eq!(t5.encode("moss", false)?, [3]);
     for merges in [json!(["a b"]), json!([["a", "b"]])] {
         let file = json!({

@@ -8,7 +8,8 @@ use serde_json::Value;
 use tokenizers::SplitDelimiterBehavior;
 use tokenizers::models::bpe::{BPE, BpeBuilder, Merges, Vocab};
 use tokenizers::models::unigram::Unigram;
-use tokenizers::normalizers::{self, Lowercase, NFC, NormalizerWrapper, Strip};
+use tokenizers::normalizers::replace::{Replace, ReplacePattern};
+use tokenizers::normalizers::{self, Lowercase, NFC, NFKC, NormalizerWrapper, Strip};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
@@ -28,16 +29,18 @@ const CLIP_END_OF_WORD: &str = "</w>";
 const CLIP_PATTERN: &str = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+";
 
 const T5_END: &str = "</s>";
-const T5_UNKNOWN_ID: usize = 2;
+const T5_UNKNOWN: &str = "<unk>";
 
 /// With their ids in the built-in vocabulary. The first two start and end a chat message, and the
 /// third is the padding.
-const QWEN_SPECIAL_TOKENS: [(&str, u32); 5] = [
+const QWEN_SPECIAL_TOKENS: [(&str, u32); 7] = [
     ("<|im_start|>", 151_644),
     ("<|im_end|>", 151_645),
     ("<|endoftext|>", 151_643),
     ("<think>", 151_667),
     ("</think>", 151_668),
+    ("<|vision_start|>", 151_652),
+    ("<|vision_end|>", 151_653),
 ];
 const QWEN_PATTERN: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
@@ -58,8 +61,10 @@ impl Tokenizer {
     }
 
     /// SentencePiece's unigram model (Kudo 2018). T5 has no start token.
-    pub fn t5(label: &str, vocabulary: Option<&Vocabulary>) -> Result<Self> {
-        build_t5(vocabulary).map_err(|error| vocabulary_error(label, error))
+    ///
+    /// UMT5's own tokenizer leaves a text as it is, and Wan folds wide forms and white space first.
+    pub fn t5(label: &str, vocabulary: Option<&Vocabulary>, is_umt5: bool) -> Result<Self> {
+        build_t5(vocabulary, is_umt5).map_err(|error| vocabulary_error(label, error))
     }
 }
 
@@ -112,7 +117,7 @@ fn unpack(asset: &[u8]) -> io::Result<impl Read> {
     LzmaReader::new_mem_limit(asset, u32::MAX, None)
 }
 
-fn build_t5(vocabulary: Option<&Vocabulary>) -> tokenizers::Result<Tokenizer> {
+fn build_t5(vocabulary: Option<&Vocabulary>, is_umt5: bool) -> tokenizers::Result<Tokenizer> {
     let mut json: Value = match vocabulary {
         Some(Vocabulary::Json(text)) => text.parse()?,
         _ => read_to_string(unpack(T5_JSON)?)?.parse()?,
@@ -122,10 +127,15 @@ fn build_t5(vocabulary: Option<&Vocabulary>) -> tokenizers::Result<Tokenizer> {
     let mut inner: tokenizers::Tokenizer = json.to_string().parse()?;
     if let Some(Vocabulary::Gguf { tokens, scores, .. }) = vocabulary {
         let vocab = tokens.iter().cloned().zip(scores.iter().copied()).collect();
-        inner.with_model(Unigram::from(vocab, Some(T5_UNKNOWN_ID), false)?);
+        let unknown = tokens.iter().position(|token| token == T5_UNKNOWN);
+        inner.with_model(Unigram::from(vocab, unknown.or(Some(2)), false)?);
     }
     // SentencePiece strips the spaces around a text, but its `tokenizer.json` does not.
     let mut normalizers = Vec::from_iter(inner.get_normalizer().cloned());
+    if is_umt5 {
+        let spaces = Replace::new(ReplacePattern::Regex(r"\s+".into()), " ")?;
+        normalizers.extend([NFKC.into(), spaces.into()]);
+    }
     normalizers.push(Strip::new(true, true).into());
     inner.with_normalizer(Some(normalizers::Sequence::new(normalizers)))?;
     let end = inner.token_to_id(T5_END).ok_or("it has no end token")?;

@@ -1,6 +1,6 @@
 //! Identifying networks from their tensor names.
 
-use super::names::Naming;
+use super::names::{LtxVaeNaming, Naming, WanVaeNaming};
 use super::part::Part;
 use super::tensor_map::{Signature, TensorMap, contains_any, find_signature, has_prefix};
 use crate::error::{Error, Result};
@@ -31,24 +31,12 @@ const ADAPTERS: &[Signature] = &[
 
 const UNSUPPORTED_MODELS: &[Signature] = &[
     Signature {
-        patterns: &[
-            "cross_attn.norm_k",
-            "condition_embedder.time_proj.",
-            "decoder.upsamples.0.residual",
-        ],
-        description: "part of Wan, a video model that rushlight does not run",
+        patterns: &["vace_blocks."],
+        description: "Wan VACE, which rushlight does not run",
     },
     Signature {
-        patterns: &[
-            "encoder.block.1.layer.0.SelfAttention.relative",
-            "enc.blk.1.attn_rel_b",
-            "blocks.1.pos_embedding",
-        ],
-        description: "UMT5, the text encoder of Wan, which rushlight does not run",
-    },
-    Signature {
-        patterns: &["distilled_guidance_layer."],
-        description: "Chroma, which rushlight does not run",
+        patterns: &["nerf_blocks."],
+        description: "Chroma Radiance, which rushlight does not run",
     },
     Signature {
         patterns: &[
@@ -58,20 +46,12 @@ const UNSUPPORTED_MODELS: &[Signature] = &[
         description: "Hunyuan Video or Image, which rushlight does not run",
     },
     Signature {
-        patterns: &["patchify_proj.", "transformer_blocks.0.attn1.norm_q."],
-        description: "LTX-Video, a video model that rushlight does not run",
+        patterns: &["audio_attn1."],
+        description: "LTX-2, a model of video with sound that rushlight does not run",
     },
     Signature {
         patterns: &["time_stack.", "temporal_transformer_blocks."],
         description: "Stable Video Diffusion, a video model that rushlight does not run",
-    },
-    Signature {
-        patterns: &["transformer_blocks.0.img_mod."],
-        description: "Qwen-Image, which rushlight does not run",
-    },
-    Signature {
-        patterns: &["cap_embedder."],
-        description: "Z-Image or Lumina, which rushlight does not run",
     },
     Signature {
         patterns: &["controlnet_blocks."],
@@ -126,6 +106,16 @@ pub(super) fn identify(prefix: &str, tensors: &TensorMap) -> Option<(Part, Namin
             .unwrap_or(3);
         let naming = Naming::OriginalUnet { blocks_per_level };
         Some((denoiser_or_control_net(tensors), naming))
+    } else if has("patchify_proj.") {
+        Some((Part::Denoiser, Naming::Ltx))
+    } else if has("blocks.0.cross_attn.") {
+        Some((wan_expert(prefix), Naming::Wan))
+    } else if has("condition_embedder.") {
+        Some((wan_expert(prefix), Naming::Diffusers))
+    } else if has("all_x_embedder.") {
+        Some((Part::Denoiser, Naming::Diffusers))
+    } else if has("cap_embedder.") {
+        Some((Part::Denoiser, Naming::ZImage))
     } else if has("down_blocks.") || has("transformer_blocks.") {
         Some((denoiser_or_control_net(tensors), Naming::Diffusers))
     } else if has("double_blocks.") {
@@ -137,6 +127,10 @@ pub(super) fn identify(prefix: &str, tensors: &TensorMap) -> Option<(Part, Namin
             .take_while(|level| has(&format!("decoder.up.{level}.")))
             .count();
         Some((Part::Vae, Naming::OriginalVae { levels }))
+    } else if has("decoder.upsamples.") {
+        Some((Part::Vae, Naming::WanVae(WanVaeNaming::of(tensors))))
+    } else if has("decoder.up_blocks.0.res_blocks.") {
+        Some((Part::Vae, Naming::LtxVae(LtxVaeNaming::of(tensors))))
     } else if has("decoder.up_blocks.") {
         Some((Part::Vae, Naming::Diffusers))
     } else if has("decoder.layers.2.conv.") || has("encoder.layers.1.conv.") {
@@ -151,16 +145,43 @@ pub(super) fn identify(prefix: &str, tensors: &TensorMap) -> Option<(Part, Namin
         Some((Part::T5, Naming::Diffusers))
     } else if has("enc.blk.") {
         Some((Part::T5, Naming::LlamaCpp))
-    } else if has("model.layers.0.self_attn.q_norm.") || has("layers.0.self_attn.q_norm.") {
+    } else if has("blocks.0.pos_embedding.") {
+        Some((Part::T5, Naming::WanT5))
+    } else if is_qwen(tensors) {
         Some((Part::Llm, Naming::Diffusers))
-    } else if has("blk.0.attn_q_norm.") {
+    } else if has("blk.0.attn_q_norm.") || has("blk.0.attn_q.bias") {
         Some((Part::Llm, Naming::LlamaCpp))
+    } else if has("merger.ln_q.") {
+        Some((Part::LlmVision, Naming::Diffusers))
+    } else if has("v.blk.0.ffn_gate.") {
+        Some((Part::LlmVision, Naming::LlamaCpp))
+    } else if has("body.0.rdb1.")
+        || (has("body.0.bias") && has("body.1.weight") && !has("body.1.bias"))
+    {
+        Some((Part::Upscaler, Naming::Diffusers))
     } else if has("image_proj.") && has("ip_adapter.") {
         Some((Part::IpAdapter, Naming::Diffusers))
     } else if has("vision_model.encoder.") {
         Some((Part::ClipVision, Naming::Diffusers))
     } else {
         None
+    }
+}
+
+/// Qwen3 has a norm on its queries, and Qwen2.5 a bias.
+fn is_qwen(tensors: &TensorMap) -> bool {
+    let starts = ["", "model.", "language_model.", "model.language_model."];
+    starts.iter().any(|start| {
+        let has = |name| has_prefix(tensors, &format!("{start}layers.0.self_attn.{name}"));
+        has("q_norm.") || has("q_proj.bias")
+    })
+}
+
+fn wan_expert(prefix: &str) -> Part {
+    if prefix == Part::HighNoiseDenoiser.prefix() {
+        Part::HighNoiseDenoiser
+    } else {
+        Part::Denoiser
     }
 }
 

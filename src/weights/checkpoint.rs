@@ -22,6 +22,7 @@ use crate::progress::Monitor;
 /// The prefixes of the networks in a single-file checkpoint. The first match applies.
 const NETWORK_PREFIXES: &[&str] = &[
     "model.diffusion_model.",
+    "model.high_noise_diffusion_model.",
     "diffusion_model.",
     "first_stage_model.",
     "vae.",
@@ -29,6 +30,7 @@ const NETWORK_PREFIXES: &[&str] = &[
     "control_model.",
     "image_prompt.",
     "clip_vision.",
+    "upscaler.",
     "cond_stage_model.transformer.",
     "cond_stage_model.model.",
     "cond_stage_model.1.transformer.",
@@ -40,7 +42,13 @@ const NETWORK_PREFIXES: &[&str] = &[
     "text_encoders.t5xxl.transformer.",
     "text_encoders.qwen3_4b.transformer.",
     "text_encoders.qwen3_8b.transformer.",
+    "text_encoders.umt5xxl.transformer.",
+    "text_encoders.qwen25_7b.transformer.visual.",
+    "text_encoders.qwen25_7b.transformer.",
+    "text_encoders.llm.visual.",
     "text_encoders.llm.",
+    "model.visual.",
+    "visual.",
     "",
 ];
 
@@ -77,7 +85,7 @@ impl Checkpoint {
         // Tensors outside every network are a merge's leftovers, or the state of its training.
         let mut strays = TensorMap::new();
         for (prefix, tensors) in group_by_prefix(file.tensors) {
-            let tensors = names::rename_original_taesd(tensors);
+            let tensors = names::rename_older_esrgan(names::rename_original_taesd(tensors));
             let Some((part, naming)) = architecture::identify(prefix, &tensors) else {
                 strays.extend(tensors);
                 continue;
@@ -122,8 +130,32 @@ impl Checkpoint {
         parts.join(" and ")
     }
 
+    /// The error for a model of `family` that needs these parts as well.
+    pub fn lacks(&self, family: &str, parts: &[Part]) -> Error {
+        let describe = |part: &Part| format!("a {part} ({})", part.flag());
+        let parts = Vec::from_iter(parts.iter().map(describe)).join(" and ");
+        Error::Incomplete {
+            file: self.label.clone(),
+            description: format!("this is {family}, and it lacks {parts}"),
+        }
+    }
+
+    /// Takes the network with the role `part`, with the image encoder that a language model's file
+    /// also holds. A denoiser is taken as the expert that is asked for.
+    pub fn take_network(&mut self, part: Part) -> Result<Vec<Component>> {
+        let mut component = self.take_part(part)?;
+        if (part, component.part) == (Part::HighNoiseDenoiser, Part::Denoiser) {
+            component.part = part;
+        }
+        let vision = self
+            .parts
+            .remove(&Part::LlmVision)
+            .filter(|_| part == Part::Llm);
+        Ok([component].into_iter().chain(vision).collect())
+    }
+
     /// Takes the network with the role `part`, or else the only network, whatever its role.
-    pub fn take_part(&mut self, part: Part) -> Result<Component> {
+    fn take_part(&mut self, part: Part) -> Result<Component> {
         if let Some(component) = self.parts.remove(&part) {
             return Ok(component);
         }

@@ -130,6 +130,26 @@ impl Component {
         }
     }
 
+    /// The same for each tensor whose name in the file passes `test`.
+    pub fn skip_where(&self, test: impl Fn(&str) -> bool) {
+        let names = self.tensors.keys().filter(|name| test(name));
+        lock(&self.skipped).extend(names.map(|name| format!("{name}.")));
+    }
+
+    /// Whether this T5 has a position bias in every block.
+    pub fn is_umt5(&self) -> bool {
+        self.has("encoder.block.1.layer.0.SelfAttention.relative_attention_bias")
+    }
+
+    /// Whether it is a UMT5 that came without its vocabulary, which is too large to be built in.
+    pub fn lacks_vocabulary(&self) -> bool {
+        const T5_TOKENS: usize = 32_128;
+        let is_larger = |tokens| tokens > T5_TOKENS;
+        self.vocabulary.is_none()
+            && self.is_umt5()
+            && self.dim("shared.weight", 0).is_ok_and(is_larger)
+    }
+
     /// An error about the file that this network is in.
     pub fn error(&self, problem: impl std::fmt::Display) -> Error {
         Error::model(&self.label, problem)

@@ -12,6 +12,7 @@ use super::component::Component;
 use super::encoding::Encoding;
 use super::formats::{METADATA_KEY, TensorSpec, gguf, safetensors};
 use super::metadata::{FORMAT_VERSION, ModelMetadata};
+use super::part::Part;
 use super::precision;
 use super::weight::Weight;
 use crate::destination::Destination;
@@ -138,7 +139,9 @@ fn output_tensors(checkpoint: &Checkpoint, target: Encoding) -> Result<Vec<Outpu
     let mut tensors = Vec::new();
     for (&part, component) in &checkpoint.parts {
         // A single network keeps its unprefixed names, which other programs expect of such a file.
-        let prefix = if component.prefix.is_empty() && checkpoint.parts.len() > 1 {
+        // Both experts' own files have a denoiser's prefix.
+        let needs_prefix = component.prefix.is_empty() || part == Part::HighNoiseDenoiser;
+        let prefix = if needs_prefix && checkpoint.parts.len() > 1 {
             part.prefix()
         } else {
             component.prefix

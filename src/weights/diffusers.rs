@@ -17,10 +17,14 @@ use crate::error::{Error, Result};
 const NETWORK_SUBFOLDERS: &[(&str, Part)] = &[
     ("unet/", Part::Denoiser),
     ("transformer/", Part::Denoiser),
+    ("transformer_2/", Part::Denoiser),
+    ("high_noise_model/", Part::HighNoiseDenoiser),
+    ("low_noise_model/", Part::Denoiser),
     ("text_encoder/", Part::Clip),
     ("text_encoder_2/", Part::ClipG),
     ("text_encoder_3/", Part::T5),
     ("vae/", Part::Vae),
+    ("image_encoder/", Part::ClipVision),
 ];
 
 const WEIGHT_STEMS: &[&str] = &["diffusion_pytorch_model", "model", "pytorch_model"];
@@ -40,14 +44,9 @@ const WEIGHT_SUFFIXES: &[&str] = &[
 pub(super) fn read(folder: &dyn Folder, wanted: &dyn Fn(Part) -> bool) -> Result<Checkpoint> {
     let subfolders: Vec<_> = NETWORK_SUBFOLDERS
         .iter()
-        .filter(|(subfolder, _)| {
-            folder
-                .file_names()
-                .iter()
-                .any(|name| name.starts_with(subfolder))
-        })
+        .filter(|(subfolder, _)| has_subfolder(folder, subfolder))
         .collect();
-    if subfolders.is_empty() {
+    if subfolders.iter().all(|(_, part)| *part == Part::ClipVision) {
         return read_single_model(folder);
     }
     let mut checkpoint = Checkpoint {
@@ -58,36 +57,52 @@ pub(super) fn read(folder: &dyn Folder, wanted: &dyn Fn(Part) -> bool) -> Result
     };
     for &(subfolder, default_part) in subfolders {
         let part = part_in_subfolder(folder, subfolder, default_part)?;
-        if !wanted(part) {
+        // Elsewhere an image encoder is there for an IP-Adapter, which brings its own.
+        let is_wan = checkpoint.index["_class_name"]
+            .as_str()
+            .is_some_and(|name| name.starts_with("Wan"));
+        if !wanted(part) || (part == Part::ClipVision && !is_wan) {
             continue;
         }
         let Some(mut network) = read_network(folder, subfolder)? else {
             let problem = "the folder has no weight file, such as a .safetensors";
             return Err(Error::model(folder.label(subfolder), problem));
         };
-        let mut component = network.take_part(part)?;
+        let components = network.take_network(part)?;
         checkpoint.files.extend(&network.files);
         if part == Part::Denoiser {
             checkpoint.marks = network.marks;
         }
-        // A CLIP in `text_encoder_2` has the role of CLIP-G, whatever its size.
-        if part == Part::ClipG && component.part == Part::Clip {
-            component.part = Part::ClipG;
+        for mut component in components {
+            // A CLIP in `text_encoder_2` has the role of CLIP-G, whatever its size.
+            if part == Part::ClipG && component.part == Part::Clip {
+                component.part = Part::ClipG;
+            }
+            checkpoint.parts.insert(component.part, component);
         }
-        checkpoint.parts.insert(component.part, component);
     }
     Ok(checkpoint)
 }
 
+fn has_subfolder(folder: &dyn Folder, subfolder: &str) -> bool {
+    folder
+        .file_names()
+        .iter()
+        .any(|name| name.starts_with(subfolder))
+}
+
 /// Identifies a text encoder from its config, so that an unwanted one is never downloaded.
 fn part_in_subfolder(folder: &dyn Folder, subfolder: &str, default_part: Part) -> Result<Part> {
+    if subfolder == "transformer/" && has_subfolder(folder, "transformer_2/") {
+        return Ok(Part::HighNoiseDenoiser);
+    }
     if !default_part.encodes_text() {
         return Ok(default_part);
     }
     let config = read_json(folder, &format!("{subfolder}config.json"))?.unwrap_or_default();
     Ok(match config["model_type"].as_str() {
-        Some("t5") => Part::T5,
-        Some("qwen3") => Part::Llm,
+        Some("t5" | "umt5") => Part::T5,
+        Some("qwen3" | "qwen2_5_vl") => Part::Llm,
         _ => default_part,
     })
 }
@@ -117,6 +132,7 @@ fn read_network(folder: &dyn Folder, subfolder: &str) -> Result<Option<Checkpoin
             component.config = config.clone();
         }
         if component.part.encodes_text()
+            && component.part != Part::LlmVision
             && let Some(vocabulary) = read_vocabulary(folder, subfolder)?
         {
             component.vocabulary = Some(Arc::new(vocabulary));
@@ -166,7 +182,7 @@ fn read_shards(folder: &dyn Folder, subfolder: &str, index_name: &str) -> Result
 
 /// Reads the vocabulary of the text encoder in `subfolder`. In a pipeline it is in the matching
 /// `tokenizer` folder, and otherwise it is next to the weights.
-fn read_vocabulary(folder: &dyn Folder, subfolder: &str) -> Result<Option<Vocabulary>> {
+pub(super) fn read_vocabulary(folder: &dyn Folder, subfolder: &str) -> Result<Option<Vocabulary>> {
     let tokenizer_folder = subfolder.replace("text_encoder", "tokenizer");
     let tokens = format!("{tokenizer_folder}vocab.json");
     let merges = format!("{tokenizer_folder}merges.txt");

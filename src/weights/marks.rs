@@ -15,6 +15,7 @@ const MARK_NAMES: &[&str] = &[
     "edm_std",
     "edm_vpred.sigma_min",
     "edm_vpred.sigma_max",
+    "__index_timestep_zero__",
 ];
 /// No mark is longer than the table of ᾱ.
 const MAX_VALUES: usize = 1000;

@@ -43,7 +43,13 @@ impl Store for VarBuilder<'_> {
     }
 
     fn find(&self, name: &str) -> Result<(Weight, Slice)> {
-        for naming in [Naming::Diffusers, Naming::Flux, Naming::Mmdit] {
+        for naming in [
+            Naming::Diffusers,
+            Naming::Flux,
+            Naming::Mmdit,
+            Naming::Wan,
+            Naming::Ltx,
+        ] {
             for (stored, slice) in naming.candidates(name) {
                 if self.contains_tensor(&stored) {
                     let tensor = self.get_unchecked(&stored)?;
@@ -72,6 +78,14 @@ pub(crate) struct Params<'a> {
 
 fn squeezed(dims: &[usize]) -> Vec<usize> {
     dims.iter().copied().filter(|&len| len != 1).collect()
+}
+
+/// stable-diffusion.cpp's files have four axes at most, and join the first two of a 3-D kernel.
+fn has_shape(weight: &Weight, dims: &[usize]) -> bool {
+    let found = squeezed(weight.dims());
+    found == squeezed(dims)
+        || matches!(*dims, [outputs, inputs, frames, height, width]
+            if found == squeezed(&[outputs * inputs, frames, height, width]))
 }
 
 impl<'a> Params<'a> {
@@ -120,7 +134,7 @@ impl<'a> Params<'a> {
             )));
         }
         if let Some(weight) = slice.apply(&stored, dims[0])?
-            && squeezed(weight.dims()) == squeezed(dims)
+            && has_shape(&weight, dims)
             && !dims.contains(&0)
         {
             return self.store.adapt(&name, weight.reshaped(dims));
@@ -183,6 +197,11 @@ impl<'a> Params<'a> {
                 weight.dims()
             ))),
         }
+    }
+
+    /// The number of values in a stored tensor.
+    pub fn elements(&self, name: &str) -> Result<usize> {
+        Ok(self.store.find(&self.path(name))?.0.count())
     }
 
     /// An error about the file that these weights are in.

@@ -5,14 +5,18 @@
 pub(crate) enum Part {
     #[strum(to_string = "denoiser")]
     Denoiser,
+    #[strum(to_string = "high-noise denoiser")]
+    HighNoiseDenoiser,
     #[strum(to_string = "CLIP text encoder")]
     Clip,
     #[strum(to_string = "CLIP-G text encoder")]
     ClipG,
     #[strum(to_string = "T5 text encoder")]
     T5,
-    #[strum(to_string = "Qwen3 language model")]
+    #[strum(to_string = "Qwen language model")]
     Llm,
+    #[strum(to_string = "Qwen image encoder")]
+    LlmVision,
     #[strum(to_string = "VAE")]
     Vae,
     #[strum(to_string = "TAESD")]
@@ -23,6 +27,8 @@ pub(crate) enum Part {
     IpAdapter,
     #[strum(to_string = "CLIP image encoder")]
     ClipVision,
+    #[strum(to_string = "super-resolution network")]
+    Upscaler,
 }
 
 impl Part {
@@ -30,15 +36,18 @@ impl Part {
     pub fn flag(self) -> &'static str {
         match self {
             Self::Denoiser => "--diffusion-model",
+            Self::HighNoiseDenoiser => "--high-noise-diffusion-model",
             Self::Clip => "--clip_l",
             Self::ClipG => "--clip_g",
             Self::T5 => "--t5xxl",
             Self::Llm => "--llm",
+            Self::LlmVision => "--llm_vision",
             Self::Vae => "--vae",
             Self::Taesd => "--taesd",
             Self::ControlNet => "--control-net",
             Self::IpAdapter => "--ip-adapter",
             Self::ClipVision => "--clip_vision",
+            Self::Upscaler => "--upscale-model",
         }
     }
 
@@ -46,19 +55,25 @@ impl Part {
     pub(super) fn prefix(self) -> &'static str {
         match self {
             Self::Denoiser => "model.diffusion_model.",
+            Self::HighNoiseDenoiser => "model.high_noise_diffusion_model.",
             Self::Clip => "text_encoders.clip_l.transformer.",
             Self::ClipG => "text_encoders.clip_g.transformer.",
             Self::T5 => "text_encoders.t5xxl.transformer.",
             Self::Llm => "text_encoders.llm.",
+            Self::LlmVision => "text_encoders.llm.visual.",
             Self::Vae => "first_stage_model.",
             Self::Taesd => "tae.",
             Self::ControlNet => "control_model.",
             Self::IpAdapter => "image_prompt.",
             Self::ClipVision => "clip_vision.",
+            Self::Upscaler => "upscaler.",
         }
     }
 
     pub fn encodes_text(self) -> bool {
-        matches!(self, Self::Clip | Self::ClipG | Self::T5 | Self::Llm)
+        matches!(
+            self,
+            Self::Clip | Self::ClipG | Self::T5 | Self::Llm | Self::LlmVision
+        )
     }
 }

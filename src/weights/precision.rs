@@ -10,9 +10,15 @@ use crate::error::Result;
 
 /// Most of a network's size is in the matrices of its repeated blocks. Its first and last layers
 /// are small, and their errors affect everything, so they are not quantized.
-const BLOCK_PATTERNS: &[&str] = &["block", "layers.", "blk."];
-/// For the same reason, embeddings are not quantized even inside a block.
-const EMBEDDING_PATTERNS: &[&str] = &["emb", "rel_b", "relative_attention_bias"];
+const BLOCK_PATTERNS: &[&str] = &["block", "layers.", "blk.", "refiner."];
+/// For the same reason, embeddings and tables of modulations are not quantized even inside a block.
+const EMBEDDING_PATTERNS: &[&str] = &[
+    "emb",
+    "rel_b",
+    "relative_attention_bias",
+    "scale_shift_table",
+    "distilled_guidance",
+];
 /// The exception is a language model's token embedding, which is as large as several of its blocks.
 /// A matrix with more elements than this is quantized to 8 bits.
 const LARGE_MATRIX_ELEMENTS: usize = 100_000_000;
@@ -47,7 +53,7 @@ pub(super) fn encoding_for(part: Part, weight: &Weight, target: Encoding) -> Res
     if target.block_size() == 1 {
         return Ok(target);
     }
-    if matches!(part, Part::Vae | Part::Taesd) {
+    if matches!(part, Part::Vae | Part::Taesd | Part::Upscaler) {
         return Ok(half_precision);
     }
     let in_block = is_block_weight(weight.name());

@@ -13,8 +13,9 @@ use super::folder::{Folder, LocalFolder, single_weight_file};
 #[cfg(feature = "hub")]
 use super::hub::{self, HubEntry, HubName};
 use super::part::Part;
+use super::vocabulary::Vocabulary;
 use super::{diffusers, formats};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::progress::Monitor;
 
 /// A model file or folder, a name on the Hugging Face hub, or bytes in memory.
@@ -138,6 +139,21 @@ impl ModelSource {
     pub(crate) fn open_baked(&self, monitor: &Arc<Monitor>) -> Result<BakedPrompts> {
         let (label, bytes) = self.resolve(monitor)?.into_single_file()?;
         BakedPrompts::read(&label, &bytes)
+    }
+
+    /// A `tokenizer.json` or a SentencePiece model, or a folder that has the former.
+    pub(crate) fn open_vocabulary(&self, monitor: &Arc<Monitor>) -> Result<Vocabulary> {
+        match self.resolve(monitor)? {
+            Resolved::File { label, bytes } => {
+                let read =
+                    || Vocabulary::parse(&bytes).map_err(|problem| Error::model(&label, problem));
+                bytes.files().while_unchanged(read)
+            }
+            Resolved::Folder(folder) => {
+                let missing = || Error::model(folder.label(""), "the folder has no tokenizer.json");
+                diffusers::read_vocabulary(&*folder, "")?.ok_or_else(missing)
+            }
+        }
     }
 
     /// Whether it can be opened without the hub.

@@ -4,9 +4,12 @@ use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use indicatif::HumanBytes;
-use rushlight::{DeviceKind, Doctor, Engine, FrameBudget, Report, Request, Task};
+use rushlight::{
+    DeviceKind, Doctor, Engine, FrameBudget, Report, Request, Settings, Task, UpscaleRequest,
+    VideoFormat, VideoWriter, picture,
+};
 use serde_json::{Map, Value, json};
 
 use crate::console::Console;
@@ -35,7 +38,7 @@ pub struct BenchArgs {
     /// were
     #[arg(long, value_name = "MS", value_parser = parse_milliseconds)]
     frame_budget_ms: Option<f64>,
-    /// Save the warm-up's first picture, or its material maps in this folder
+    /// Save the warm-up's first picture or its video, or its material maps in this folder
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -58,7 +61,7 @@ pub fn run(args: &BenchArgs, invocation: &Invocation, console: &Console) -> Resu
             invocation.check_not_input(&map)?;
         }
     }
-    let request = args.request.request(Some(DEFAULT_PROMPT))?;
+    let request = args.engine.request(&args.request, Some(DEFAULT_PROMPT))?;
     let builder = args.engine.builder(DemoModel::Textures, console)?;
     let mut engine = console.wait(builder.profiled(args.profile).spawn())?;
     if let Some(milliseconds) = args.frame_budget_ms {
@@ -101,6 +104,20 @@ struct Run {
     steps: u32,
     guidance: f32,
     batch: u32,
+}
+
+impl Run {
+    fn new(seconds: f64, report: Report, settings: &Settings) -> Self {
+        Self {
+            seconds,
+            report,
+            width: settings.width,
+            height: settings.height,
+            steps: settings.steps,
+            guidance: settings.guidance,
+            batch: settings.batch,
+        }
+    }
 }
 
 struct Results {
@@ -153,6 +170,8 @@ impl Bench<'_> {
         self.engine.forget_prompts();
         match self.engine.model().task {
             Task::Materials => self.time_materials(output, console),
+            Task::Video => self.time_video(output, console),
+            Task::Upscaling => self.time_upscaling(output, console),
             _ => self.time_image(output, console),
         }
     }
@@ -164,15 +183,54 @@ impl Bench<'_> {
         if let Some(path) = output {
             result.save(0, path)?;
         }
-        let settings = result.settings();
+        Ok(Run::new(
+            seconds,
+            result.report().clone(),
+            result.settings(),
+        ))
+    }
+
+    fn time_video(&self, output: Option<&Path>, console: &Console) -> Result<Run> {
+        let request = self.request.clone();
+        let started = Instant::now();
+        let video = console.wait(match output {
+            Some(path) => self
+                .engine
+                .save_video(request, VideoWriter::create(path, VideoFormat::of(path)?)?),
+            None => self.engine.stream_video(request, |_| Ok(())),
+        })?;
+        Ok(Run::new(
+            started.elapsed().as_secs_f64(),
+            video.report,
+            &video.settings,
+        ))
+    }
+
+    fn time_upscaling(&self, output: Option<&Path>, console: &Console) -> Result<Run> {
+        let args = &self.args.request;
+        let image = picture::open(
+            args.init_img
+                .as_ref()
+                .context("an upscaler needs a picture: name one with -i")?,
+        )?;
+        let (width, height) = (image.width(), image.height());
+        let request = UpscaleRequest::new(image)
+            .repeats(args.upscale_repeats.unwrap_or(1))
+            .circular(args.circular.x(), args.circular.y());
+        let started = Instant::now();
+        let upscaled = console.wait(self.engine.spawn_upscale(request))?;
+        let seconds = started.elapsed().as_secs_f64();
+        if let Some(path) = output {
+            picture::save(&upscaled.image, path, None)?;
+        }
         Ok(Run {
             seconds,
-            report: result.report().clone(),
-            width: settings.width,
-            height: settings.height,
-            steps: settings.steps,
-            guidance: settings.guidance,
-            batch: settings.batch,
+            report: upscaled.report,
+            width,
+            height,
+            steps: 0,
+            guidance: 1.0,
+            batch: 1,
         })
     }
 

@@ -12,6 +12,8 @@ use crate::generate::GenerateArgs;
 use crate::info::InfoArgs;
 use crate::materials::MaterialsArgs;
 use crate::texture::TextureArgs;
+use crate::upscale::UpscaleArgs;
+use crate::video::VideoCommandArgs;
 
 /// The hidden subcommand that is inserted into a command line without one.
 pub const SD_CLI_COMMAND: &str = "sd-cli";
@@ -37,6 +39,10 @@ pub enum Command {
     Materials(MaterialsArgs),
     /// Make a seamless game material from a prompt or a photograph (-i)
     Texture(TextureArgs),
+    /// Generate a video from a prompt, and perhaps a picture (-i), with Wan or LTX-Video
+    Video(VideoCommandArgs),
+    /// Enlarge a picture (-i) with an ESRGAN model
+    Upscale(UpscaleArgs),
     /// Say where a request would run and the memory that it would take, without running it
     Fit(FitArgs),
     /// Encode prompts ahead of time, so that a game needs no text encoder

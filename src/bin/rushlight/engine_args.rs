@@ -1,11 +1,11 @@
 //! The flags that configure an engine.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use rushlight::{DeviceInfo, EngineBuilder, Prediction, Tiling, WeightType};
+use rushlight::{DeviceInfo, EngineBuilder, Prediction, Request, Tiling, WeightType};
 
 use crate::console::Console;
 use crate::demo::DemoModel;
@@ -59,6 +59,20 @@ pub struct EngineArgs {
     /// The fraction by which tiles overlap, up to 0.5 [default: 0.5]
     #[arg(long, value_name = "FRACTION", help_heading = "Machine")]
     vae_tile_overlap: Option<f32>,
+    /// Decode video in tiles of time, so that its length takes no memory
+    #[arg(long, help_heading = "Machine")]
+    temporal_tiling: bool,
+    /// Their latent frames, which imply it [default: temporal_tile_frames=4,temporal_tile_overlap=1]
+    #[arg(long, value_name = "PAIRS", help_heading = "Machine")]
+    extra_tiling_args: Option<String>,
+    /// The side of the upscaler's tiles in pixels [default: 512, or less if memory is short]
+    #[arg(
+        long,
+        value_name = "SIDE",
+        alias = "hires-upscale-tile-size",
+        help_heading = "Machine"
+    )]
+    upscale_tile_size: Option<u32>,
     /// Accepted for stable-diffusion.cpp's sake, as are --diffusion-fa, --mmap, --vae-conv-direct
     /// and --diffusion-conv-direct: what they ask for is always on
     #[arg(
@@ -98,6 +112,35 @@ impl EngineArgs {
         Ok(())
     }
 
+    /// The request of `args`. An upscaler that no second pass takes is run on its results.
+    pub fn request(&self, args: &RequestArgs, default_prompt: Option<&str>) -> Result<Request> {
+        let request = args.request(default_prompt)?;
+        let is_idle = args.upscale_repeats.is_none() && !args.hires.takes_upscaler();
+        Ok(if is_idle && self.model.upscale_model.is_some() {
+            request.upscale(1)
+        } else {
+            request
+        })
+    }
+
+    /// The upscaler, under either flag. Fails if anything else is named.
+    pub fn only_upscaler(&self) -> Result<Option<&Path>> {
+        let model = &self.model;
+        let others = [&self.lora_model_dir, &self.embd_dir, &self.baked];
+        let named = model.parts().len() + usize::from(model.main_path().is_some());
+        let upscaler = model.upscale_model.as_deref().or(model.main_path());
+        ensure!(
+            named <= 1
+                && others.iter().all(|path| path.is_none())
+                && self.prediction.is_none()
+                && self.tiling().is_none()
+                && !self.temporal_tiling
+                && self.extra_tiling_args.is_none(),
+            "upscale takes one model, and none of the flags for a denoiser or a VAE"
+        );
+        Ok(upscaler)
+    }
+
     pub fn threads(&self) -> usize {
         if self.threads > 0 {
             self.threads as usize
@@ -113,7 +156,12 @@ impl EngineArgs {
         if main_path.is_none() {
             console.note(demo.notice());
         }
-        let mut builder = self.model.builder(main).threads(self.threads());
+        self.apply(self.model.builder(main))
+    }
+
+    /// All but the model's files.
+    pub fn apply(&self, builder: EngineBuilder) -> Result<EngineBuilder> {
+        let mut builder = builder.threads(self.threads());
         if let Some(prediction) = self.prediction {
             builder = builder.prediction(prediction);
         }
@@ -131,6 +179,17 @@ impl EngineArgs {
         }
         if let Some(tiling) = self.tiling() {
             builder = builder.vae_tiling(tiling);
+        }
+        if self.temporal_tiling || self.extra_tiling_args.is_some() {
+            builder = builder.temporal_tiling(
+                self.extra_tiling_args
+                    .as_deref()
+                    .unwrap_or_default()
+                    .parse()?,
+            );
+        }
+        if let Some(side) = self.upscale_tile_size {
+            builder = builder.upscale_tile_size(side);
         }
         Ok(self.placement.apply(builder))
     }

@@ -33,7 +33,7 @@ pub struct FitArgs {
 }
 
 pub fn run(args: &FitArgs, console: &Console) -> Result<()> {
-    let mut request = args.request.request(Some(""))?;
+    let mut request = args.engine.request(&args.request, Some(""))?;
     let builder = args.engine.builder(DemoModel::Textures, console)?;
     if args.engine.model.has_control_net() && !args.request.has_control_image() {
         // A placeholder, so that the plan includes the ControlNet.

@@ -11,7 +11,7 @@ use crate::demo::DemoModel;
 use crate::engine_args::EngineArgs;
 use crate::invocation::Invocation;
 use crate::list::{ListArgs, ListCommand};
-use crate::output::{Target, print_status, with_stem_suffix};
+use crate::output::{Target, numbered_path, print_status, with_stem_suffix};
 use crate::request_args::RequestArgs;
 
 #[derive(Args)]
@@ -50,11 +50,11 @@ pub fn run(args: &GenerateArgs, invocation: &Invocation, console: &Console) -> R
     args.engine.check_pictures(&args.request)?;
     if let Some(list) = args.list.prompt_list() {
         let folder = args.output.as_deref().unwrap_or(Path::new("output"));
-        let request = args.request.request(Some(""))?;
+        let request = args.picture_request(Some(""))?;
         return list.run(args, &args.request, request, folder, invocation, console);
     }
 
-    let request = args.request.request(None)?;
+    let request = args.picture_request(None)?;
     let target = Target::named_or(args.output.as_deref(), "output.png");
     for path in args.batch_targets(&target).map(|target| target.path()) {
         invocation.check_not_input(&path)?;
@@ -66,6 +66,19 @@ pub fn run(args: &GenerateArgs, invocation: &Invocation, console: &Console) -> R
 }
 
 impl GenerateArgs {
+    /// To a video model, a picture is one frame.
+    fn picture_request(&self, default_prompt: Option<&str>) -> Result<Request> {
+        let request = self.engine.request(&self.request, default_prompt)?;
+        ensure!(
+            self.request
+                .video
+                .video_frames
+                .is_none_or(|frames| frames == 1),
+            "--video-frames is for `rushlight video`, or for -M vid_gen"
+        );
+        Ok(request.frames(1))
+    }
+
     fn batch_targets(&self, target: &Target) -> impl Iterator<Item = Target> {
         let count = self.request.batch_count as usize;
         (0..count).map(move |index| batch_target(target, index, count))
@@ -107,30 +120,11 @@ impl ListCommand for GenerateArgs {
 /// Without one, a batch's names end in `_0`, `_1` and so on.
 fn batch_target(target: &Target, index: usize, count: usize) -> Target {
     let (Target::Named(path) | Target::New(path)) = target;
-    if let Some(name) = path.file_name().and_then(|name| name.to_str())
-        && let Some(name) = fill_placeholder(name, index)
-    {
-        return Target::Named(path.with_file_name(name));
+    if let Some(path) = numbered_path(path, index) {
+        return Target::Named(path);
     }
     if count > 1 && path.file_stem().is_some() && !path.is_dir() {
         return Target::New(with_stem_suffix(path, &format!("_{index}")));
     }
     target.clone()
-}
-
-/// `name` with `index` in place of its first `%d` or `%03d`, if it has one. In `100%dirt` and
-/// `old%20door` the `d` starts a word.
-fn fill_placeholder(name: &str, index: usize) -> Option<String> {
-    name.match_indices('%').find_map(|(position, _)| {
-        let (digits, suffix) = name[position + 1..].split_once('d')?;
-        if suffix.starts_with(char::is_alphabetic) && !digits.starts_with('0') {
-            return None;
-        }
-        let width = if digits.is_empty() {
-            0
-        } else {
-            usize::from(digits.parse::<u8>().ok()?)
-        };
-        Some(format!("{}{index:0width$}{suffix}", &name[..position]))
-    })
 }

@@ -1,7 +1,9 @@
 //! The flags of a second pass.
 
 use clap::Args;
-use rushlight::Hires;
+use rushlight::{Hires, HiresUpscaler};
+
+use crate::parsers::enum_parser;
 
 #[derive(Args, Clone, Copy, Default, PartialEq)]
 pub struct HiresArgs {
@@ -20,9 +22,18 @@ pub struct HiresArgs {
     /// Its steps [default: the first pass's]
     #[arg(long, value_name = "STEPS", help_heading = "Second pass")]
     hires_steps: Option<u32>,
-    /// Its denoising strength, from 0 to 1 [default: 0.4]
+    /// Its denoising strength, from 0 to 1 [default: 0.7 for a latent, and 0.4 after a model]
     #[arg(long, value_name = "STRENGTH", help_heading = "Second pass")]
     hires_denoising_strength: Option<f32>,
+    /// What enlarges the first pass [default: model if there is an --upscale-model, or else latent]
+    #[arg(
+        long,
+        value_name = "NAME",
+        ignore_case = true,
+        help_heading = "Second pass"
+    )]
+    #[arg(value_parser = enum_parser::<HiresUpscaler>())]
+    hires_upscaler: Option<HiresUpscaler>,
 }
 
 impl HiresArgs {
@@ -47,6 +58,17 @@ impl HiresArgs {
         if let Some(strength) = self.hires_denoising_strength {
             hires = hires.strength(strength);
         }
+        if let Some(upscaler) = self.hires_upscaler {
+            hires = hires.upscaler(upscaler);
+        }
         Some(hires)
+    }
+
+    /// Whether an upscaler that is loaded goes to the second pass.
+    pub fn takes_upscaler(self) -> bool {
+        self != Self::default()
+            && self
+                .hires_upscaler
+                .is_none_or(|name| name == HiresUpscaler::Model)
     }
 }

@@ -34,7 +34,10 @@ pub fn run(args: &InfoArgs, console: &Console) -> Result<()> {
     match console.wait(builder.inspect()) {
         Ok(model) => {
             print_model(&model)?;
-            print_defaults(&model)
+            match model.task {
+                Task::Upscaling => Ok(()),
+                _ => print_defaults(&model),
+            }
         }
         // This error says what the file is, which answers the question.
         Err(error) if matches!(error.downcast_ref(), Some(Error::Incomplete { .. })) => {
@@ -82,7 +85,14 @@ fn print_model(model: &ModelInfo) -> Result<()> {
     match model.task {
         Task::Editing => writeln!(out, "  It also edits reference pictures (-r).")?,
         Task::Materials => writeln!(out, "  It estimates material maps (rushlight materials).")?,
+        Task::Video => writeln!(out, "  It makes video (rushlight video).")?,
         _ => {}
+    }
+    if let Some(factor) = model.upscale_factor {
+        writeln!(
+            out,
+            "  It enlarges pictures {factor} times (rushlight upscale)."
+        )?;
     }
     Ok(())
 }
@@ -96,6 +106,10 @@ fn print_defaults(model: &ModelInfo) -> Result<()> {
         "  size: {}x{}, in multiples of {}",
         defaults.width, defaults.height, model.size_multiple
     )?;
+    if let Some(video) = &defaults.video {
+        writeln!(out, "  video-frames: {}", video.frames)?;
+        writeln!(out, "  fps: {}", video.fps)?;
+    }
     writeln!(out, "  steps: {}", defaults.steps)?;
     writeln!(out, "  cfg-scale: {}", defaults.guidance)?;
     writeln!(out, "  sampler: {}", defaults.sampler)?;

@@ -29,6 +29,9 @@ mod sd_cli;
 mod shortcut_args;
 mod signals;
 mod texture;
+mod upscale;
+mod video;
+mod video_args;
 
 use std::io::{Write, stdout};
 use std::process::ExitCode;
@@ -72,6 +75,8 @@ fn run(command: Command, invocation: &Invocation, console: &Console) -> Result<(
         Command::Img2img(args) => generate::img2img(&args, invocation, console),
         Command::Materials(args) => materials::run(&args, invocation, console),
         Command::Texture(args) => texture::run(&args, invocation, console),
+        Command::Video(args) => video::run(&args, invocation, console),
+        Command::Upscale(args) => upscale::run(&args, invocation, console),
         Command::Fit(args) => fit::run(&args, console),
         Command::Bake(args) => bake::run(&args, invocation, console),
         Command::Convert(args) => convert::run(&args, invocation, console),

@@ -15,6 +15,9 @@ pub struct ModelArgs {
     /// A separate denoiser
     #[arg(long, value_name = "MODEL")]
     diffusion_model: Option<PathBuf>,
+    /// The first of Wan 2.2's two denoisers
+    #[arg(long, value_name = "MODEL")]
+    high_noise_diffusion_model: Option<PathBuf>,
     /// A separate VAE
     #[arg(long, value_name = "MODEL")]
     vae: Option<PathBuf>,
@@ -24,12 +27,18 @@ pub struct ModelArgs {
     /// The CLIP-G text encoder of SDXL or SD3
     #[arg(long = "clip_g", value_name = "MODEL")]
     clip_g: Option<PathBuf>,
-    /// The T5 text encoder of FLUX.1 or SD3
+    /// A T5 text encoder, or Wan's UMT5
     #[arg(long, value_name = "MODEL")]
     t5xxl: Option<PathBuf>,
-    /// The Qwen3 text encoder of FLUX.2 Klein
-    #[arg(long, value_name = "MODEL")]
+    /// Its tokenizer.json or spiece.model, if a UMT5 has none [default: google/umt5-xxl's, from the hub]
+    #[arg(long, value_name = "FILE")]
+    tokenizer: Option<PathBuf>,
+    /// The Qwen text encoder of FLUX.2 Klein, Z-Image or Qwen-Image
+    #[arg(long, alias = "qwen2vl", value_name = "MODEL")]
     llm: Option<PathBuf>,
+    /// Qwen2.5-VL's image encoder, where it has a file of its own
+    #[arg(long = "llm_vision", alias = "qwen2vl_vision", value_name = "MODEL")]
+    llm_vision: Option<PathBuf>,
     /// A tiny autoencoder, to stand in for the VAE
     #[arg(long, alias = "tae", value_name = "MODEL")]
     taesd: Option<PathBuf>,
@@ -39,9 +48,12 @@ pub struct ModelArgs {
     /// An IP-Adapter, for --ip-adapter-image
     #[arg(long, value_name = "MODEL")]
     ip_adapter: Option<PathBuf>,
-    /// The IP-Adapter's CLIP image encoder
+    /// The CLIP image encoder of the IP-Adapter, or of Wan 2.1 for pictures
     #[arg(long = "clip_vision", value_name = "MODEL")]
     clip_vision: Option<PathBuf>,
+    /// An ESRGAN or Real-ESRGAN upscaler
+    #[arg(long, value_name = "MODEL")]
+    pub upscale_model: Option<PathBuf>,
 }
 
 type PartSetter = fn(EngineBuilder, PathBuf) -> EngineBuilder;
@@ -84,15 +96,27 @@ impl ModelArgs {
         };
         let parts = [
             Part::new("denoiser", denoiser, EngineBuilder::diffusion_model),
+            Part::new(
+                "high_noise_denoiser",
+                &self.high_noise_diffusion_model,
+                EngineBuilder::high_noise_diffusion_model,
+            ),
             Part::new("vae", &self.vae, EngineBuilder::vae),
             Part::new("clip_l", &self.clip_l, EngineBuilder::clip_l),
             Part::new("clip_g", &self.clip_g, EngineBuilder::clip_g),
             Part::new("t5xxl", &self.t5xxl, EngineBuilder::t5xxl),
+            Part::new("tokenizer", &self.tokenizer, EngineBuilder::tokenizer),
+            Part::new("llm_vision", &self.llm_vision, EngineBuilder::llm_vision),
             Part::new("llm", &self.llm, EngineBuilder::llm),
             Part::new("taesd", &self.taesd, EngineBuilder::taesd),
             Part::new("control_net", &self.control_net, EngineBuilder::control_net),
             Part::new("ip_adapter", &self.ip_adapter, EngineBuilder::ip_adapter),
             Part::new("clip_vision", &self.clip_vision, EngineBuilder::clip_vision),
+            Part::new(
+                "upscaler",
+                &self.upscale_model,
+                EngineBuilder::upscale_model,
+            ),
         ];
         parts.into_iter().flatten().collect()
     }

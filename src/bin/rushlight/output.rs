@@ -65,7 +65,10 @@ impl Target {
     }
 
     /// Has `write` make the file or folder at the path that it is given, and returns where it is.
-    pub fn write(&self, write: impl FnOnce(&Path) -> rushlight::Result<()>) -> Result<PathBuf> {
+    pub fn write<E>(&self, write: impl FnOnce(&Path) -> Result<(), E>) -> Result<PathBuf>
+    where
+        anyhow::Error: From<E>,
+    {
         let path = match self {
             Self::Named(path) => return Ok(write(path).map(|()| path.clone())?),
             Self::New(path) => path,
@@ -115,4 +118,26 @@ fn rename_without_replacing(from: &Path, to: &Path) -> io::Result<()> {
     let mut from = TempPath::try_from_path(from)?;
     from.disable_cleanup(true);
     from.persist_noclobber(to).map_err(|failure| failure.error)
+}
+
+/// `path` with `index` in place of the placeholder in its file's name, if it has one.
+pub fn numbered_path(path: &Path, index: usize) -> Option<PathBuf> {
+    Some(path.with_file_name(fill_placeholder(path.file_name()?.to_str()?, index)?))
+}
+
+/// `name` with `index` in place of its first `%d` or `%03d`, if it has one. In `100%dirt` and
+/// `old%20door` the `d` starts a word.
+fn fill_placeholder(name: &str, index: usize) -> Option<String> {
+    name.match_indices('%').find_map(|(position, _)| {
+        let (digits, suffix) = name[position + 1..].split_once('d')?;
+        if suffix.starts_with(char::is_alphabetic) && !digits.starts_with('0') {
+            return None;
+        }
+        let width = if digits.is_empty() {
+            0
+        } else {
+            usize::from(digits.parse::<u8>().ok()?)
+        };
+        Some(format!("{}{index:0width$}{suffix}", &name[..position]))
+    })
 }

@@ -13,6 +13,7 @@ use crate::hires_args::HiresArgs;
 use crate::material_args::MaterialArgs;
 use crate::parsers::{enum_parser, sampler_parser, scheduler_parser};
 use crate::shortcut_args::ShortcutArgs;
+use crate::video_args::VideoArgs;
 
 #[derive(Args, Clone, Default, PartialEq)]
 pub struct RequestArgs {
@@ -92,9 +93,14 @@ pub struct RequestArgs {
     #[command(flatten)]
     pub circular: CircularArgs,
     #[command(flatten)]
-    hires: HiresArgs,
+    pub hires: HiresArgs,
+    /// How many times to run --upscale-model on each result [default: 1, or 0 with --hires]
+    #[arg(long, value_name = "COUNT", help_heading = "Second pass")]
+    pub upscale_repeats: Option<u32>,
     #[command(flatten)]
     shortcuts: ShortcutArgs,
+    #[command(flatten)]
+    pub video: VideoArgs,
     /// How closely InstructPix2Pix keeps to its picture [default: 1.5]
     #[arg(long, value_name = "SCALE", help_heading = "Sampling")]
     img_cfg_scale: Option<f32>,
@@ -223,7 +229,8 @@ impl RequestArgs {
         if let Some(hires) = self.hires.hires() {
             request = request.hires(hires);
         }
-        request
+        self.video
+            .apply(request.upscale(self.upscale_repeats.unwrap_or(0)))
     }
 
     fn with_sampling_options(&self, mut request: Request) -> Result<Request> {
@@ -291,6 +298,9 @@ impl RequestArgs {
     fn with_images(&self, mut request: Request) -> Result<Request> {
         if let Some(path) = &self.init_img {
             request = request.image(self.resized(picture::open(path)?));
+        }
+        if let Some(path) = &self.video.end_img {
+            request = request.end_image(self.resized(picture::open(path)?));
         }
         if let Some(path) = &self.mask {
             request = request.mask(self.resized(picture::open_data(path)?));

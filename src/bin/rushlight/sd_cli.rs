@@ -11,7 +11,8 @@ use crate::invocation::Invocation;
 /// Parses the arguments, or prints the error and exits.
 pub fn parse(mut args: Vec<OsString>) -> (Cli, Invocation) {
     if lacks_subcommand(&args) {
-        args.insert(1, SD_CLI_COMMAND.into());
+        let subcommand = take_mode(&mut args).unwrap_or(SD_CLI_COMMAND);
+        args.insert(1, subcommand.into());
     }
     match try_parse(args) {
         Ok(parsed) => parsed,
@@ -37,6 +38,19 @@ fn lacks_subcommand(args: &[OsString]) -> bool {
         }
     }
     false
+}
+
+/// Removes a mode that has a subcommand of its own, and returns that.
+fn take_mode(args: &mut Vec<OsString>) -> Option<&'static str> {
+    for (mode, subcommand) in [("vid_gen", "video"), ("upscale", "upscale")] {
+        let is_mode =
+            |pair: &[OsString]| (pair[0] == "-M" || pair[0] == "--mode") && pair[1] == mode;
+        if let Some(index) = args.windows(2).position(is_mode) {
+            args.drain(index..index + 2);
+            return Some(subcommand);
+        }
+    }
+    None
 }
 
 fn try_parse(args: Vec<OsString>) -> Result<(Cli, Invocation), clap::Error> {

@@ -23,7 +23,8 @@ pub struct TextureArgs {
     /// material-2, ... that is free]
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
-    /// The side of a square result. Above the model's own size it takes a second pass
+    /// The side of a square result. Above the model's own size it takes the upscaler, or
+    /// without one a second pass
     #[arg(long, value_name = "PIXELS")]
     size: Option<u32>,
     /// Whose names, packing and direction of normals to follow
@@ -67,14 +68,14 @@ pub fn run(args: &TextureArgs, invocation: &Invocation, console: &Console) -> Re
     args.engine.check_pictures(&args.request)?;
 
     if let Some(list) = args.list.prompt_list() {
-        let request = args.request.request(Some(""))?;
+        let request = args.engine.request(&args.request, Some(""))?;
         args.texture_request(request.clone()).validate()?;
         let folder = args.output.as_deref().unwrap_or(Path::new(DEFAULT_FOLDER));
         return list.run(args, &args.request, request, folder, invocation, console);
     }
 
     let default_prompt = has_photograph.then_some("");
-    let request = args.request.request(default_prompt)?;
+    let request = args.engine.request(&args.request, default_prompt)?;
     args.texture_request(request.clone()).validate()?;
     let target = Target::named_or(args.output.as_deref(), DEFAULT_FOLDER);
     for path in Material::check_writable(target.path(), args.preset, args.format)? {
@@ -127,7 +128,7 @@ impl ListCommand for TextureArgs {
         let mut files = Vec::new();
         let folder = target.write(|folder| {
             files = material.save(folder, self.preset, self.format)?;
-            Ok(())
+            anyhow::Ok(())
         })?;
         let (width, height) = material.albedo.dimensions();
         print_status(&format!(

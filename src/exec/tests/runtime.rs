@@ -56,6 +56,14 @@ impl Runtime for SingleDevice<'_> {
         None
     }
 
+    fn temporal_tiling(&self) -> bool {
+        false
+    }
+
+    fn upscale_tile_size(&self, _: usize) -> Option<u32> {
+        None
+    }
+
     fn sequential_cfg(&self) -> bool {
         false
     }

@@ -16,7 +16,7 @@ use crate::weights::{Checkpoint, Component, Part, Schema};
 
 /// As in stable-diffusion.cpp. The padding is not masked, so this changes the image.
 const T5_TOKENS: usize = 256;
-const LATENT_FORMAT: LatentFormat = LatentFormat::Scaled {
+pub(super) const LATENT_FORMAT: LatentFormat = LatentFormat::Scaled {
     shift: 0.1159,
     scale: 0.3611,
 };
@@ -39,32 +39,11 @@ const MASK_CHANNELS: usize = 64;
 pub(super) fn axes_dims_rope(weights: &Component, schema: &Schema) -> Result<Option<Vec<usize>>> {
     #[derive(serde::Deserialize)]
     struct Axes {
+        #[serde(alias = "axes_dims")]
         axes_dims_rope: Option<Vec<usize>>,
     }
     let axes: Option<Axes> = schema.read_config(weights)?;
     Ok(axes.and_then(|axes| axes.axes_dims_rope))
-}
-
-/// A folder shifts its sigmas by an amount that grows with the picture, or by a constant one.
-fn apply_shifts(config: &SchedulerConfig, defaults: &mut Defaults) {
-    let (base_shift, max_shift) = defaults.noise_model.dynamic_shifts;
-    let shifts = match config.use_dynamic_shifting {
-        None => return,
-        Some(true) => (
-            config.base_shift.unwrap_or(base_shift),
-            config.max_shift.unwrap_or(max_shift),
-        ),
-        Some(false) => {
-            let mu = config.shift.unwrap_or(1.0).ln();
-            (mu, mu)
-        }
-    };
-    if shifts == (0.0, 0.0) {
-        defaults.scheduler = Scheduler::Linear;
-    } else {
-        defaults.scheduler = Scheduler::Flux1;
-        defaults.noise_model.dynamic_shifts = shifts;
-    }
 }
 
 pub(super) fn load(_: &'static str, checkpoint: &Checkpoint) -> Result<Model> {
@@ -121,8 +100,8 @@ pub(super) fn load(_: &'static str, checkpoint: &Checkpoint) -> Result<Model> {
         Some(_) => defaults.family = "FLUX.1 Canny or Depth",
         None => {}
     }
-    let scheduler = SchedulerConfig::of(checkpoint, true)?;
-    apply_shifts(&scheduler, &mut defaults);
+    let scheduler = SchedulerConfig::of_any_flow(checkpoint)?;
+    scheduler.apply_shifts(&mut defaults, 4);
     scheduler.apply(&mut defaults);
     Ok(Model::new(
         defaults,

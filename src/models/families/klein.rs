@@ -10,7 +10,7 @@ use crate::models::defaults::{Defaults, Task};
 use crate::models::denoiser::Denoiser;
 use crate::models::flux2::Flux2;
 use crate::models::model::{Model, text_encoder};
-use crate::models::qwen3::Qwen3PromptEncoder;
+use crate::models::qwen_encoder::QwenEncoder;
 use crate::sampling::{NoiseModel, Prediction, Sampler, Scheduler};
 use crate::weights::{Checkpoint, Part, Schema};
 
@@ -42,10 +42,10 @@ pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Mode
     }
     let text_encoder = text_encoder(checkpoint, || {
         let weights = &checkpoint.parts[&Part::Llm];
-        let qwen = Qwen3PromptEncoder::load(weights)?;
+        let qwen = QwenEncoder::load_for_klein(weights)?;
         weights.check_size("output's width", qwen.output_dim(), config.context_in_dim)?;
         Ok(Box::new(move |runtime, prompt| {
-            qwen.encode(runtime, prompt)
+            qwen.encode_for_klein(runtime, prompt)
                 .map(Conditioning::without_pooled)
         }))
     })?;

@@ -5,25 +5,22 @@ use serde::Deserialize;
 
 use crate::error::{Error, Result};
 use crate::models::defaults::Defaults;
-use crate::sampling::{Sampler, Scheduler};
+use crate::sampling::{Prediction, Sampler, Scheduler};
 use crate::weights::{Checkpoint, Schema};
 
 const SCHEMA: Schema = Schema {
     fixed: &[
-        ("base_image_seq_len", "256"),
         ("invert_sigmas", "false"),
-        ("max_image_seq_len", "4096"),
         ("num_train_timesteps", "1000"),
         ("original_inference_steps", "50"),
         ("rho", "7"),
         ("thresholding", "false"),
         ("time_shift_type", "\"exponential\""),
-        ("use_flow_sigmas", "false"),
     ],
     // These tune diffusers' own solvers, in whose place a sampler runs. Its Stable Diffusion
     // pipelines turn `clip_sample` off whatever the file says.
     ignored: "clip_sample clip_sample_range corrector_order disable_corrector \
-              dynamic_thresholding_ratio euler_at_final final_sigmas_type flow_shift \
+              dynamic_thresholding_ratio euler_at_final final_sigmas_type \
               interpolation_type lambda_min_clipped lower_order_final noise_sampler_seed \
               predict_x0 predictor_order sample_max_value skip_prk_steps solver_order \
               solver_type steps_offset tensor_format timestep_scaling variance_type",
@@ -61,6 +58,12 @@ pub(super) struct SchedulerConfig {
     pub use_dynamic_shifting: Option<bool>,
     pub base_shift: Option<f64>,
     pub max_shift: Option<f64>,
+    base_image_seq_len: Option<f64>,
+    max_image_seq_len: Option<f64>,
+    shift_terminal: Option<f64>,
+    /// These two make a multistep solver one for flows.
+    use_flow_sigmas: bool,
+    flow_shift: Option<f64>,
     stochastic_sampling: bool,
 }
 
@@ -102,11 +105,50 @@ pub(super) fn unsupported(checkpoint: &Checkpoint, key: &str) -> Error {
 impl SchedulerConfig {
     /// `is_flow` says whether the checkpoint's family is a rectified flow.
     pub fn of(checkpoint: &Checkpoint, is_flow: bool) -> Result<Self> {
+        let config = Self::read(checkpoint, is_flow)?;
+        for (key, is_unusual) in [
+            (
+                "base_image_seq_len",
+                config.base_image_seq_len.is_some_and(|len| len != 256.0),
+            ),
+            (
+                "max_image_seq_len",
+                config.max_image_seq_len.is_some_and(|len| len != 4096.0),
+            ),
+            ("shift_terminal", config.shift_terminal.is_some()),
+            ("use_flow_sigmas", config.use_flow_sigmas),
+        ] {
+            if is_unusual {
+                return Err(unsupported(checkpoint, key));
+            }
+        }
+        Ok(config)
+    }
+
+    /// For a flow whose family [applies its shifts](Self::apply_shifts).
+    pub fn of_any_flow(checkpoint: &Checkpoint) -> Result<Self> {
+        let config = Self::read(checkpoint, true)?;
+        if config
+            .shift_terminal
+            .is_some_and(|sigma| !(0.0..1.0).contains(&sigma))
+        {
+            return Err(unsupported(checkpoint, "shift_terminal"));
+        }
+        if config.max_image_seq_len.unwrap_or(4096.0) == config.base_image_seq_len.unwrap_or(256.0)
+        {
+            return Err(unsupported(checkpoint, "max_image_seq_len"));
+        }
+        Ok(config)
+    }
+
+    fn read(checkpoint: &Checkpoint, is_flow: bool) -> Result<Self> {
         if checkpoint.scheduler.is_null() {
             return Ok(Self::default());
         }
         let config: Self = SCHEMA.read(&label(checkpoint), &checkpoint.scheduler)?;
-        if !config.class.is_empty() && config.class.starts_with("FlowMatch") != is_flow {
+        let is_for_flows =
+            config.class.starts_with("FlowMatch") || (is_flow && config.use_flow_sigmas);
+        if !config.class.is_empty() && is_for_flows != is_flow {
             return Err(unsupported(checkpoint, "_class_name"));
         }
         for (key, value) in [
@@ -114,6 +156,7 @@ impl SchedulerConfig {
             ("sigma_max", config.sigma_max),
             ("sigma_data", config.sigma_data),
             ("shift", config.shift),
+            ("flow_shift", config.flow_shift),
         ] {
             if value.is_some_and(|value| value <= 0.0) {
                 return Err(unsupported(checkpoint, key));
@@ -159,6 +202,42 @@ impl SchedulerConfig {
             Some(Scheduler::Beta)
         } else {
             self.is_trailing().then_some(Scheduler::Simple)
+        }
+    }
+
+    /// Takes over how its sigmas are shifted: by a constant, or by an amount that grows with the
+    /// tokens. A token is `token_area` latent pixels.
+    pub fn apply_shifts(&self, defaults: &mut Defaults, token_area: usize) {
+        let model = &mut defaults.noise_model;
+        let has_shift = model.prediction == Prediction::Flow;
+        let shift = match self.use_dynamic_shifting {
+            _ if self.use_flow_sigmas => self.flow_shift.unwrap_or(1.0),
+            None => return,
+            Some(false) => self.shift.unwrap_or(1.0),
+            Some(true) => {
+                let base_shift = self.base_shift.unwrap_or(0.5);
+                let base_len = self.base_image_seq_len.unwrap_or(256.0);
+                let slope = (self.max_shift.unwrap_or(1.15) - base_shift)
+                    / (self.max_image_seq_len.unwrap_or(4096.0) - base_len);
+                // The scheduler counts patches of four latent pixels.
+                let mu = |patches: f64| {
+                    base_shift + slope * (4.0 * patches / token_area as f64 - base_len)
+                };
+                model.dynamic_shifts = (mu(256.0), mu(4096.0));
+                model.terminal_sigma = self.shift_terminal;
+                defaults.scheduler = Scheduler::Flux1;
+                return;
+            }
+        };
+        model.terminal_sigma = self.shift_terminal;
+        model.dynamic_shifts = (shift.ln(), shift.ln());
+        if has_shift && self.shift_terminal.is_none() {
+            model.shift = shift;
+            defaults.scheduler = Scheduler::Simple;
+        } else if shift == 1.0 && self.shift_terminal.is_none() {
+            defaults.scheduler = Scheduler::Linear;
+        } else {
+            defaults.scheduler = Scheduler::Flux1;
         }
     }
 

@@ -91,7 +91,7 @@ fn detect_v_prediction(model: &Model, runtime: &dyn Runtime) -> Result<Defaults>
     }
     let branches = vec![Branch::positive(&prompt)];
     let mut denoiser = model
-        .denoiser
+        .denoiser()?
         .bind(runtime, branches, &inputs, Circular::default())?;
     let output = denoiser.predict(&latent, 999.0)?;
     let mean = output.data.iter().sum::<f32>() / output.data.len() as f32;

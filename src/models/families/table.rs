@@ -1,22 +1,29 @@
 //! The table of families, through which every checkpoint is recognised and loaded.
 
 use super::unet_family::load_control_net;
-use super::{flux1, klein, marigold, sd1, sd2, sd3, sdxl};
+use super::{chroma, flux1, klein, ltx, marigold, qwen_image, sd1, sd2, sd3, sdxl, wan, z_image};
 use crate::error::{Error, Result};
+use crate::models::chroma::Chroma;
 use crate::models::clip_encoder::{ClipEncoder, ClipOptions};
 use crate::models::clip_vision::ClipVision;
 use crate::models::config::Config;
+use crate::models::defaults::{Defaults, Task};
 use crate::models::flux::Flux;
 use crate::models::flux2::Flux2;
 use crate::models::ip_adapter::IpAdapter;
 use crate::models::mmdit::Mmdit;
 use crate::models::model::Model;
-use crate::models::qwen3::Qwen3PromptEncoder;
+use crate::models::qwen_encoder::QwenEncoder;
+use crate::models::qwen_image::QwenImage;
+use crate::models::qwen_vision::QwenVision;
 use crate::models::t5::T5PromptEncoder;
 use crate::models::taesd::Taesd;
 use crate::models::unet::UNet;
 use crate::models::unet_config::UNetConfig;
+use crate::models::upscaler::{Upscaler, UpscalerGraphs};
 use crate::models::vae::{Vae, VaeConfig};
+use crate::models::video_vae::{VideoVae, VideoVaeKind};
+use crate::models::z_image::ZImage;
 use crate::weights::{Checkpoint, Component, Part};
 
 struct Family {
@@ -31,11 +38,52 @@ struct Family {
     load_denoiser: fn(&Component) -> Result<()>,
 }
 
+const KLEIN: &str = "FLUX.2 Klein";
 const UNET_ADAPTERS: &[Part] = &[Part::ControlNet, Part::IpAdapter, Part::ClipVision];
 
 const FAMILIES: &[Family] = &[
     Family {
-        name: "FLUX.2 Klein",
+        name: "Wan",
+        recognizes: |_, denoiser| denoiser.has("condition_embedder.time_proj"),
+        required: &[Part::T5],
+        optional: &[Part::HighNoiseDenoiser, Part::ClipVision],
+        load: wan::load,
+        load_denoiser: |weights| wan::load_denoiser(weights).map(drop),
+    },
+    Family {
+        name: "LTX-Video",
+        recognizes: |_, denoiser| denoiser.has("transformer_blocks.0.attn1.norm_q"),
+        required: &[Part::T5],
+        optional: &[],
+        load: ltx::load,
+        load_denoiser: |weights| ltx::load_denoiser(weights).map(drop),
+    },
+    Family {
+        name: "Z-Image Turbo",
+        recognizes: |_, denoiser| denoiser.params().contains("cap_pad_token"),
+        required: &[Part::Llm],
+        optional: &[],
+        load: z_image::load,
+        load_denoiser: |weights| ZImage::load(&weights.params()).map(drop),
+    },
+    Family {
+        name: "Qwen-Image",
+        recognizes: |_, denoiser| denoiser.has("transformer_blocks.0.img_mod"),
+        required: &[Part::Llm],
+        optional: &[Part::LlmVision],
+        load: qwen_image::load,
+        load_denoiser: |weights| QwenImage::load(&weights.params()).map(drop),
+    },
+    Family {
+        name: "Chroma",
+        recognizes: |_, denoiser| denoiser.has("distilled_guidance_layer"),
+        required: &[Part::T5],
+        optional: &[],
+        load: chroma::load,
+        load_denoiser: |weights| Chroma::load(&weights.params()).map(drop),
+    },
+    Family {
+        name: KLEIN,
         recognizes: |_, denoiser| denoiser.has("double_stream_modulation_img.linear"),
         required: &[Part::Llm],
         optional: &[],
@@ -104,13 +152,6 @@ fn load_unet(weights: &Component) -> Result<()> {
     UNet::load(&UNetConfig::of(weights)?, &weights.params()).map(drop)
 }
 
-fn incomplete(checkpoint: &Checkpoint, description: String) -> Error {
-    Error::Incomplete {
-        file: checkpoint.label.clone(),
-        description,
-    }
-}
-
 impl Family {
     fn of(checkpoint: &Checkpoint) -> Result<&'static Self> {
         let Some(denoiser) = checkpoint.parts.get(&Part::Denoiser) else {
@@ -120,7 +161,8 @@ impl Family {
                 checkpoint.describe_parts(),
                 flags.join(" or ")
             );
-            return Err(incomplete(checkpoint, description));
+            let file = checkpoint.label.clone();
+            return Err(Error::Incomplete { file, description });
         };
         let family = FAMILIES
             .iter()
@@ -147,8 +189,10 @@ impl Family {
     }
 
     fn uses(&self, part: Part) -> bool {
-        matches!(part, Part::Denoiser | Part::Vae | Part::Taesd)
-            || self.required.contains(&part)
+        matches!(
+            part,
+            Part::Denoiser | Part::Vae | Part::Taesd | Part::Upscaler
+        ) || self.required.contains(&part)
             || self.optional.contains(&part)
     }
 }
@@ -161,24 +205,18 @@ pub(crate) fn family_name(checkpoint: &Checkpoint) -> Result<&'static str> {
 /// Builds the model that a checkpoint holds. This checks every name and shape, fails if a tensor is
 /// left over, and reads next to no weights.
 pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Model> {
-    let family = Family::of(checkpoint)?;
-    let name = family.name;
-    let describe = |part: Part| format!("a {part} ({})", part.flag());
-    let missing: Vec<_> = family
-        .missing_parts(checkpoint)
-        .into_iter()
-        .map(describe)
-        .collect();
-    if !missing.is_empty() {
-        let description = format!("this is {name}, and it lacks {}", missing.join(" and "));
-        return Err(incomplete(checkpoint, description));
-    }
-    for (&part, weights) in &checkpoint.parts {
-        if !family.uses(part) {
-            return Err(weights.error(format!("this is a {part}, which {name} has no use for")));
-        }
-    }
-    let model = (family.load)(name, checkpoint)?;
+    let upscaler = checkpoint.parts.get(&Part::Upscaler);
+    let upscaler = upscaler
+        .map(|weights| Upscaler::load(&weights.params()))
+        .transpose()?;
+    let mut model = match &upscaler {
+        Some(upscaler) if checkpoint.parts.len() == 1 => Model::without_networks(Defaults {
+            task: Task::Upscaling,
+            ..Defaults::new(upscaler.name(), 1, 3)
+        }),
+        _ => load_family(checkpoint)?,
+    };
+    model.upscaler = upscaler.map(UpscalerGraphs::new);
     checkpoint
         .parts
         .values()
@@ -186,17 +224,40 @@ pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Model> {
     Ok(model)
 }
 
+fn load_family(checkpoint: &Checkpoint) -> Result<Model> {
+    let family = Family::of(checkpoint)?;
+    let name = family.name;
+    let missing = family.missing_parts(checkpoint);
+    if !missing.is_empty() {
+        return Err(checkpoint.lacks(name, &missing));
+    }
+    for (&part, weights) in &checkpoint.parts {
+        if !family.uses(part) {
+            return Err(weights.error(format!("this is a {part}, which {name} has no use for")));
+        }
+    }
+    (family.load)(name, checkpoint)
+}
+
 /// Loads each network by itself, whether or not they make a whole model, so that its weights count
 /// as used.
 pub(crate) fn load_each_network(checkpoint: &Checkpoint) -> Result<()> {
+    let is_klein = family_name(checkpoint).is_ok_and(|name| name == KLEIN);
     for weights in checkpoint.parts.values() {
         let params = &weights.params();
         match weights.part {
+            Part::HighNoiseDenoiser => drop(wan::load_denoiser(weights)?),
             Part::Denoiser => (Family::of(checkpoint)?.load_denoiser)(weights)?,
             Part::Clip | Part::ClipG => drop(ClipEncoder::load(weights, ClipOptions::SDXL_CLIP_G)?),
-            Part::T5 => drop(T5PromptEncoder::load(weights)?),
-            Part::Llm => drop(Qwen3PromptEncoder::load(weights)?),
-            Part::Vae => drop(Vae::load(&VaeConfig::of(weights)?, params)?),
+            Part::T5 => drop(T5PromptEncoder::load_any(weights)?),
+            Part::Llm if is_klein => drop(QwenEncoder::load_for_klein(weights)?),
+            Part::Llm => drop(QwenEncoder::load_as_far_as_stored(weights)?),
+            Part::LlmVision => drop(QwenVision::load(weights)?),
+            Part::Vae => match VideoVaeKind::of(weights) {
+                Some(kind) => drop(VideoVae::load(weights, kind)?),
+                None => drop(Vae::load(&VaeConfig::of(weights)?, params)?),
+            },
+            Part::Upscaler => drop(Upscaler::load(params)?),
             Part::Taesd => drop(Taesd::load(params)?),
             Part::ControlNet => drop(load_control_net(checkpoint)?),
             Part::IpAdapter => drop(IpAdapter::load(weights)?),

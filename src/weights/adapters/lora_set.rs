@@ -26,6 +26,8 @@ use crate::weights::weight::{LoraDelta, Weight};
 pub(crate) struct LoraStrength {
     pub text: f32,
     pub denoiser: f32,
+    /// Whether it is for Wan 2.2's high-noise denoiser, and not for the other.
+    pub is_high_noise: bool,
 }
 
 impl LoraStrength {
@@ -33,6 +35,7 @@ impl LoraStrength {
         Self {
             text: strength,
             denoiser: strength,
+            is_high_noise: false,
         }
     }
 
@@ -53,6 +56,8 @@ struct Merge<'a> {
 pub(crate) struct LoraSet {
     pub loras: Vec<Lora>,
     strengths: Vec<f32>,
+    /// Whether each LoRA is for the high-noise denoiser.
+    is_high_noise: Vec<bool>,
     /// That of the model's UNet in its original naming.
     blocks_per_level: usize,
     monitor: Arc<Monitor>,
@@ -73,6 +78,7 @@ impl LoraSet {
         Self {
             loras,
             strengths: LoraStrength::by_adapter(strengths),
+            is_high_noise: strengths.iter().map(|lora| lora.is_high_noise).collect(),
             blocks_per_level,
             monitor: monitor.clone(),
             is_merging: AtomicBool::new(false),
@@ -99,12 +105,17 @@ impl LoraSet {
 
     /// Each LoRA's change to the tensor `name`, with the LoRA's index.
     fn changes(&self, part: Part, name: &str) -> Vec<(usize, &Change, Slice)> {
+        let is_high_noise = part == Part::HighNoiseDenoiser;
+        let part = if is_high_noise { Part::Denoiser } else { part };
         let keys: Vec<_> = spellings(name, self.blocks_per_level)
             .into_iter()
             .map(|(spelling, slice)| ((part, spelling), slice))
             .collect();
         let mut changes = Vec::new();
         for (index, lora) in self.loras.iter().enumerate() {
+            if part == Part::Denoiser && self.is_high_noise[index] != is_high_noise {
+                continue;
+            }
             let find = |(key, slice): &(_, Slice)| Some((index, lora.changes.get(key)?, *slice));
             changes.extend(keys.iter().find_map(find));
         }
@@ -198,6 +209,12 @@ impl LoraSet {
     /// Call this after loading the model. It fails unless every change was applied, apart from
     /// those to modules and text encoders that the model runs without.
     pub fn check_applied(&self, has_part: impl Fn(Part) -> bool) -> Result<()> {
+        if self.is_high_noise.contains(&true) && !has_part(Part::HighNoiseDenoiser) {
+            return Err(Error::setting(
+                "lora",
+                "the model has no high-noise denoiser to apply it to",
+            ));
+        }
         let skipped = lock(&self.skipped);
         let is_needless = |(part, name): &(Part, String)| {
             let is_in = |(of, module): &(Part, String)| of == part && name.starts_with(module);

@@ -130,9 +130,8 @@ pub(super) fn layer_of(module: &str) -> (Part, String) {
     }
     let strip = |&(prefix, part): &(&str, Part)| {
         // The start of `transformer_blocks_0` is not a prefix.
-        let layer = name
-            .strip_prefix(prefix)
-            .filter(|rest| !rest.starts_with("blocks_"))?;
+        let is_prefix = |rest: &&str| prefix != "transformer_" || !rest.starts_with("blocks_");
+        let layer = name.strip_prefix(prefix).filter(is_prefix)?;
         Some((part, layer))
     };
     let (part, layer) = PREFIXES
@@ -158,11 +157,17 @@ pub(super) fn spellings(name: &str, blocks_per_level: usize) -> Vec<(String, Sli
         Naming::OriginalUnet { blocks_per_level },
         Naming::Flux,
         Naming::Mmdit,
+        Naming::ZImage,
+        Naming::Wan,
+        Naming::Ltx,
     ];
     let candidates = namings
         .into_iter()
         .flat_map(|naming| naming.candidates(name));
+    // Wan's `blocks.0` keeps the prefix `transformer`, since that reads as `transformer_blocks.0`.
+    let prefixed = (format!("transformer.{name}"), Slice::Whole);
     candidates
+        .chain(name.starts_with("blocks.").then_some(prefixed))
         .map(|(stored, slice)| (stored.replace('.', "_"), slice))
         .collect()
 }

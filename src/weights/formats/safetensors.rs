@@ -12,6 +12,7 @@ use super::common::{
 };
 use crate::weights::bytes::Bytes;
 use crate::weights::encoding::Encoding;
+use crate::weights::vocabulary::Vocabulary;
 use crate::weights::weight::Weight;
 
 /// The size of the little-endian header length that a file starts with.
@@ -61,6 +62,10 @@ pub(super) fn read(bytes: &Bytes) -> ParseResult<WeightFile> {
         let data = bytes
             .slice(data_start.saturating_add(start), end - start)
             .ok_or(TRUNCATED)?;
+        // ComfyUI's files carry their text encoder's SentencePiece model as a tensor of bytes.
+        if name.ends_with("spiece_model") && info.dtype == Dtype::U8 {
+            file.vocabulary = Vocabulary::parse(&data).ok();
+        }
         let weight = match encoding_of(info.dtype) {
             Some(encoding) => Weight::new(&name, &info.shape, encoding, data),
             None => Weight::unsupported(&name, &info.shape, info.dtype.to_string()),

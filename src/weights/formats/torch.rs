@@ -18,7 +18,7 @@ pub(super) const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
 pub(super) const LEGACY_MAGIC: &[u8] = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
 /// The keys under which checkpoints and textual inversions nest their tensors.
-const NESTED_DICT_KEYS: [&str; 2] = ["state_dict", "string_to_param"];
+const NESTED_DICT_KEYS: [&str; 4] = ["state_dict", "string_to_param", "params_ema", "params"];
 /// The keys of dictionaries whose tensors are named after them, as in an IP-Adapter.
 const PREFIX_DICT_KEYS: [&str; 2] = ["image_proj", "ip_adapter"];
 const MAX_NAME_BYTES: usize = 1024;
@@ -266,10 +266,8 @@ fn read_state_dict(
     mut copy_budget: usize,
 ) -> ParseResult<WeightFile> {
     let mut entries = dict_entries(pickle, pickle.root);
-    if let Some(&(_, nested)) = entries
-        .iter()
-        .find(|(key, _)| NESTED_DICT_KEYS.contains(key))
-    {
+    let entry = |name: &&str| entries.iter().find(|(key, _)| key == name);
+    if let Some(&(_, nested)) = NESTED_DICT_KEYS.iter().find_map(entry) {
         entries = dict_entries(pickle, nested);
     }
     let mut named: Vec<_> = entries.iter().map(|&(key, id)| ("", key, id)).collect();

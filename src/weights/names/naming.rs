@@ -2,6 +2,8 @@
 
 use super::slice::Slice;
 use super::tables::{self, PrefixRule, Replacements};
+use super::video_tables;
+use super::video_vae::{LtxVaeNaming, WanVaeNaming};
 
 /// A convention for tensor names.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,6 +21,12 @@ pub(crate) enum Naming {
     Flux,
     Mmdit,
     LlamaCpp,
+    ZImage,
+    Wan,
+    WanT5,
+    WanVae(WanVaeNaming),
+    Ltx,
+    LtxVae(LtxVaeNaming),
 }
 
 /// The name of a stored tensor, and where a weight is within it.
@@ -27,6 +35,7 @@ type Candidate = (String, Slice);
 impl Naming {
     /// The stored tensors that may hold the weight with the diffusers name `name`, likeliest first.
     pub fn candidates(self, name: &str) -> Vec<Candidate> {
+        let whole = |stored: String| (stored, Slice::Whole);
         let mut candidates = Vec::new();
         match self {
             Self::Diffusers => {
@@ -63,6 +72,22 @@ impl Naming {
                 candidates.push((name.to_owned(), Slice::Whole));
             }
             Self::LlamaCpp => candidates.extend(apply_rules(name, tables::LLAMA_CPP)),
+            Self::ZImage => {
+                let projections = [".to_q", ".to_k", ".to_v"];
+                let third = projections
+                    .iter()
+                    .position(|projection| name.contains(projection));
+                let slice = third.map_or(Slice::Whole, Slice::Third);
+                candidates.push((replace_segments(name, tables::Z_IMAGE), slice));
+            }
+            Self::Wan if name.starts_with("blocks.") => {
+                candidates.push(whole(replace_segments(name, video_tables::WAN_BLOCK)));
+            }
+            Self::Wan => candidates.extend(apply_rules(name, video_tables::WAN)),
+            Self::WanT5 => candidates.push(whole(replace_segments(name, video_tables::WAN_T5))),
+            Self::WanVae(naming) => candidates.push(whole(naming.translate(name))),
+            Self::Ltx => candidates.push(whole(replace_segments(name, video_tables::LTX))),
+            Self::LtxVae(naming) => candidates.extend(naming.translate(name).map(whole)),
         }
         candidates
     }
@@ -86,7 +111,7 @@ fn apply_rules(name: &str, rules: &[PrefixRule]) -> Vec<Candidate> {
     candidates
 }
 
-fn replace_segments(name: &str, replacements: Replacements) -> String {
+pub(super) fn replace_segments(name: &str, replacements: Replacements) -> String {
     let mut padded = format!(".{name}.");
     for (diffusers, stored) in replacements {
         padded = padded.replace(&format!(".{diffusers}."), &format!(".{stored}."));
@@ -95,7 +120,7 @@ fn replace_segments(name: &str, replacements: Replacements) -> String {
 }
 
 /// Splits `list.3.rest` into 3 and `rest`.
-fn split_index<'a>(name: &'a str, list: &str) -> Option<(usize, &'a str)> {
+pub(super) fn split_index<'a>(name: &'a str, list: &str) -> Option<(usize, &'a str)> {
     let after_list = name.strip_prefix(list)?.strip_prefix('.')?;
     let (index, rest) = after_list.split_once('.').unwrap_or((after_list, ""));
     Some((index.parse().ok()?, rest))

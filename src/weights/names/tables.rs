@@ -13,7 +13,7 @@ pub(super) struct PrefixRule {
     pub slice: Slice,
 }
 
-const fn rename(diffusers: &'static str, stored: &'static str) -> PrefixRule {
+pub(super) const fn rename(diffusers: &'static str, stored: &'static str) -> PrefixRule {
     extract(diffusers, stored, Whole)
 }
 
@@ -145,6 +145,23 @@ pub(super) const DIFFUSERS: &[PrefixRule] = &[
     rename("model.layers", "layers"),
     rename("model.embed_tokens", "embed_tokens"),
     rename("model.norm", "norm"),
+    rename("model", "model.language_model"),
+    rename("model", "language_model"),
+    extract("blocks.#.attn.q", "blocks.#.attn.qkv", Third(0)),
+    extract("blocks.#.attn.k", "blocks.#.attn.qkv", Third(1)),
+    extract("blocks.#.attn.v", "blocks.#.attn.qkv", Third(2)),
+];
+
+/// Z-Image as ComfyUI has it.
+pub(super) const Z_IMAGE: Replacements = &[
+    ("all_x_embedder.2-1", "x_embedder"),
+    ("all_final_layer.2-1", "final_layer"),
+    ("attention.to_out.0", "attention.out"),
+    ("attention.norm_q", "attention.q_norm"),
+    ("attention.norm_k", "attention.k_norm"),
+    ("attention.to_q", "attention.qkv"),
+    ("attention.to_k", "attention.qkv"),
+    ("attention.to_v", "attention.qkv"),
 ];
 
 /// OpenCLIP's text encoder.
@@ -211,6 +228,19 @@ pub(super) const OPEN_CLIP: &[PrefixRule] = &[
 
 /// Black Forest Labs' FLUX.1 and FLUX.2.
 pub(super) const FLUX: &[PrefixRule] = &[
+    rename("distilled_guidance_layer", "distilled_guidance_layer"),
+    rename(
+        "distilled_guidance_layer.layers.#.linear_1",
+        "distilled_guidance_layer.layers.#.in_layer",
+    ),
+    rename(
+        "distilled_guidance_layer.layers.#.linear_2",
+        "distilled_guidance_layer.layers.#.out_layer",
+    ),
+    rename(
+        "distilled_guidance_layer.norms.#.weight",
+        "distilled_guidance_layer.norms.#.scale",
+    ),
     rename("x_embedder", "img_in"),
     rename("context_embedder", "txt_in"),
     rename(
@@ -542,6 +572,19 @@ pub(super) const LLAMA_CPP: &[PrefixRule] = &[
     ),
     rename("encoder.block.#.layer.1.layer_norm", "enc.blk.#.ffn_norm"),
     rename("encoder.block.#", "enc.blk.#"),
+    rename("patch_embed.proj", "v.patch_embd"),
+    rename("merger.ln_q", "v.post_ln"),
+    rename("merger.mlp", "mm"),
+    rename("blocks.#.norm1", "v.blk.#.ln1"),
+    rename("blocks.#.norm2", "v.blk.#.ln2"),
+    rename("blocks.#.attn.q", "v.blk.#.attn_q"),
+    rename("blocks.#.attn.k", "v.blk.#.attn_k"),
+    rename("blocks.#.attn.v", "v.blk.#.attn_v"),
+    rename("blocks.#.attn.proj", "v.blk.#.attn_out"),
+    rename("blocks.#.mlp.gate_proj", "v.blk.#.ffn_gate"),
+    rename("blocks.#.mlp.up_proj", "v.blk.#.ffn_up"),
+    rename("blocks.#.mlp.down_proj", "v.blk.#.ffn_down"),
+    rename("blocks.#", "v.blk.#"),
     rename("model.embed_tokens", "token_embd"),
     rename("model.norm", "output_norm"),
     rename("lm_head", "output"),

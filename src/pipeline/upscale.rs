@@ -1,0 +1,361 @@
+//! Enlarging a picture with an upscaler, tile by tile.
+//!
+//! Each tile is run with a margin of its surroundings, which is then cut off, so that nothing has to be
+//! blended. A picture that tiles gets its margins from the far side.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use image::imageops::FilterType;
+use image::{DynamicImage, GenericImageView, GrayImage, Luma, Rgb, RgbImage};
+
+use super::limits::in_range;
+use super::pixels::{dimensions, size_of_image};
+use super::settings::Settings;
+use super::stages::Pipeline;
+use crate::error::{Error, Result};
+use crate::models::UpscalerGraphs;
+use crate::ops::{Array, Circular, Size};
+use crate::picture::{MAX_SIDE, resize_circular};
+use crate::plan::Session;
+use crate::progress::Stage;
+
+/// The side of a tile with its margins, in pixels of the input.
+const DEFAULT_TILE_SIZE: u32 = 512;
+pub(crate) const MIN_TILE_SIZE: u32 = 96;
+const MARGIN: usize = 32;
+pub(super) const MAX_REPEATS: u32 = 8;
+
+/// A picture to enlarge with an engine's [upscaler](crate::EngineBuilder::upscale_model).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct UpscaleRequest {
+    image: Arc<DynamicImage>,
+    repeats: u32,
+    circular: Circular,
+}
+
+impl UpscaleRequest {
+    /// The result has 8 bits a channel. Any alpha is kept, and enlarged by a bicubic filter.
+    pub fn new(image: impl Into<DynamicImage>) -> Self {
+        Self {
+            image: Arc::new(image.into()),
+            repeats: 1,
+            circular: Circular::default(),
+        }
+    }
+
+    /// How many times to run the upscaler, from 1 to 8. No side of the result may pass 16,384.
+    pub fn repeats(self, repeats: u32) -> Self {
+        Self { repeats, ..self }
+    }
+
+    /// Keeps a picture seamless that tiles along x, along y, or both.
+    pub fn circular(self, x: bool, y: bool) -> Self {
+        Self {
+            circular: Circular { x, y },
+            ..self
+        }
+    }
+}
+
+/// The tiles along one side. They are all one length, so one graph serves them all.
+struct TileAxis {
+    len: usize,
+    /// With its margins.
+    tile_len: usize,
+    /// Where each starts, and the part of the picture that it gives.
+    tiles: Vec<(isize, Range<usize>)>,
+    is_circular: bool,
+}
+
+impl TileAxis {
+    /// Tiles start at multiples of `multiple`, and are as long as one.
+    fn new(len: usize, max_tile_len: usize, multiple: usize, is_circular: bool) -> Self {
+        let padded_len = len.next_multiple_of(multiple);
+        let mut axis = Self {
+            len,
+            tile_len: padded_len,
+            tiles: vec![(0, 0..len)],
+            is_circular,
+        };
+        if padded_len <= max_tile_len && (padded_len == len || !is_circular) {
+            return axis;
+        }
+        // A true edge needs no margin.
+        let edge = if is_circular { 0 } else { MARGIN };
+        let inner_len = padded_len - 2 * edge;
+        let count = inner_len.div_ceil((max_tile_len - 2 * MARGIN) / multiple * multiple);
+        let stride = inner_len.div_ceil(count).next_multiple_of(multiple);
+        axis.tile_len = stride + 2 * MARGIN;
+        let tile = |index: usize| {
+            let start = if index == 0 { 0 } else { edge + index * stride };
+            let end = if index + 1 == count {
+                len
+            } else {
+                edge + (index + 1) * stride
+            };
+            let origin = if is_circular {
+                start as isize - MARGIN as isize
+            } else {
+                (index * stride).min(padded_len - axis.tile_len) as isize
+            };
+            (origin, start..end)
+        };
+        axis.tiles = (0..count).map(tile).collect();
+        axis
+    }
+
+    /// Whether its one tile wraps around by circular padding.
+    fn wraps_by_padding(&self) -> bool {
+        self.is_circular && self.tile_len == self.len && self.tiles[0].0 == 0
+    }
+
+    /// The picture's index for a position, which may be past an edge.
+    fn source(&self, position: isize) -> u32 {
+        let len = self.len as isize;
+        let index = match position {
+            _ if self.is_circular => position.rem_euclid(len),
+            _ if position < len => position,
+            _ => (2 * (len - 1) - position).max(0),
+        };
+        index as u32
+    }
+}
+
+struct Tiles {
+    y: TileAxis,
+    x: TileAxis,
+}
+
+impl Tiles {
+    fn count(&self) -> usize {
+        self.y.tiles.len() * self.x.tiles.len()
+    }
+
+    /// `[1, height, width, 3]` in [0, 1].
+    fn crop(&self, image: &DynamicImage, top: isize, left: isize) -> Result<Array> {
+        let mut tile = Array::zeros(&[1, self.y.tile_len, self.x.tile_len, 3])?;
+        for (y, row) in (top..).zip(tile.data.chunks_mut(3 * self.x.tile_len)) {
+            for (x, color) in (left..).zip(row.as_chunks_mut::<3>().0) {
+                let [levels @ .., _] = image.get_pixel(self.x.source(x), self.y.source(y)).0;
+                *color = levels.map(|level| f32::from(level) / 255.0);
+            }
+        }
+        Ok(tile)
+    }
+}
+
+impl<'a> Pipeline<'a> {
+    fn upscaler(&self) -> Result<&'a UpscalerGraphs> {
+        let missing = || Error::setting("upscale_model", "there is no upscaler loaded");
+        self.model.upscaler.as_ref().ok_or_else(missing)
+    }
+
+    /// Fails if that is past the limit.
+    pub(super) fn upscaled_size(&self, size: Size, repeats: u32) -> Result<Size> {
+        if repeats == 0 {
+            return Ok(size);
+        }
+        let scale = self.upscaler()?.network.scale().saturating_pow(repeats);
+        let upscaled = size.map_sides(|side| side.saturating_mul(scale));
+        if upscaled.longest_side() > MAX_SIDE as usize {
+            let Size { width, height, .. } = upscaled;
+            let problem =
+                format!("it would make {width}x{height}, and a side is limited to {MAX_SIDE}");
+            return Err(Error::setting("upscale_repeats", problem));
+        }
+        Ok(upscaled)
+    }
+
+    fn tiles(&self, size: Size, circular: Circular) -> Result<Tiles> {
+        let planned = || self.runtime.upscale_tile_size(size.longest_side());
+        let tile_size = self
+            .upscale_tile_size
+            .or_else(planned)
+            .unwrap_or(DEFAULT_TILE_SIZE);
+        let multiple = self.upscaler()?.network.size_multiple();
+        let axis = |len, is_circular| TileAxis::new(len, tile_size as usize, multiple, is_circular);
+        Ok(Tiles {
+            y: axis(size.height, circular.y),
+            x: axis(size.width, circular.x),
+        })
+    }
+
+    fn bind_upscaler(&self, tiles: &Tiles) -> Result<Box<dyn Session + 'a>> {
+        let circular = Circular {
+            x: tiles.x.wraps_by_padding(),
+            y: tiles.y.wraps_by_padding(),
+        };
+        let graph = self
+            .upscaler()?
+            .graph(Size::image(tiles.y.tile_len, tiles.x.tile_len), circular)?;
+        self.runtime.bind(&graph, Vec::new())
+    }
+
+    /// In place of upscaling, on a dry run.
+    pub(super) fn plan_upscaling(
+        &self,
+        size: Size,
+        repeats: u32,
+        circular: Circular,
+    ) -> Result<()> {
+        for done in 0..repeats {
+            let input = self.upscaled_size(size, done)?;
+            let output = self.upscaled_size(size, done + 1)?;
+            let bytes = 4 * (input.positions() + output.positions());
+            self.runtime.declare_host_bytes(self.held_bytes + bytes);
+            self.bind_upscaler(&self.tiles(input, circular)?)?;
+        }
+        Ok(())
+    }
+
+    /// Runs a request for upscaling alone.
+    pub fn upscale_request(&mut self, request: &UpscaleRequest) -> Result<DynamicImage> {
+        in_range("upscale_repeats", request.repeats, 1..=MAX_REPEATS)?;
+        in_range("image width", request.image.width(), 1..=MAX_SIDE)?;
+        in_range("image height", request.image.height(), 1..=MAX_SIDE)?;
+        let size = size_of_image(&*request.image);
+        self.held_bytes = request.image.as_bytes().len();
+        let image = if self.runtime.is_dry_run() {
+            DynamicImage::default()
+        } else {
+            (*request.image).clone()
+        };
+        Ok(self
+            .upscale_all(vec![image], size, request.repeats, request.circular)?
+            .swap_remove(0))
+    }
+
+    /// Plans the upscaling of a picture of a request's size, whatever the model.
+    pub fn plan_upscale_request(&mut self, request: &super::Request) -> Result<()> {
+        let settings = Settings::fill(request, self.defaults)?;
+        self.plan_upscaling(
+            settings.size(),
+            settings.upscale_repeats.max(1),
+            request.circular,
+        )
+    }
+
+    /// A request's finished pictures, upscaled as often as it says.
+    pub(super) fn upscale_results(
+        &mut self,
+        images: Vec<DynamicImage>,
+        settings: &Settings,
+    ) -> Result<Vec<DynamicImage>> {
+        let size = match &settings.hires {
+            Some(second) => second.size(),
+            None => settings.size(),
+        };
+        let (x, y) = settings.circular;
+        self.upscale_all(images, size, settings.upscale_repeats, Circular { x, y })
+    }
+
+    /// `size` stands for that of each of the `images` on a dry run.
+    pub(super) fn upscale_all(
+        &mut self,
+        images: Vec<DynamicImage>,
+        size: Size,
+        repeats: u32,
+        circular: Circular,
+    ) -> Result<Vec<DynamicImage>> {
+        if repeats == 0 {
+            return Ok(images);
+        }
+        self.held_bytes +=
+            4 * images.len().saturating_sub(1) * self.upscaled_size(size, repeats)?.positions();
+        if self.runtime.is_dry_run() {
+            return self
+                .plan_upscaling(size, repeats, circular)
+                .map(|()| images);
+        }
+        let mut tile_count = 0;
+        for done in 0..repeats {
+            tile_count += images.len()
+                * self
+                    .tiles(self.upscaled_size(size, done)?, circular)?
+                    .count();
+        }
+        self.stage(Stage::Upscaling, tile_count, |this| {
+            let upscale =
+                |image| this.upscale(image, repeats, circular, &|| this.monitor.advance(1));
+            images.into_iter().map(upscale).collect()
+        })
+    }
+
+    /// `advance` follows each tile.
+    pub(super) fn upscale(
+        &self,
+        mut image: DynamicImage,
+        repeats: u32,
+        circular: Circular,
+        advance: &dyn Fn(),
+    ) -> Result<DynamicImage> {
+        for _ in 0..repeats {
+            let colors = loop {
+                match self.upscale_colors(&image, circular, advance) {
+                    Err(Error::Restart) => {}
+                    result => break result?,
+                }
+            };
+            image = with_enlarged_alpha(colors, &image, circular);
+        }
+        Ok(image)
+    }
+
+    fn upscale_colors(
+        &self,
+        image: &DynamicImage,
+        circular: Circular,
+        advance: &dyn Fn(),
+    ) -> Result<RgbImage> {
+        let size = size_of_image(image);
+        let tiles = self.tiles(size, circular)?;
+        let scale = self.upscaler()?.network.scale();
+        let mut session = self.bind_upscaler(&tiles)?;
+        let (width, height) = dimensions(self.upscaled_size(size, 1)?);
+        let mut result = RgbImage::new(width, height);
+        for (top, rows) in &tiles.y.tiles {
+            for (left, columns) in &tiles.x.tiles {
+                let tile = session.call(0, &[&tiles.crop(image, *top, *left)?])?;
+                let tile = tile.check_finite("upscaler")?;
+                let (colors, _) = tile.data.as_chunks::<3>();
+                let within =
+                    |at: usize, origin: isize| (at as isize - origin * scale as isize) as usize;
+                for y in scale * rows.start..scale * rows.end {
+                    let row = &colors[within(y, *top) * tile.size().width..];
+                    for x in scale * columns.start..scale * columns.end {
+                        let color = row[within(x, *left)];
+                        result[(x as u32, y as u32)] =
+                            Rgb(color.map(|value| (255.0 * value).round() as u8));
+                    }
+                }
+                advance();
+            }
+        }
+        Ok(result)
+    }
+}
+
+fn with_enlarged_alpha(
+    colors: RgbImage,
+    original: &DynamicImage,
+    circular: Circular,
+) -> DynamicImage {
+    if !original.color().has_alpha() {
+        return colors.into();
+    }
+    let (width, height) = original.dimensions();
+    let alpha = GrayImage::from_fn(width, height, |x, y| Luma([original.get_pixel(x, y)[3]]));
+    let alpha = resize_circular(
+        &alpha,
+        colors.dimensions(),
+        circular,
+        FilterType::CatmullRom,
+    );
+    let mut result = DynamicImage::from(colors).into_rgba8();
+    for (pixel, &level) in result.pixels_mut().zip(alpha.iter()) {
+        pixel[3] = level;
+    }
+    result.into()
+}
