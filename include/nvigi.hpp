@@ -559,6 +559,16 @@ struct RushlightTextureParameters {
     bool circularY = true;
 };
 
+struct RushlightVideoParameters {
+    NVIGI_TYPED(RushlightVideoParameters)
+    uint32_t frames{};
+    uint32_t fps{};
+    bool looping{};
+    const InferenceDataImage* endImage{};
+    NVIGI_AS_IN_C(RushlightVideoParameters, frameCallback);
+    void* frameUserData{};
+};
+
 struct SchedulingMode {
     static constexpr uint32_t kPrioritizeCompute = 0;
     static constexpr uint32_t kBalance = 1;

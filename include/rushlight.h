@@ -117,6 +117,8 @@ typedef struct NvigiBaseStructure {
     NVIGI_UID(0xB84D19E7, 0x2A63, 0x4C58, 0x9F0D6E37C1A5B204ull)
 #define NVIGI_TYPE_RushlightTextureParameters \
     NVIGI_UID(0x59E2A8C3, 0xD017, 0x4B7A, 0xB34608F9E21C7D5Eull)
+#define NVIGI_TYPE_RushlightVideoParameters \
+    NVIGI_UID(0x8A41D6F2, 0x35C9, 0x4E70, 0x9B18C2E57A04D3B9ull)
 #define NVIGI_TYPE_RushlightFit \
     NVIGI_UID(0xD1067B4F, 0x8C25, 0x49E3, 0xA7D13B90F46E2C88ull)
 #define NVIGI_TYPE_IHWICommon \
@@ -152,6 +154,7 @@ enum {
     NVIGI_VERSION_RushlightFrameParameters = 1,
     NVIGI_VERSION_RushlightQueueParameters = 1,
     NVIGI_VERSION_RushlightTextureParameters = 1,
+    NVIGI_VERSION_RushlightVideoParameters = 1,
     NVIGI_VERSION_RushlightFit = 1,
     NVIGI_VERSION_IHWICommon = 1,
     NVIGI_VERSION_InferenceExecutionContext = 1,
@@ -381,7 +384,7 @@ typedef struct NvigiCommonCreationParameters {
 
 typedef struct NvigiSDVaeTilingParameters {
     bool enabled;
-    bool temporalTiling; /* For video: changes nothing. */
+    bool temporalTiling; /* Decodes video in tiles of time, with or without `enabled`. */
     /* Both in latent pixels; under 4 stands for 32. */
     int32_t tileSizeX;
     int32_t tileSizeY;
@@ -389,7 +392,8 @@ typedef struct NvigiSDVaeTilingParameters {
     /* Each, if above 0: up to 1 a fraction of the side, and beyond that a number of tiles. */
     float relativeSizeX;
     float relativeSizeY;
-    const char* extraTilingArgs; /* For video: changes nothing. */
+    /* Null, or as in "temporal_tile_frames=4,temporal_tile_overlap=1". Another key is an error. */
+    const char* extraTilingArgs;
 } NvigiSDVaeTilingParameters;
 
 typedef struct NvigiSDCreationParameters {
@@ -598,7 +602,8 @@ enum {
     RushlightStageEncodingText,
     RushlightStageEncodingImage,
     RushlightStageSampling,
-    RushlightStageDecoding
+    RushlightStageDecoding,
+    RushlightStageUpscaling
 };
 
 typedef struct RushlightProgress {
@@ -695,6 +700,28 @@ typedef struct NvigiRushlightTextureParameters {
     {.base = NVIGI_BASE(RushlightTextureParameters), \
      .circularX = true,                              \
      .circularY = true}
+
+typedef struct RushlightVideoFrame {
+    uint32_t index; /* From 0. */
+    uint32_t count;
+    uint32_t fps;
+    const NvigiInferenceDataImage* image; /* RGB. It lives for this call. */
+} RushlightVideoFrame;
+
+/* Makes the job a video of the instance's size, from a Wan or LTX-Video model, which without it
+ * makes one frame. Chain it to runtimeParameters. An input image is the first frame, and the
+ * delivered image is the last. */
+typedef struct NvigiRushlightVideoParameters {
+    NvigiBaseStructure base;
+    uint32_t frames; /* Up to 1,024, or 0 for the model's own. */
+    uint32_t fps;    /* Up to 120, or 0 for the model's own. */
+    bool looping;    /* The last frame leads into the first. */
+    const NvigiInferenceDataImage* endImage; /* Null, or the picture to end on. */
+    /* Gets each frame as it is decoded, on the thread that delivers. Returning false cancels the
+     * job. */
+    bool (*frameCallback)(const RushlightVideoFrame* frame, void* userData);
+    void* frameUserData;
+} NvigiRushlightVideoParameters;
 
 /* It must live, with all that it points to, until its last delivery is over or a cancel or destroy
  * has returned. */
@@ -799,6 +826,7 @@ typedef struct NvigiRushlightFit {
     /* Outputs, in the terms of SDCreationParameters. A tile size of 0 is no tiling. */
     bool fits;
     bool streamLayers;
+    bool temporalTiling;
     uint32_t vaeTileSize;
     char backend[256];
     char paramsBackend[256];
@@ -810,7 +838,8 @@ typedef struct NvigiRushlightFit {
      .cfgScale = 1.0f}
 
 /* Plans for the instance that these creation parameters would make, without loading it. If nothing
- * fits it returns InsufficientResources, and describes what comes closest. Thread safe. */
+ * fits it returns InsufficientResources, and describes what comes closest. To plan a video, chain
+ * its RushlightVideoParameters to them. Thread safe. */
 NvigiResult rushlightFit(NvigiPluginID plugin, const NvigiBaseStructure* parameters,
                          NvigiRushlightFit* fit);
 

@@ -189,6 +189,9 @@ impl EngineBuilder {
         if self.pipeline.upscale_tile_size.is_some() && main.defaults.upscale_factor.is_none() {
             tracing::warn!("the upscaler's tile size has no effect without an upscaler");
         }
+        if self.pipeline.temporal_tiling.is_some() && main.defaults.video.is_none() {
+            tracing::warn!("temporal tiling has no effect on a model that makes no video");
+        }
         let info = ModelInfo::new(self.model.name(), &main.checkpoint, &main.defaults)?;
         tracing::info!("{} is {}", info.name, info.family);
         let core = Core {

@@ -175,7 +175,7 @@ impl VideoBlock {
 
 /// A module's `scale_shift_table`, as one row.
 pub(super) fn load_table(params: &Params, vectors: usize, dim: usize) -> Result<Weight> {
-    let table = params.get("scale_shift_table", &[vectors, dim])?;
+    let table = params.get("scale_shift_table", &[1, vectors, dim])?;
     Ok(table.reshaped(&[1, vectors * dim]))
 }
 

@@ -170,6 +170,14 @@ pub struct VaeTiling {
 }
 
 #[repr(C)]
+pub struct VideoFrame {
+    pub index: u32,
+    pub count: u32,
+    pub fps: u32,
+    pub image: *const InferenceDataImage,
+}
+
+#[repr(C)]
 pub struct Progress {
     pub image_index: u32,
     pub stage: u32,
@@ -233,6 +241,7 @@ type ResultCallback = unsafe extern "C" fn(
     state: ExecutionState,
     user_data: Handle,
 ) -> ExecutionState;
+pub type FrameCallback = unsafe extern "C" fn(frame: *const VideoFrame, user_data: Handle) -> u8;
 type ProgressCallback = unsafe extern "C" fn(progress: *const Progress, user_data: Handle) -> u8;
 
 type ContextFn = unsafe extern "C" fn(context: *mut Context) -> ResultCode;
@@ -542,12 +551,22 @@ typed! {
         circular_y: u8 = 1,
     }
 
+    RushlightVideoParameters(0x8A41D6F2_35C9_4E70_9B18_C2E57A04D3B9, 1) {
+        frames: u32,
+        fps: u32,
+        looping: u8,
+        end_image: *const Base,
+        frame_callback: Option<FrameCallback>,
+        frame_user_data: Handle,
+    }
+
     RushlightFit(0xD1067B4F_8C25_49E3_A7D1_3B90F46E2C88, 1) {
         mode: u32,
         cfg_scale: f32 = 1.0,
         devices: CStrPtr,
         fits: u8,
         stream_layers: u8,
+        temporal_tiling: u8,
         vae_tile_size: u32,
         backend: CharArray<256>,
         params_backend: CharArray<256>,

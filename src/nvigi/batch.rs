@@ -1,6 +1,6 @@
 //! Generating the items of a batch, and reporting their progress to the host.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use image::{DynamicImage, GrayImage, RgbImage};
@@ -10,7 +10,8 @@ use super::delivery::OwnedImage;
 use super::model::LoadedModel;
 use super::request::{BatchRequest, ItemRequest};
 use super::sync::lock;
-use crate::{Engine, Error, FrameBudget, Job, Progress, Result, Stage};
+use super::video::FrameReceiver;
+use crate::{Engine, Error, FrameBudget, Job, Progress, Request, Result, Stage};
 
 /// How often a running job is checked for progress and for cancellation.
 const POLL_INTERVAL: Duration = Duration::from_millis(4);
@@ -45,22 +46,25 @@ impl Batch {
         match &self.request.item {
             ItemRequest::Image(request) => {
                 let job = self.engine.spawn(request.clone().seed(seed));
-                let output = self.wait(job, index, is_cancelled)?;
+                let output = self.wait(job, index, is_cancelled, || true)?;
                 Ok(output.into_images())
             }
             ItemRequest::Materials(request) => {
                 let job = self.engine.spawn_materials(request.clone().seed(seed));
-                let maps = self.wait(job, index, is_cancelled)?;
+                let maps = self.wait(job, index, is_cancelled, || true)?;
                 Ok(vec![
                     maps.albedo,
                     gray_to_rgb(maps.roughness),
                     gray_to_rgb(maps.metallic),
                 ])
             }
+            ItemRequest::Video(request, receiver) => {
+                self.video(request.clone().seed(seed), receiver, is_cancelled)
+            }
             ItemRequest::Texture(request, options) => {
                 let request = options.request(request.clone().seed(seed));
                 let job = self.engine.spawn_texture(request);
-                let material = self.wait(job, index, is_cancelled)?;
+                let material = self.wait(job, index, is_cancelled, || true)?;
                 if let Some(folder) = &options.folder {
                     material.save(folder, options.preset, options.format)?;
                 }
@@ -73,8 +77,42 @@ impl Batch {
         }
     }
 
-    /// Waits for a job while reporting its progress, and cancels it if the host asks.
-    fn wait<T>(&self, mut job: Job<T>, index: u32, is_cancelled: &dyn Fn() -> bool) -> Result<T> {
+    /// Gives the host each frame on this thread, and returns the last. Decoding waits for the host.
+    fn video(
+        &self,
+        request: Request,
+        receiver: &FrameReceiver,
+        is_cancelled: &dyn Fn() -> bool,
+    ) -> Result<Vec<DynamicImage>> {
+        let (sender, frames) = mpsc::sync_channel(1);
+        let send = move |frame| sender.send(frame).map_err(|_| Error::Cancelled);
+        let mut images = Vec::new();
+        let last = &mut images;
+        let give_frames = move || {
+            frames.try_iter().all(|frame| {
+                let should_continue = !is_cancelled() && receiver.give(&frame);
+                *last = vec![frame.image.into()];
+                should_continue
+            })
+        };
+        self.wait(
+            self.engine.stream_video(request, send),
+            0,
+            is_cancelled,
+            give_frames,
+        )?;
+        Ok(images)
+    }
+
+    /// Waits for a job while reporting its progress, and cancels it if the host asks. `poll` returns
+    /// whether to continue.
+    fn wait<T>(
+        &self,
+        mut job: Job<T>,
+        index: u32,
+        is_cancelled: &dyn Fn() -> bool,
+        mut poll: impl FnMut() -> bool,
+    ) -> Result<T> {
         let mut reported = Progress::default();
         while !is_cancelled() {
             let result = job.wait_timeout(POLL_INTERVAL);
@@ -86,12 +124,17 @@ impl Batch {
                     break;
                 }
             }
+            if !poll() {
+                break;
+            }
             if let Some(result) = result {
                 return result;
             }
             reported = progress;
         }
         job.cancel();
+        // The job may be waiting for it.
+        drop(poll);
         job.wait()?;
         Err(Error::Cancelled)
     }
@@ -125,6 +168,7 @@ fn stage_number(stage: Stage) -> u32 {
         Stage::EncodingImage => 2,
         Stage::Sampling => 3,
         Stage::Decoding => 4,
+        Stage::Upscaling => 5,
         _ => 0,
     }
 }

@@ -13,6 +13,7 @@ use super::registry::find_instance;
 use super::settings::{CreationSettings, filter_max_vram};
 use super::sync::lock;
 use super::typed::Base;
+use super::video;
 use crate::{Fit, Mode, Request};
 
 /// Indexed by `RushlightMode`.
@@ -83,6 +84,12 @@ unsafe fn run_planner(id: PluginId, parameters: *const Base, query: &RushlightFi
     // SAFETY: the string is the host's.
     let devices = unsafe { chain::string("devices", query.devices) }?;
     let request = Request::like(mode, settings.width, settings.height).guidance(query.cfg_scale);
+    // SAFETY: the chain is the host's, with all that it points to.
+    let request = match unsafe { chain::find(parameters) } {
+        // SAFETY: as above.
+        Some(parameters) => unsafe { video::apply(&parameters, request) }?,
+        None => request.frames(1),
+    };
     let job = match devices {
         Some(devices) => settings.builder(None).fit_on(devices, request),
         None => {
@@ -96,6 +103,7 @@ unsafe fn run_planner(id: PluginId, parameters: *const Base, query: &RushlightFi
 fn write_fit(fit: &Fit, out: &mut RushlightFit) {
     out.fits = fit.fits.into();
     out.stream_layers = fit.modules.iter().any(|module| module.streamed).into();
+    out.temporal_tiling = fit.temporal_tiling.into();
     out.vae_tile_size = fit.vae_tile_size.unwrap_or(0);
     out.backend = CharArray::truncated(flag_value(&fit.args, "--backend"));
     out.params_backend = CharArray::truncated(flag_value(&fit.args, "--params-backend"));

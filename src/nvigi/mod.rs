@@ -47,6 +47,7 @@ mod slots;
 mod sync;
 mod system;
 mod typed;
+mod video;
 #[cfg(all(feature = "wgpu", not(target_vendor = "apple")))]
 mod vulkan;
 #[cfg(all(feature = "wgpu", not(target_vendor = "apple")))]

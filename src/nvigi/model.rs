@@ -44,7 +44,9 @@ impl LoadedModel {
         if shared_device.is_none() {
             builder = settings.builder(Some(&plugin.best_device()?.name));
         }
-        let typical_request = Request::like(Mode::TextToPicture, width, height).guidance(1.0);
+        let typical_request = Request::like(Mode::TextToPicture, width, height)
+            .guidance(1.0)
+            .frames(1);
         let engine = builder.planned_for(typical_request).build()?;
         check_card(&settings.card, &engine)?;
         if let Err(error) = warm_up(&engine, width, height) {
@@ -96,7 +98,13 @@ fn warm_up(engine: &Engine, width: u32, height: u32) -> crate::Result<()> {
     if engine.model().task == Task::Materials {
         engine.materials(&blank_material_request(width, height))?;
     } else {
-        engine.generate(&Request::new("").size(width, height).steps(1).guidance(1.0))?;
+        let request = |mode| Request::like(mode, width, height).steps(1).guidance(1.0);
+        // Some video models need a picture to start from.
+        let mut requests = [Mode::TextToPicture, Mode::PictureToPicture]
+            .map(request)
+            .into_iter();
+        let valid = requests.find(|request| engine.check(request).is_ok());
+        engine.generate(&valid.unwrap_or_else(|| request(Mode::TextToPicture)))?;
     }
     Ok(())
 }

@@ -21,11 +21,19 @@ type PartSetter = fn(EngineBuilder, PathBuf) -> EngineBuilder;
 /// The keys under `model` that name a separate part.
 const PARTS: &[(&str, PartSetter)] = &[
     ("denoiser", EngineBuilder::diffusion_model),
+    (
+        "high_noise_denoiser",
+        EngineBuilder::high_noise_diffusion_model,
+    ),
     ("vae", EngineBuilder::vae),
     ("llm", EngineBuilder::llm),
+    ("llm_vision", EngineBuilder::llm_vision),
     ("clip_l", EngineBuilder::clip_l),
     ("clip_g", EngineBuilder::clip_g),
     ("t5xxl", EngineBuilder::t5xxl),
+    ("tokenizer", EngineBuilder::tokenizer),
+    ("clip_vision", EngineBuilder::clip_vision),
+    ("upscaler", EngineBuilder::upscale_model),
     ("taesd", EngineBuilder::taesd),
     ("control_net", EngineBuilder::control_net),
     ("baked", EngineBuilder::baked),

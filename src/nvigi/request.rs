@@ -7,12 +7,14 @@ use image::DynamicImage;
 
 use super::abi::{
     self, Context, InferenceDataImage, InferenceDataSlot, RushlightFrameParameters,
-    RushlightRuntimeParameters, RushlightTextureParameters, SDRuntimeParameters,
+    RushlightRuntimeParameters, RushlightTextureParameters, RushlightVideoParameters,
+    SDRuntimeParameters,
 };
 use super::chain::{self, non_negative};
 use super::error::{Result, invalid_parameter};
 use super::model::LoadedModel;
 use super::slots;
+use super::video::{self, FrameReceiver};
 use crate::{
     FrameBudget, MapFormat, MaterialRequest, Preset, Request, Sampler, Scheduler, Task,
     TextureRequest,
@@ -80,6 +82,7 @@ pub enum ItemRequest {
     Image(Box<Request>),
     Materials(MaterialRequest),
     Texture(Box<Request>, TextureOptions),
+    Video(Box<Request>, FrameReceiver),
 }
 
 pub struct TextureOptions {
@@ -157,6 +160,7 @@ struct RequestParser<'a> {
     extras: RushlightRuntimeParameters,
     frame: RushlightFrameParameters,
     texture: Option<RushlightTextureParameters>,
+    video: Option<RushlightVideoParameters>,
 }
 
 impl<'a> RequestParser<'a> {
@@ -174,6 +178,7 @@ impl<'a> RequestParser<'a> {
                 extras: chain::find(parameters).unwrap_or_default(),
                 frame: chain::find(parameters).unwrap_or_default(),
                 texture: chain::find(parameters),
+                video: chain::find(parameters),
             })
         }
     }
@@ -187,6 +192,13 @@ impl<'a> RequestParser<'a> {
         if self.texture.is_some() && !self.model.card.supports_textures() {
             return Err(invalid_parameter(
                 "a texture needs a card with a materials_model",
+            ));
+        }
+        if self.video.is_some()
+            && (self.model.task() != Task::Video || self.texture.is_some() || count > 1)
+        {
+            return Err(invalid_parameter(
+                "a video needs a Wan or LTX-Video model, a batchCount of 1, and no texture parameters",
             ));
         }
         let steps = non_negative("steps", self.sd.steps)?;
@@ -209,6 +221,10 @@ impl<'a> RequestParser<'a> {
         if self.sd.clip_skip > 1 {
             request = request.clip_skip(self.sd.clip_skip as u32);
         }
+        let is_photograph = self.texture.is_some() && input.is_some();
+        if self.model.engine.model().upscale_factor.is_some() && !is_photograph {
+            request = request.upscale(1);
+        }
         request = self.with_input_or_size(request, input);
         // SAFETY: the slots and the extras are the host's.
         unsafe {
@@ -217,6 +233,16 @@ impl<'a> RequestParser<'a> {
             }
             request = self.with_extras(request)?;
         }
+        if let Some(parameters) = &self.video {
+            // SAFETY: the struct is a copy of the host's.
+            let request = unsafe { video::apply(parameters, request) }?;
+            self.model.engine.check(&request)?;
+            return Ok(ItemRequest::Video(
+                Box::new(request),
+                FrameReceiver::new(parameters)?,
+            ));
+        }
+        let request = request.frames(1);
         self.model.engine.check(&request)?;
 
         let Some(texture) = &self.texture else {
@@ -255,10 +281,13 @@ impl<'a> RequestParser<'a> {
         Ok(request)
     }
 
-    /// An input image or a texture's size takes the place of the instance's size.
+    /// An input image or a texture's size takes the place of the instance's size, except in a video.
     fn with_input_or_size(&self, request: Request, input: Option<DynamicImage>) -> Request {
         match input {
             Some(input) if self.model.task() == Task::Editing => request.image(input),
+            Some(input) if self.model.task() == Task::Video => request
+                .image(input)
+                .size(self.model.width, self.model.height),
             Some(input) => request.image(input).strength(self.sd.strength),
             None if self.texture.is_some_and(|texture| texture.size > 0) => request,
             None => request.size(self.model.width, self.model.height),

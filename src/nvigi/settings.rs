@@ -57,14 +57,14 @@ impl CreationSettings {
                 builder = builder.weight_type(WeightType::F32);
             }
             if sd.vae_tiling.enabled != 0 {
-                let extra_args = chain::string("extraTilingArgs", sd.vae_tiling.extra_tiling_args)?;
-                if sd.vae_tiling.temporal_tiling != 0 || extra_args.is_some() {
-                    tracing::warn!(
-                        "temporalTiling and extraTilingArgs are for video, and this model makes \
-                         pictures"
-                    );
-                }
                 builder = builder.vae_tiling(tiling(&sd.vae_tiling));
+            }
+            let pairs = chain::string("extraTilingArgs", sd.vae_tiling.extra_tiling_args)?;
+            let temporal_tiling = pairs.unwrap_or_default().parse()?;
+            if sd.vae_tiling.temporal_tiling != 0 {
+                builder = builder.temporal_tiling(temporal_tiling);
+            } else if pairs.is_some() {
+                tracing::warn!("extraTilingArgs has no effect without temporalTiling");
             }
             Ok(Self {
                 card,

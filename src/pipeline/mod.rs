@@ -31,6 +31,7 @@ mod tiled_vae;
 mod tiled_video;
 mod tiling;
 mod upscale;
+mod upscale_tiles;
 mod validate;
 mod video;
 mod video_settings;

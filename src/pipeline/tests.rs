@@ -7,7 +7,9 @@ use super::denoise::{BatchSampler, Trajectory, sample_posterior};
 use super::pixels::nearest;
 use super::request::Request;
 use super::settings::Settings;
+use super::temporal_tiling::{TemporalTiling, Windows};
 use super::tiling::{TileAxis, TileLength, Tiling};
+use super::upscale_tiles::{MARGIN, UpscaleAxis};
 use crate::error::Result;
 use crate::golden::{
     self, LOOSE_TOLERANCE, TIGHT_TOLERANCE, assert_close, integer, list, number, parse,
@@ -99,6 +101,12 @@ fn check_request(case: &Value, defaults: &Defaults) -> Result<()> {
         init_latent: &init_latent,
         mask: None,
         network: &mut |latent, timestep| {
+            // Z-Image's network counts them backwards.
+            let timestep = if case["model"] == "z_image" {
+                1000.0 - timestep
+            } else {
+                timestep
+            };
             timesteps.extend(prompts.iter().map(|_| timestep));
             let predict = |&prompt| toy_network(latent, timestep / time_unit, prompt);
             Ok(prompts.iter().map(predict).collect())
@@ -127,10 +135,6 @@ fn check_request(case: &Value, defaults: &Defaults) -> Result<()> {
 fn whole_requests_reach_the_reference_latents() -> Result<()> {
     let models = golden::load("models");
     for case in list(&golden::load("pipeline")["cases"]) {
-        // Z-Image, which counts its timesteps backwards, is not a model that we run.
-        if case["model"] == "z_image" {
-            continue;
-        }
         let model = &models["models"][case["model"].as_str().unwrap()];
         let family = &models["families"][model["family"].as_str().unwrap()];
         check_request(case, &defaults(family, golden::noise_model(model)))?;
@@ -275,6 +279,84 @@ fn circular_tiles_give_back_what_they_were_cut_from() -> Result<()> {
         for (blended, original) in blended.data.iter().zip(&whole.data) {
             assert!((blended - original).abs() < 1e-5, "{grid:?}");
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn any_upscaler_tiles_give_each_pixel_once_and_away_from_their_borders() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..20_000 {
+        let case = (
+            rng.usize(1..3000),
+            rng.usize(96..600),
+            1 << rng.usize(..3),
+            rng.bool(),
+        );
+        let (len, max_tile_len, multiple, is_circular) = case;
+        let axis = UpscaleAxis::new(len, max_tile_len, multiple, is_circular);
+        assert!(
+            axis.tile_len <= max_tile_len && axis.tile_len.is_multiple_of(multiple),
+            "{case:?}"
+        );
+        let mut covered = 0;
+        for (origin, part) in &axis.tiles {
+            assert!(part.start == covered && part.end > covered, "{case:?}");
+            assert_eq!(origin % multiple as isize, 0, "{case:?}");
+            covered = part.end;
+            let needs_margins = is_circular && !axis.wraps_by_padding();
+            let margin = |is_edge: bool| {
+                if is_edge && !needs_margins {
+                    0
+                } else {
+                    MARGIN as isize
+                }
+            };
+            assert!(
+                part.start as isize - origin >= margin(part.start == 0),
+                "{case:?}"
+            );
+            assert!(
+                origin + axis.tile_len as isize - part.end as isize >= margin(part.end == len),
+                "{case:?}"
+            );
+        }
+        assert_eq!(covered, len, "{case:?}");
+    }
+}
+
+#[test]
+fn any_temporal_tiles_parse_and_cover_the_video() -> Result<()> {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..5000 {
+        let latent_frames = rng.usize(1..260);
+        let frames = rng.u32(1..20);
+        let overlap = rng.u32(..frames);
+        let pairs = format!("temporal_tile_overlap={overlap}, temporal_tile_frames = {frames}");
+        let tiling = pairs.parse()?;
+        assert_eq!(
+            tiling,
+            TemporalTiling::default().frames(frames).overlap(overlap)
+        );
+        let Windows { len, starts } = Windows::new(latent_frames, Some(tiling));
+        assert_eq!(
+            (starts[0], starts[starts.len() - 1] + len),
+            (0, latent_frames),
+            "{pairs}"
+        );
+        for [start, next] in starts.array_windows() {
+            // A later tile's first frame is only context.
+            assert!(
+                start < next && next + (overlap as usize) < start + len,
+                "{pairs}"
+            );
+        }
+
+        let mut damaged = pairs.into_bytes();
+        let index = rng.usize(..damaged.len());
+        damaged[index] = b"=,-.x 9"[rng.usize(..7)];
+        let parsed = String::from_utf8_lossy(&damaged).parse::<TemporalTiling>();
+        assert!(parsed.ok().is_none_or(|tiling| tiling.validate().is_ok()));
     }
     Ok(())
 }

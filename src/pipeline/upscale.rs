@@ -1,9 +1,5 @@
 //! Enlarging a picture with an upscaler, tile by tile.
-//!
-//! Each tile is run with a margin of its surroundings, which is then cut off, so that nothing has to be
-//! blended. A picture that tiles gets its margins from the far side.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use image::imageops::FilterType;
@@ -13,9 +9,10 @@ use super::limits::in_range;
 use super::pixels::{dimensions, size_of_image};
 use super::settings::Settings;
 use super::stages::Pipeline;
+use super::upscale_tiles::{Tiles, UpscaleAxis};
 use crate::error::{Error, Result};
 use crate::models::UpscalerGraphs;
-use crate::ops::{Array, Circular, Size};
+use crate::ops::{Circular, Size};
 use crate::picture::{MAX_SIDE, resize_circular};
 use crate::plan::Session;
 use crate::progress::Stage;
@@ -23,7 +20,6 @@ use crate::progress::Stage;
 /// The side of a tile with its margins, in pixels of the input.
 const DEFAULT_TILE_SIZE: u32 = 512;
 pub(crate) const MIN_TILE_SIZE: u32 = 96;
-const MARGIN: usize = 32;
 pub(super) const MAX_REPEATS: u32 = 8;
 
 /// A picture to enlarge with an engine's [upscaler](crate::EngineBuilder::upscale_model).
@@ -59,93 +55,6 @@ impl UpscaleRequest {
     }
 }
 
-/// The tiles along one side. They are all one length, so one graph serves them all.
-struct TileAxis {
-    len: usize,
-    /// With its margins.
-    tile_len: usize,
-    /// Where each starts, and the part of the picture that it gives.
-    tiles: Vec<(isize, Range<usize>)>,
-    is_circular: bool,
-}
-
-impl TileAxis {
-    /// Tiles start at multiples of `multiple`, and are as long as one.
-    fn new(len: usize, max_tile_len: usize, multiple: usize, is_circular: bool) -> Self {
-        let padded_len = len.next_multiple_of(multiple);
-        let mut axis = Self {
-            len,
-            tile_len: padded_len,
-            tiles: vec![(0, 0..len)],
-            is_circular,
-        };
-        if padded_len <= max_tile_len && (padded_len == len || !is_circular) {
-            return axis;
-        }
-        // A true edge needs no margin.
-        let edge = if is_circular { 0 } else { MARGIN };
-        let inner_len = padded_len - 2 * edge;
-        let count = inner_len.div_ceil((max_tile_len - 2 * MARGIN) / multiple * multiple);
-        let stride = inner_len.div_ceil(count).next_multiple_of(multiple);
-        axis.tile_len = stride + 2 * MARGIN;
-        let tile = |index: usize| {
-            let start = if index == 0 { 0 } else { edge + index * stride };
-            let end = if index + 1 == count {
-                len
-            } else {
-                edge + (index + 1) * stride
-            };
-            let origin = if is_circular {
-                start as isize - MARGIN as isize
-            } else {
-                (index * stride).min(padded_len - axis.tile_len) as isize
-            };
-            (origin, start..end)
-        };
-        axis.tiles = (0..count).map(tile).collect();
-        axis
-    }
-
-    /// Whether its one tile wraps around by circular padding.
-    fn wraps_by_padding(&self) -> bool {
-        self.is_circular && self.tile_len == self.len && self.tiles[0].0 == 0
-    }
-
-    /// The picture's index for a position, which may be past an edge.
-    fn source(&self, position: isize) -> u32 {
-        let len = self.len as isize;
-        let index = match position {
-            _ if self.is_circular => position.rem_euclid(len),
-            _ if position < len => position,
-            _ => (2 * (len - 1) - position).max(0),
-        };
-        index as u32
-    }
-}
-
-struct Tiles {
-    y: TileAxis,
-    x: TileAxis,
-}
-
-impl Tiles {
-    fn count(&self) -> usize {
-        self.y.tiles.len() * self.x.tiles.len()
-    }
-
-    /// `[1, height, width, 3]` in [0, 1].
-    fn crop(&self, image: &DynamicImage, top: isize, left: isize) -> Result<Array> {
-        let mut tile = Array::zeros(&[1, self.y.tile_len, self.x.tile_len, 3])?;
-        for (y, row) in (top..).zip(tile.data.chunks_mut(3 * self.x.tile_len)) {
-            for (x, color) in (left..).zip(row.as_chunks_mut::<3>().0) {
-                let [levels @ .., _] = image.get_pixel(self.x.source(x), self.y.source(y)).0;
-                *color = levels.map(|level| f32::from(level) / 255.0);
-            }
-        }
-        Ok(tile)
-    }
-}
-
 impl<'a> Pipeline<'a> {
     fn upscaler(&self) -> Result<&'a UpscalerGraphs> {
         let missing = || Error::setting("upscale_model", "there is no upscaler loaded");
@@ -174,8 +83,11 @@ impl<'a> Pipeline<'a> {
             .upscale_tile_size
             .or_else(planned)
             .unwrap_or(DEFAULT_TILE_SIZE);
-        let multiple = self.upscaler()?.network.size_multiple();
-        let axis = |len, is_circular| TileAxis::new(len, tile_size as usize, multiple, is_circular);
+        // spandrel pads to 4 for a network that folds pixels, and the padding shows at the edges.
+        let folds_pixels = self.upscaler()?.network.size_multiple() > 1;
+        let multiple = if folds_pixels { 4 } else { 1 };
+        let axis =
+            |len, is_circular| UpscaleAxis::new(len, tile_size as usize, multiple, is_circular);
         Ok(Tiles {
             y: axis(size.height, circular.y),
             x: axis(size.width, circular.x),

@@ -16,8 +16,8 @@ use crate::picture::{self, MAX_SIDE};
 /// GIF counts hundredths of a second, and players slow down a frame that is shorter than two.
 const MAX_GIF_FPS: u32 = 50;
 const MAX_WEBP_SIDE: u32 = 16_383;
-/// From 1 to 30. It trades the palette's fit for time.
-const GIF_SPEED: i32 = 10;
+/// A GIF frame's palette is fitted to about this many of its pixels.
+const PALETTE_SAMPLES: u32 = 30_000;
 
 type Failure = Box<dyn StdError>;
 type Stream = Box<dyn Write + Send>;
@@ -245,7 +245,7 @@ impl Encoder {
                     image.width().try_into()?,
                     image.height().try_into()?,
                     image,
-                    GIF_SPEED,
+                    (image.width() * image.height() / PALETTE_SAMPLES).clamp(1, 30) as i32,
                 );
                 paletted.delay = (end - start).try_into()?;
                 encoder.write_frame(&paletted)?;

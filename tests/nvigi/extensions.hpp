@@ -1,4 +1,4 @@
-// Placement, frame budgets, scheduling, baked prompts and whole materials.
+// Placement, frame budgets, scheduling, baked prompts, whole materials and video.
 #include "host.hpp"
 
 inline void check_fit_on_another_machine(Core& core, NvigiRushlightFit& fit) {
@@ -130,4 +130,66 @@ TEST_CASE(texture_and_baked) {
     CHECK_ERROR(InvalidParameter, "materials_model", without_materials_model.run());
     texture.format = 7;
     CHECK_ERROR(InvalidParameter, "RushlightFormat", job.run());
+}
+
+// Collects a video's frames, and stops the job after `limit` of them.
+struct Frames {
+    static bool add(const RushlightVideoFrame* frame, void* user_data) {
+        auto& frames = *(Frames*)user_data;
+        CHECK(frame->index == frames.count);
+        CHECK(frame->count == 65);
+        CHECK(frame->fps == 12);
+        frames.last = pixels_of(*frame->image);
+        frames.pixels += frames.last;
+        return ++frames.count < frames.limit;
+    }
+
+    uint32_t count = 0;
+    uint32_t limit = 1000;
+    std::string last;
+    std::string pixels;
+};
+
+TEST_CASE(video) {
+    Core core;
+    Creation creation("{00000000-0000-0000-0000-00000000000C}");
+    creation.sd.vaeTiling.extraTilingArgs = "temporal_tile_size=3";
+    CHECK_ERROR(InvalidParameter, "temporal_tile_size", core.try_create(creation));
+    creation.sd.vaeTiling.temporalTiling = true;
+    creation.sd.vaeTiling.extraTilingArgs = "temporal_tile_frames=3,temporal_tile_overlap=1";
+    auto* instance = core.create(creation);
+    write_file("frame.raw", Job(instance).generate());
+
+    Frames frames;
+    NvigiRushlightVideoParameters video = NVIGI_NEW(RushlightVideoParameters);
+    video.frames = 65;
+    video.fps = 12;
+    video.frameUserData = &frames;
+    TestImage first(61, 40, 3);
+    Job job(instance);
+    job.set_input(first);
+    job.extras.base.next = &video.base;
+    CHECK_ERROR(InvalidParameter, "frameCallback", job.run());
+    video.frameCallback = Frames::add;
+    std::string delivered = job.generate();
+    CHECK(delivered == frames.last);
+    write_file("video.raw", frames.pixels);
+
+    frames.count = 0;
+    frames.limit = 2;
+    CHECK_RESULT(Canceled, job.run());
+    CHECK(frames.count == 2);
+
+    NvigiRushlightFit fit = NVIGI_NEW_RushlightFit;
+    CHECK_OK(core.fit(CPU, &creation.sd.base, &fit));
+    uint64_t one_frame = fit.devicesUsed[0].peakBytes;
+    creation.common.base.next = &video.base;
+    CHECK_OK(core.fit(CPU, &creation.sd.base, &fit));
+    CHECK(fit.devicesUsed[0].peakBytes > one_frame);
+
+    Job of_picture_model(core.create());
+    of_picture_model.extras.base.next = &video.base;
+    CHECK_ERROR(InvalidParameter, "Wan or LTX-Video", of_picture_model.run());
+    video.frames = 1025;
+    CHECK_ERROR(InvalidParameter, "1024", job.run());
 }

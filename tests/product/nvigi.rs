@@ -3,7 +3,9 @@
 use std::process::Command;
 
 use rushlight::image::{DynamicImage, GrayImage, RgbImage, RgbaImage};
-use rushlight::{Engine, MaterialRequest, ModelSource, Request, TextureRequest, Tiling};
+use rushlight::{
+    Engine, MaterialRequest, ModelSource, Request, TemporalTiling, TextureRequest, Tiling,
+};
 
 use crate::c_hosts::{case_command, compile, guid, host_command, repository};
 use crate::support::{Printed, Sandbox, assert_mentions, assert_success, demo, generate, quick};
@@ -326,6 +328,34 @@ fn one_call_generates_a_material_and_a_model_card_may_have_baked_prompts() {
 
     let circular_x = job_request(PROMPT).circular(true, false);
     assert_host_generated(&sandbox, "baked", &engine, circular_x);
+}
+
+#[test]
+fn a_host_gets_each_frame_of_a_video_that_is_tiled_and_upscaled() {
+    let sandbox = repository(&["ltx-0.9.5", "esrgan-x2"]);
+    let upscaler = "esrgan-x2/model.safetensors";
+    sandbox.run(&format!(
+        "card -o models --guid {} -m ltx-0.9.5 --upscale-model {upscaler}",
+        guid('C')
+    ));
+    run_case(&sandbox, "video");
+
+    let engine = Engine::builder(sandbox.path("ltx-0.9.5"))
+        .upscale_model(sandbox.path(upscaler))
+        .temporal_tiling(TemporalTiling::default().frames(3))
+        .build()
+        .unwrap();
+    let request = job_request(PROMPT).upscale(1);
+    assert_host_generated(&sandbox, "frame", &engine, request.clone());
+    let video = engine
+        .video(&request.frames(65).fps(12).image(test_rgb(61, 40)))
+        .unwrap();
+    assert_eq!(video.frames[0].image.dimensions(), (128, 128));
+    let frames = video
+        .frames
+        .into_iter()
+        .flat_map(|frame| frame.image.into_raw());
+    assert!(host_pixels(&sandbox, "video").into_iter().eq(frames));
 }
 
 #[test]

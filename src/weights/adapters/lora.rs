@@ -112,7 +112,7 @@ struct Module<'a> {
 }
 
 impl Module<'_> {
-    /// The changes to the layer's `"weight"` and `"bias"`.
+    /// The changes to the layer's `"weight"`, `"bias"` and `"modulation"`.
     fn into_changes(mut self, peft: &PeftConfig) -> Result<Vec<(&'static str, Change)>> {
         let mut changes = Vec::new();
         let alpha = self
@@ -151,6 +151,8 @@ impl Module<'_> {
                     .map(|change| (kind, change)),
             );
         }
+        let modulation = self.take_change(Role::ModulationDifference, Update::Sum)?;
+        changes.extend(modulation.map(|change| ("modulation", change)));
         match self.tensors.values().next() {
             Some(leftover) => Err(self.error(leftover, "lacks the tensors that go with it")),
             None => Ok(changes),

@@ -19,6 +19,8 @@ pub(super) enum Role {
     DoraScale,
     WeightDifference,
     BiasDifference,
+    /// That of a Wan block's table of modulations.
+    ModulationDifference,
     NewWeight,
     NewBias,
     /// A piece of the first or second factor of a LoHa.
@@ -71,6 +73,7 @@ const SUFFIXES: &[(&str, Role)] = &[
     (".lokr_t2", Role::Kronecker(2, Piece::TuckerCore)),
     (".diff", Role::WeightDifference),
     (".diff_b", Role::BiasDifference),
+    (".diff_m", Role::ModulationDifference),
     (".w_norm", Role::WeightDifference),
     (".b_norm", Role::BiasDifference),
     (".set_weight", Role::NewWeight),
