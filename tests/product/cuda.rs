@@ -112,7 +112,7 @@ fn a_gpu_failure_is_an_error_and_never_falls_back_to_another_device() {
 }
 
 /// The peak of each of the two GPUs, as the emulator prints it.
-fn emulator_peaks(stderr: &str) -> Vec<u64> {
+pub fn emulator_peaks(stderr: &str) -> Vec<u64> {
     let line = stderr.lines().rfind(|line| line.starts_with("peaks"));
     let numbers = line.unwrap().split(' ').skip(1);
     let peaks: Vec<u64> = numbers.map(|bytes| bytes.parse().unwrap()).collect();

@@ -96,18 +96,14 @@ fn both_denoisers_and_the_upscaler_are_counted_as_what_they_are() {
 fn a_gpus_peak_is_what_was_promised() {
     let sandbox = Sandbox::with(&["wan-a14b", "ltx-0.9.1", "compact"]);
     let request =
-        "-p fox -i input.png -W 32 -H 32 --steps 2 --cfg-scale 1 --runs 1 --backend cuda0 --json";
+        "-p fox -i input.png -W 16 -H 16 --steps 2 --cfg-scale 1 --runs 1 --backend cuda0 --json";
     for flags in [
         "-m wan-a14b --video-frames 5 --moe-boundary 0.9 --upscale-model compact/model.safetensors",
         "-m ltx-0.9.1 --video-frames 25 --extra-tiling-args temporal_tile_frames=2",
     ] {
-        let report = JsonReport::parse(
-            &crate::cuda::run(&sandbox, &format!("bench {flags} {request}"), "").stdout,
-        );
-        let (peak, promise) = (
-            report.u64("gpu_peak_bytes.cuda0"),
-            report.u64("promised_bytes.cuda0"),
-        );
+        let printed = crate::cuda::run(&sandbox, &format!("bench {flags} {request}"), "peak");
+        let peak = crate::cuda::emulator_peaks(&printed.stderr)[0];
+        let promise = JsonReport::parse(&printed.stdout).u64("promised_bytes.cuda0");
         crate::support::assert_peak_matches_promise(peak, promise, flags);
     }
 }

@@ -1,6 +1,7 @@
 """One peer's part in run.py: prepare its files, or make pictures from them and print one line of JSON.
 
-The workloads are those of diffusers_bench.py and openvino_bench.py, whose folder must be on the path.
+The workloads are those of diffusers_bench.py and openvino_bench.py, whose folder must be on the path,
+as must tools/fixtures.
 Each peer is imported only when it runs, so that its time and memory are its own.
 """
 
@@ -14,10 +15,24 @@ from typing import Any
 
 Request = Callable[[], Any]
 SIZE = 512
-STEPS = {"sd15": 4, "klein": 1}
+STEPS = {"sd15": 4, "klein": 1, "wan": 4, "esrgan": 1}
+# That of Wan's frames, and of the picture that ESRGAN enlarges.
+SMALL_SIZE = 256
+FRAMES = 9
 # A picture that takes longer is not repeated, since warming up is then lost in its time.
 MAX_REPEATED_SECONDS = 120
 OPENVINO_INT8 = {"int8-unet": ["unet"], "int8": ["unet", "vae"]}
+
+
+def wan(steps: int) -> tuple[Any, Request]:
+    """Wan 2.1 1.3B. It is given the prompt's encoding, since UMT5 would take 23 GB in f32."""
+    import diffusers as df
+    import torch
+
+    transformer = df.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=30)
+    pipe = df.WanPipeline(None, None, df.AutoencoderKLWan(), df.FlowMatchEulerDiscreteScheduler(), transformer)
+    settings = {"width": SMALL_SIZE, "height": SMALL_SIZE, "num_frames": FRAMES, "num_inference_steps": steps}
+    return pipe, lambda: pipe(prompt_embeds=torch.randn(1, 512, 4096), guidance_scale=1.0, **settings)
 
 
 def empty_pipeline(workload: str) -> tuple[Any, Request, dict[str, Any]]:
@@ -26,15 +41,40 @@ def empty_pipeline(workload: str) -> tuple[Any, Request, dict[str, Any]]:
     from accelerate import init_empty_weights
 
     with init_empty_weights():
-        pipe, request = getattr(diffusers_bench, workload)(SIZE, STEPS[workload], 1.0)
+        steps = STEPS[workload]
+        pipe, request = wan(steps) if workload == "wan" else getattr(diffusers_bench, workload)(SIZE, steps, 1.0)
     networks = {name: part for name, part in pipe.components.items() if isinstance(part, torch.nn.Module)}
     return pipe, torch.no_grad()(request), networks
+
+
+def prepare_esrgan(work: Path) -> None:
+    """Both programs run these files."""
+    import torch
+    import upscalers
+    from PIL import Image
+
+    folder = work / "pytorch-esrgan"
+    folder.mkdir(exist_ok=True)
+    torch.save({"params_ema": upscalers.full_size("real-esrgan-x4plus")}, folder / "model.pth")
+    Image.effect_noise((SMALL_SIZE, SMALL_SIZE), 50).convert("RGB").save(folder / "input.png")
+
+
+def load_esrgan(dtype: Any, work: Path) -> Request:
+    import torch
+    import upscalers
+
+    model = upscalers.load(torch.load(work / "pytorch-esrgan/model.pth")["params_ema"]).to(dtype)
+    model.model.to(memory_format=torch.channels_last)
+    pixels = torch.rand(1, 3, SMALL_SIZE, SMALL_SIZE, dtype=dtype).to(memory_format=torch.channels_last)
+    return lambda: model(pixels)
 
 
 def prepare_pytorch(workload: str, work: Path) -> None:
     """Save random weights in bf16, which are then loaded as a user's would be."""
     import torch
 
+    if workload == "esrgan":
+        return prepare_esrgan(work)
     noise = torch.randn(1 << 20)
     for name, network in empty_pipeline(workload)[2].items():
         folder = work / f"pytorch-{workload}" / name
@@ -56,10 +96,12 @@ def load_pytorch(workload: str, precision: str, work: Path, threads: int) -> Req
 
     torch.set_num_threads(threads)
     dtype = {"f32": torch.float32, "bf16": torch.bfloat16}[precision]
+    if workload == "esrgan":
+        return load_esrgan(dtype, work)
     pipe, request, networks = empty_pipeline(workload)
     for name, empty in networks.items():
         network = type(empty).from_pretrained(work / f"pytorch-{workload}" / name, torch_dtype=dtype)
-        if name in ("unet", "vae"):
+        if name in ("unet", "vae") and workload != "wan":
             network.to(memory_format=torch.channels_last)
         setattr(pipe, name, network)
     pipe.set_progress_bar_config(disable=True)

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from peers import SIZE, STEPS
+from peers import FRAMES, SIZE, SMALL_SIZE, STEPS
 
 # stable-diffusion.cpp and candle cannot be masked at run time.
 AVX2_MASKS = {
@@ -82,11 +82,20 @@ class Benchmark:
         if self.workload == "klein":
             names = {"-m": f"klein-{precision}.gguf", "--llm": f"qwen3-{precision}.gguf"}
             names["--vae"] = "flux2-vae.safetensors"
+        elif self.workload == "wan":
+            names = {"-m": f"wan-{precision}.gguf", "--t5xxl": "umt5-q4_0.gguf", "--vae": "wan-vae.safetensors"}
+            names["--tokenizer"] = "umt5-tokenizer.json"
+        elif self.workload == "esrgan":
+            names = {"-m": "pytorch-esrgan/model.pth", "-i": "pytorch-esrgan/input.png"}
         return {flag: self.args.work / name for flag, name in names.items()}
 
     def rushlight(self, precision: str, threads: int) -> Row:
         files = self.files(precision)
         flags = {"-W": SIZE, "-H": SIZE, "--steps": STEPS[self.workload], "--cfg-scale": 1, "--threads": threads}
+        if self.workload == "wan":
+            flags |= {"-W": SMALL_SIZE, "-H": SMALL_SIZE, "--video-frames": FRAMES}
+        elif self.workload == "esrgan":
+            flags = {"--threads": threads}
         command = [self.args.binary, "bench", "--backend", "cpu", "--runs", "1", "--json"]
         command += [str(word) for pair in (files | flags).items() for word in pair]
         if precision == "f32":
@@ -123,7 +132,11 @@ class Benchmark:
             rows = [self.rushlight(name, threads) for name in types]
             rows += self.peer("pytorch", ["bf16"] if has_bf16 else [])
             return rows + ([] if self.args.avx2 else self.peer("sd.cpp", types))
+        if self.workload == "esrgan":
+            return [self.rushlight(name, threads) for name in ["default", "f32"]] + self.peer("pytorch", floats)
         rows = [self.rushlight(name, threads) for name in ["f16", "q8_0"]]
+        if self.workload == "wan":
+            return rows + self.peer("pytorch", floats)
         rows += self.peer("openvino", [*floats, "int8-unet", "int8"])
         rows += self.peer("pytorch", floats)
         if self.args.avx2:
@@ -167,9 +180,9 @@ def print_share_of_peak(row: Row) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary")
-    parser.add_argument("--candle", required=True, help="the executable of benches/stock_candle.rs")
+    parser.add_argument("--candle", help="the executable of benches/stock_candle.rs, for sd15")
     parser.add_argument("--work", type=Path, required=True, help="the folder with the checkpoints")
-    parser.add_argument("--workloads", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--workloads", nargs="+", choices=STEPS, required=True)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--avx2", action="store_true", help="mask the wider instruction sets")

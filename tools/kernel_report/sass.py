@@ -1,6 +1,7 @@
 """What NVIDIA's assembler makes of the committed PTX."""
 
 import os
+import lzma
 import re
 import subprocess
 import tempfile
@@ -148,7 +149,7 @@ def sources(ptx_folder: Path, architecture: Architecture) -> dict[str, str]:
     """The PTX of each kernel that an architecture would load."""
     found: dict[str, str] = {}
     for version in architecture.ptx:
-        header, entries = split_ptx((ptx_folder / f"sm_{version}.ptx").read_text())
+        header, entries = split_ptx(lzma.decompress((ptx_folder / f"sm_{version}.ptx.lzma").read_bytes()).decode())
         for name, entry in entries.items():
             found.setdefault(name, header + entry)
     return found

@@ -45,16 +45,22 @@ fn unix_seconds() -> u64 {
 
 impl Verdicts {
     /// Those for a GPU of this name and driver, with this version of the crate and these kernels.
-    pub fn open(options: &ExecutorOptions, gpu: &str, driver: &str, kernels: &[&str]) -> Self {
+    pub fn open(
+        options: &ExecutorOptions,
+        gpu: &str,
+        driver: &str,
+        kernels: &[impl AsRef<[u8]>],
+    ) -> Self {
         let Some(root) = cache_folder(options) else {
             return Self::default();
         };
         let mut checksum = flate2::Crc::new();
-        for text in [gpu, driver, env!("CARGO_PKG_VERSION")]
-            .iter()
-            .chain(kernels)
+        let versions = [gpu, driver, env!("CARGO_PKG_VERSION")].map(str::as_bytes);
+        for bytes in versions
+            .into_iter()
+            .chain(kernels.iter().map(AsRef::as_ref))
         {
-            checksum.update(text.as_bytes());
+            checksum.update(bytes);
         }
         let words = gpu.split(|c: char| !c.is_ascii_alphanumeric());
         let words: Vec<&str> = words.filter(|word| !word.is_empty()).collect();
