@@ -185,7 +185,7 @@ pub(super) fn base_bytes<'a>(models: impl IntoIterator<Item = &'a LoadedModel>) 
     {
         bytes += match component.part {
             Part::Llm => 96 << 20,
-            Part::T5 if component.is_umt5() => 256 << 20,
+            Part::T5 if component.is_umt5() => 320 << 20,
             Part::T5 => 32 << 20,
             Part::Clip | Part::ClipG => 16 << 20,
             _ => 0,

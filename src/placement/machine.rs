@@ -350,6 +350,6 @@ impl Machine {
         lock(&self.settings)
             .max_vram
             .bytes_for(DeviceId::CPU)
-            .is_some()
+            .is_some_and(|bytes| bytes != 0)
     }
 }

@@ -50,8 +50,9 @@ def empty_pipeline(workload: str) -> tuple[Any, Request, dict[str, Any]]:
 def prepare_esrgan(work: Path) -> None:
     """Both programs run these files."""
     import torch
-    import upscalers
     from PIL import Image
+
+    import upscalers
 
     folder = work / "pytorch-esrgan"
     folder.mkdir(exist_ok=True)
@@ -61,6 +62,7 @@ def prepare_esrgan(work: Path) -> None:
 
 def load_esrgan(dtype: Any, work: Path) -> Request:
     import torch
+
     import upscalers
 
     model = upscalers.load(torch.load(work / "pytorch-esrgan/model.pth")["params_ema"]).to(dtype)

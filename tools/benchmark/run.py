@@ -173,8 +173,9 @@ def print_share_of_peak(row: Row) -> None:
     print(f"\n{row.precision}: GFLOP/s at the peak: {peaks}; stages: {report['stages_s']}")
     for kind in ["linear", "conv", "attention", ""]:
         ops = [op for op in report["profile"] if op["op"].startswith(kind)]
-        rate = sum(op["gflops"] * op["seconds"] for op in ops) / sum(op["seconds"] for op in ops)
-        print(f"  {kind or 'all ops'}: {rate:.0f}", flush=True)
+        if ops:
+            rate = sum(op["gflops"] * op["seconds"] for op in ops) / sum(op["seconds"] for op in ops)
+            print(f"  {kind or 'all ops'}: {rate:.0f}", flush=True)
 
 
 def main() -> None:

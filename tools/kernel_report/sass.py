@@ -1,7 +1,7 @@
 """What NVIDIA's assembler makes of the committed PTX."""
 
-import os
 import lzma
+import os
 import re
 import subprocess
 import tempfile
