@@ -97,7 +97,7 @@ impl EngineBuilder {
         self.part(Part::T5, source.into())
     }
 
-    /// That encoder's vocabulary: a `tokenizer.json`, a SentencePiece model, or a folder with the former.
+    /// The vocabulary of the T5 or Qwen: a `tokenizer.json`, a folder with one, or a SentencePiece model.
     /// Only a UMT5 whose file has none needs it, and by default takes `google/umt5-xxl`'s from the hub.
     pub fn tokenizer(self, source: impl Into<ModelSource>) -> Self {
         Self {

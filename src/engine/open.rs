@@ -44,9 +44,10 @@ impl EngineBuilder {
             checkpoint.baked = Some(baked.into());
         }
         if let Some(source) = &self.tokenizer {
-            let unused = || Error::setting("tokenizer", "the model has no T5 or UMT5 to use it");
-            let t5 = checkpoint.parts.get_mut(&Part::T5).ok_or_else(unused)?;
-            t5.vocabulary = Some(source.open_vocabulary(monitor)?.into());
+            let unused = || Error::setting("tokenizer", "the model has no T5 or Qwen to use it");
+            let mut parts = checkpoint.parts.values_mut();
+            let encoder = parts.find(|component| matches!(component.part, Part::T5 | Part::Llm));
+            encoder.ok_or_else(unused)?.vocabulary = Some(source.open_vocabulary(monitor)?.into());
         }
         Ok(checkpoint)
     }

@@ -12,7 +12,7 @@ use super::embeddings::{MlpEmbedder, grid_positions, timestep_embedding};
 use super::step_cache::{BlockOutputs, CacheTracer};
 use super::video_blocks::{BlockInputs, Head, TextProjection, VideoBlock, VideoBlockConfig};
 use crate::error::{Error, Result};
-use crate::ops::reference::{channels_first, channels_last};
+use crate::ops::reference::{channels_first, video_channels_last};
 use crate::ops::{Activation, Array, AttentionConfig, Linear, Norm, Ops, Size};
 use crate::plan::{DType, Runtime, Traced};
 use crate::weights::Params;
@@ -97,7 +97,7 @@ impl Ltx {
         context: &Tensor,
         fps: u32,
     ) -> Result<Tensor> {
-        let x = channels_last(latent)?;
+        let x = video_channels_last(latent)?;
         let rope = self.rope_table(Size::of(&x.video_dims()?), fps);
         let conditions = Conditions {
             positions: Some(f32_tensor(rope, latent)?),

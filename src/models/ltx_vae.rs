@@ -11,7 +11,7 @@ use super::embeddings::MlpEmbedder;
 use super::video_blocks::{add_table, load_table};
 use super::video_resampling::{Stride, add_channel_means, patchify, skip_frames, unpatchify};
 use crate::error::Result;
-use crate::ops::reference::{channels_first, channels_last};
+use crate::ops::reference::{channels_first, video_channels_last};
 use crate::ops::{Conv, Dims, Epilogue, Linear, Modulation, Norm, Ops};
 use crate::weights::{Params, Weight};
 
@@ -35,12 +35,12 @@ impl LtxVae {
     /// The mean of the latent of `pixels`, `[batch, 3, 8n + 1, height, width]` in [−1, 1]. It is not
     /// standardised.
     pub fn encode(&self, pixels: &Tensor) -> Result<Tensor> {
-        channels_first(&self.run_encoder(&channels_last(pixels)?)?)
+        channels_first(&self.run_encoder(&video_channels_last(pixels)?)?)
     }
 
     /// The pixels of `latent`, `[batch, channels, frames, height, width]`, in about [−1, 1].
     pub fn decode(&self, latent: &Tensor) -> Result<Tensor> {
-        channels_first(&self.run_decoder(&channels_last(latent)?)?)
+        channels_first(&self.run_decoder(&video_channels_last(latent)?)?)
     }
 
     /// No shape shows `upsample_residual`. By default the decoders that take a timestep have it.

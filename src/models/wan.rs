@@ -11,7 +11,7 @@ use super::embeddings::{MlpEmbedder, RopeAxis, grid_positions, rope_table, times
 use super::step_cache::{BlockOutputs, CacheTracer};
 use super::video_blocks::{BlockInputs, Head, TextProjection, VideoBlock, VideoBlockConfig};
 use crate::error::{Error, Result};
-use crate::ops::reference::{channels_first, channels_last};
+use crate::ops::reference::{channels_first, video_channels_last};
 use crate::ops::{Activation, Array, AttentionConfig, Circular, Epilogue, Linear, Norm, Ops, Size};
 use crate::plan::{Runtime, Traced};
 use crate::weights::{Params, Weight};
@@ -95,7 +95,7 @@ impl Wan {
         context: &Tensor,
         image_features: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let x = channels_last(latent)?;
+        let x = video_channels_last(latent)?;
         let rope = self.rope_table(Size::of(&x.video_dims()?), Circular::default());
         let conditions = Conditions {
             positions: Some(f32_tensor(rope, latent)?),

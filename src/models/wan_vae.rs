@@ -9,7 +9,7 @@ use super::video_resampling::{
     Stride, add_channel_means, patchify, repeat_channels, skip_frames, unpatchify,
 };
 use crate::error::Result;
-use crate::ops::reference::{channels_first, channels_last};
+use crate::ops::reference::{channels_first, video_channels_last};
 use crate::ops::{AttentionConfig, Conv, Dims, Epilogue, Linear, Norm, Ops};
 use crate::weights::Params;
 
@@ -105,7 +105,7 @@ fn in_chunks(
     len: usize,
     run: impl Fn(&Tensor, &mut FeatureCache<Tensor>) -> Result<Tensor>,
 ) -> Result<Tensor> {
-    let x = channels_last(video)?;
+    let x = video_channels_last(video)?;
     let [_, frames, ..] = x.video_dims()?;
     let mut cache = FeatureCache::first();
     let mut outputs = vec![run(&Ops::narrow(&x, 1, 0..1)?, &mut cache)?];

@@ -53,13 +53,17 @@ impl super::tensor::Ops for Tensor {
     }
 }
 
-/// candle's `[batch, channels, ..]`, an image or a video, as our `[batch, .., channels]`.
+/// candle's `[batch, channels, height, width]` as our `[batch, height, width, channels]`.
 pub(crate) fn channels_last(x: &Tensor) -> Result<Tensor> {
-    let axes = Vec::from_iter([0].into_iter().chain(2..x.rank()).chain([1]));
-    Ok(x.permute(axes)?.contiguous()?)
+    Ok(x.permute((0, 2, 3, 1))?.contiguous()?)
 }
 
-/// The inverse of [`channels_last`].
+/// The same with frames before the height.
+pub(crate) fn video_channels_last(x: &Tensor) -> Result<Tensor> {
+    Ok(x.permute((0, 2, 3, 4, 1))?.contiguous()?)
+}
+
+/// The inverse of either.
 pub(crate) fn channels_first(x: &Tensor) -> Result<Tensor> {
     let last = x.rank().saturating_sub(1);
     let axes = Vec::from_iter([0, last].into_iter().chain(1..last));

@@ -80,16 +80,7 @@ impl Pipeline<'_> {
         let second = self.second_pass(request, hires, settings, size);
         let held_bytes = 4 * settings.size().positions() * batch;
         let mut requests = Vec::new();
-        if upscaler == HiresUpscaler::Model {
-            for image in self.pass(request, settings, held_bytes)? {
-                requests.push(second.clone().image(self.enlarge(
-                    image,
-                    settings.size(),
-                    size,
-                    request,
-                )?));
-            }
-        } else {
+        if upscaler.enlarges_latent() {
             let inputs = Inputs::new(request, settings, self.defaults)?;
             let patch_size = self.autoencoder()?.patch_size();
             let latent_size = size.map_sides(|side| side / self.defaults.vae_scale_factor);
@@ -103,6 +94,16 @@ impl Pipeline<'_> {
                     init_latent: Some(Arc::new(enlarged)),
                     ..second.clone()
                 });
+            }
+        } else {
+            for mut image in self.pass(request, settings, held_bytes)? {
+                if upscaler == HiresUpscaler::Model {
+                    image = self.upscale_past(image, settings.size(), size, request)?;
+                }
+                if !self.runtime.is_dry_run() {
+                    image = resample(&image, size, request);
+                }
+                requests.push(second.clone().image(image));
             }
         }
 
@@ -119,8 +120,8 @@ impl Pipeline<'_> {
         Ok(images)
     }
 
-    /// Runs the upscaler until a picture has at least the size `to`, and resamples it to that.
-    fn enlarge(
+    /// Runs the upscaler until a picture has at least the size `to`.
+    fn upscale_past(
         &mut self,
         image: DynamicImage,
         from: Size,
@@ -137,19 +138,8 @@ impl Pipeline<'_> {
             .max(1)
             .checked_ilog(scale)
             .unwrap_or(0);
-        let image = self
-            .upscale_all(vec![image], from, repeats, request.circular)?
-            .swap_remove(0);
-        if self.runtime.is_dry_run() {
-            return Ok(image);
-        }
-        let colors = resize_circular(
-            &image.to_rgb8(),
-            dimensions(to),
-            request.circular,
-            FilterType::Lanczos3,
-        );
-        Ok(with_alpha_of(colors, &resize_nearest(&image, to)))
+        let mut images = self.upscale_all(vec![image], from, repeats, request.circular)?;
+        Ok(images.swap_remove(0))
     }
 
     /// The request that refines one result of the `first` pass, still without that result.
@@ -256,4 +246,10 @@ impl Pipeline<'_> {
         settings.vae_tiled |= decoder.tile_count() > 1;
         Ok(images)
     }
+}
+
+fn resample(image: &DynamicImage, size: Size, request: &Request) -> DynamicImage {
+    let filter = FilterType::Lanczos3;
+    let colors = resize_circular(&image.to_rgb8(), dimensions(size), request.circular, filter);
+    with_alpha_of(colors, &resize_nearest(image, size))
 }

@@ -17,8 +17,16 @@ pub enum HiresUpscaler {
     Latent,
     /// The latent, by repeating its pixels.
     LatentNearest,
+    /// The picture, by a Lanczos filter.
+    Lanczos,
     /// The picture, by the engine's [upscaler](crate::EngineBuilder::upscale_model).
     Model,
+}
+
+impl HiresUpscaler {
+    pub(super) fn enlarges_latent(self) -> bool {
+        matches!(self, Self::Latent | Self::LatentNearest)
+    }
 }
 
 /// The settings of a second pass, for [`Request::hires`](crate::Request::hires). The default
@@ -59,7 +67,7 @@ impl Hires {
         self
     }
 
-    /// Its denoising strength, from 0 to 1. The default is 0.4 after an upscaler, and 0.7 for an
+    /// Its denoising strength, from 0 to 1. The default is 0.4 for an enlarged picture, and 0.7 for an
     /// enlarged latent, which is blurred.
     pub fn strength(mut self, strength: f32) -> Self {
         self.strength = Some(strength);
@@ -78,8 +86,16 @@ impl Hires {
     }
 
     pub(super) fn strength_for(&self, model: &Defaults) -> f32 {
-        let is_sharp = self.upscaler_for(model) == HiresUpscaler::Model;
-        self.strength.unwrap_or(if is_sharp { 0.4 } else { 0.7 })
+        let is_blurred = self.upscaler_for(model).enlarges_latent();
+        self.strength.unwrap_or(if is_blurred { 0.7 } else { 0.4 })
+    }
+
+    /// Starts from the picture by default, since a pass over the latent redraws a pattern.
+    pub(super) fn keeping_pattern(mut self, model: &Defaults) -> Self {
+        if model.upscale_factor.is_none() {
+            self.upscaler.get_or_insert(HiresUpscaler::Lanczos);
+        }
+        self
     }
 
     pub(super) fn has_size(&self) -> bool {

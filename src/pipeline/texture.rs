@@ -129,6 +129,7 @@ impl TextureRequest {
             {
                 request.hires = Some(request.hires.unwrap_or_default().width(side).height(side));
             }
+            request.hires = request.hires.map(|hires| hires.keeping_pattern(model));
         }
         Ok(TexturePlan {
             request,

@@ -209,6 +209,7 @@ mod tests {
             (Module::TEXT_ENCODER, vec![Vulkan.id(1)]),
             (Module::VAE, vec![DeviceId::CPU]),
             (Module::CONTROL_NET, vec![Vulkan.id(1)]),
+            (Module::UPSCALER, vec![Vulkan.id(1)]),
         ];
         let params = [
             (Module::DENOISER, ParamsBackend::Cpu),

@@ -160,7 +160,7 @@ fn an_unknown_or_unsupported_setting_is_refused_by_name() {
             "flux1-dev",
             "scheduler/scheduler_config.json",
             "shift_terminal",
-            json!(0.1),
+            json!(1.5),
         ),
         (
             "flux1-dev",

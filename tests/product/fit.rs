@@ -238,9 +238,7 @@ fn a_lora_is_counted_in_the_module_that_it_changes() {
 
 #[test]
 fn the_model_decides_which_pipeline_is_planned() {
-    let sandbox = sparse_models(&["wan21-t2v-1.3b"]);
-    sandbox.assert_fails("fit -m wan21-t2v-1.3b -W 832 -H 480", &["Wan", "video"]);
-
+    let sandbox = Sandbox::new();
     let guid = "00000000-0000-0000-0000-000000000001";
     sandbox.run(&format!("card -o . --materials --guid {guid}"));
     let fit = sandbox.json(&format!(

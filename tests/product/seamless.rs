@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rushlight::image::imageops::Triangle;
 use rushlight::image::{DynamicImage, RgbImage};
-use rushlight::{Engine, Hires, ModelSource, Request, Tiling};
+use rushlight::{Engine, Hires, HiresUpscaler, ModelSource, Request, Tiling};
 
 use crate::support::{Sandbox, SeamScores, demo, generate, psnr};
 
@@ -82,13 +82,32 @@ fn the_circular_flags_reach_every_kind_of_denoiser() {
 fn the_hires_pass_keeps_the_image_and_its_tiling() -> Result<()> {
     let engine = demo();
     let request = marble().circular(true, true);
-    let output = engine.generate(&request.clone().hires(Hires::default().width(384)))?;
-    SeamScores::of(output.image()).assert_seamless("hires");
-    assert!(output.parameters(0).contains("Hires resize: 384x384"));
-    let downscaled = output.image().resize_exact(256, 256, Triangle);
     let first_pass = generate(&engine, request.clone());
-    let other_seed = generate(&engine, request.seed(4));
-    assert!(psnr(&downscaled, &first_pass) > psnr(&downscaled, &other_seed) + 2.0);
+    let other_seed = generate(&engine, request.clone().seed(4));
+    for upscaler in [HiresUpscaler::Latent, HiresUpscaler::Lanczos] {
+        let hires = Hires::default().width(384).strength(0.4).upscaler(upscaler);
+        let output = engine.generate(&request.clone().hires(hires))?;
+        SeamScores::of(output.image()).assert_seamless("hires");
+        assert!(output.parameters(0).contains("Hires resize: 384x384"));
+        let downscaled = output.image().resize_exact(256, 256, Triangle);
+        assert!(psnr(&downscaled, &first_pass) > psnr(&downscaled, &other_seed) + 2.0);
+    }
     Sandbox::new().assert_fails("-p lava --hires-scale 0", &["--hires-scale"]);
     Ok(())
+}
+
+#[test]
+fn a_larger_texture_has_the_same_pattern() {
+    let sandbox = Sandbox::new();
+    let albedo = |flags: &str, folder: &str| {
+        sandbox.run(&format!(
+            "texture -p red+brick+wall --steps 8 {flags} -o {folder}"
+        ));
+        let image = sandbox.image(&format!("{folder}/albedo.png"));
+        image.resize_exact(256, 256, Triangle)
+    };
+    let small = albedo("--seed 1", "small");
+    let large = albedo("--seed 1 --size 512", "large");
+    let redrawn = albedo("--seed 1 --size 512 --hires-upscaler latent", "redrawn");
+    assert!(psnr(&large, &small) > psnr(&redrawn, &small) + 3.0);
 }

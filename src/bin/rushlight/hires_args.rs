@@ -25,7 +25,7 @@ pub struct HiresArgs {
     /// Its denoising strength, from 0 to 1 [default: 0.7 for a latent, and 0.4 after a model]
     #[arg(long, value_name = "STRENGTH", help_heading = "Second pass")]
     hires_denoising_strength: Option<f32>,
-    /// What enlarges the first pass [default: model if there is an --upscale-model, or else latent]
+    /// What enlarges the first pass [default: model if there is an --upscale-model, or else latent; for a texture, lanczos]
     #[arg(
         long,
         value_name = "NAME",

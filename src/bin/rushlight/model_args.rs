@@ -30,7 +30,7 @@ pub struct ModelArgs {
     /// A T5 text encoder, or Wan's UMT5
     #[arg(long, value_name = "MODEL")]
     t5xxl: Option<PathBuf>,
-    /// Its tokenizer.json or spiece.model, if a UMT5 has none [default: google/umt5-xxl's, from the hub]
+    /// The T5's or Qwen's tokenizer.json or spiece.model [default: its own; for a UMT5 with none, the hub's]
     #[arg(long, value_name = "FILE")]
     tokenizer: Option<PathBuf>,
     /// The Qwen text encoder of FLUX.2 Klein, Z-Image or Qwen-Image

@@ -68,7 +68,7 @@ const FAMILIES: &[Family] = &[
     },
     Family {
         name: "Qwen-Image",
-        recognizes: |_, denoiser| denoiser.has("transformer_blocks.0.img_mod"),
+        recognizes: |_, denoiser| denoiser.has("txt_norm"),
         required: &[Part::Llm],
         optional: &[Part::LlmVision],
         load: qwen_image::load,

@@ -7,11 +7,17 @@ use rushlight::candle_nn::VarBuilder;
 use rushlight::models::{Chroma, Ltx, LtxVae, QwenImage, Upscaler, Wan, WanVae, ZImage};
 
 use super::F32_TOLERANCE;
-use super::fixtures::{Network, assert_close, input};
+use super::fixtures::{self, Network, assert_close};
 use crate::support::{Sandbox, data};
 
 fn weights(model: &str, folder: &str) -> Result<VarBuilder<'static>> {
     Ok(Network::tiny(&Sandbox::with(&[model]), &format!("{model}/{folder}"))?.weights())
+}
+
+/// The fixture's inputs are rounded to f16, as its weights are.
+fn input(name: &str, dims: &[usize]) -> Result<Tensor> {
+    let rounded = fixtures::input(name, dims)?.to_dtype(DType::F16)?;
+    Ok(rounded.to_dtype(DType::F32)?)
 }
 
 /// The fixture has every seventh value.
