@@ -163,6 +163,15 @@ impl Approximator {
     }
 }
 
+/// The timestep embedding of 1000 times `index`. Its angles reach 343,000, so they are rounded to
+/// f32 at each step, as they were in training.
+fn embed_index(index: usize, half: usize) -> Array {
+    let frequency = |i: usize| (-(10_000f32.ln()) * i as f32 / half as f32).exp();
+    let angles = (0..half).map(|i| 1000.0 * index as f32 * frequency(i));
+    let values = angles.clone().map(f32::cos).chain(angles.map(f32::sin));
+    Array::new(&[1, 2 * half], values.collect())
+}
+
 impl DenoiserNetwork for Chroma {
     fn min_dtype(&self) -> DType {
         DType::Bf16
@@ -177,10 +186,8 @@ impl DenoiserNetwork for Chroma {
         let quarter = self.distilled_guidance_layer.in_proj.inputs() / 4;
         let timestep = timestep_embedding(1000.0 * timestep, quarter);
         let guidance = timestep_embedding(0.0, quarter);
-        let row = |index: usize| {
-            let index = timestep_embedding(1000.0 * index as f64, 2 * quarter);
-            Array::concat([&timestep, &guidance, &index], 1)
-        };
+        let row =
+            |index: usize| Array::concat([&timestep, &guidance, &embed_index(index, quarter)], 1);
         Array::concat(&Vec::from_iter((0..self.vector_count()).map(row)), 0)
     }
 

@@ -55,8 +55,8 @@ impl VideoVaeKind {
 }
 
 pub(super) enum VideoVae {
-    Wan(WanVae),
-    Ltx(LtxVae),
+    Wan(Box<WanVae>),
+    Ltx(Box<LtxVae>),
 }
 
 impl VideoVae {
@@ -68,7 +68,7 @@ impl VideoVae {
                 let vae = WanVae::load(&params)?;
                 let stated = config.latents_mean.zip(config.latents_std).map(Into::into);
                 let statistics = stated.unwrap_or_else(|| wan_statistics(vae.latent_channels()));
-                (Self::Wan(vae), statistics)
+                (Self::Wan(Box::new(vae)), statistics)
             }
             VideoVaeKind::Ltx => {
                 weights.skip("per_channel_statistics");
@@ -78,7 +78,7 @@ impl VideoVae {
                 let vae = LtxVae::load(&params, has_residual)?;
                 let read = |name| params.get(name, &[vae.latent_channels()])?.to_vec();
                 let statistics = [read("latents_mean")?, read("latents_std")?];
-                (Self::Ltx(vae), statistics)
+                (Self::Ltx(Box::new(vae)), statistics)
             }
         };
         let scale = config.scaling_factor.unwrap_or(1.0);

@@ -87,7 +87,7 @@ impl VideoFormat {
 }
 
 enum Encoder {
-    WebP(webp_animation::Encoder),
+    WebP(Box<webp_animation::Encoder>),
     Gif(gif::Encoder<Stream>),
     Apng(png::Writer<Stream>),
     Y4m(y4m::Encoder<Flushing<Stream>>),
@@ -171,7 +171,9 @@ impl VideoWriter {
     fn start(&mut self, first: &Frame) -> Result<Encoder, Failure> {
         let (width, height) = first.image.dimensions();
         Ok(match self.format {
-            VideoFormat::WebP => Encoder::WebP(webp_animation::Encoder::new((width, height))?),
+            VideoFormat::WebP => {
+                Encoder::WebP(webp_animation::Encoder::new((width, height))?.into())
+            }
             VideoFormat::Gif => {
                 let mut encoder = gif::Encoder::new(
                     self.take_stream()?,
