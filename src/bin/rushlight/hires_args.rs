@@ -22,7 +22,7 @@ pub struct HiresArgs {
     /// Its steps [default: the first pass's]
     #[arg(long, value_name = "STEPS", help_heading = "Second pass")]
     hires_steps: Option<u32>,
-    /// Its denoising strength, from 0 to 1 [default: 0.7 for a latent, and 0.4 after a model]
+    /// Its denoising strength, from 0 to 1 [default: 0.7 for a latent, and 0.4 for a picture]
     #[arg(long, value_name = "STRENGTH", help_heading = "Second pass")]
     hires_denoising_strength: Option<f32>,
     /// What enlarges the first pass [default: model if there is an --upscale-model, or else latent; for a texture, lanczos]
