@@ -1,7 +1,7 @@
 // Flash attention on the tensor cores, after FlashAttention-2 (Dao 2023). A warp keeps its queries,
 // scores and sums in registers. V is fetched while the scores are computed, and the next K while V
 // is used.
-#include "attention_problem.cuh"
+#include "softmax.cuh"
 
 // KEYS rows of COLUMNS in shared memory. The 16 bytes of padding put ldmatrix's eight rows in
 // different banks.
@@ -60,12 +60,7 @@ template <class Tile, int M, int FEATURES, class T> struct WarpQueries {
     u32 q[M][DEPTH][4];
     float scores[M][N][4];
     float sums[M][FEATURES / 8][4] = {};
-    float row_max[M][2];
-    float row_sum[M][2] = {};
-
-    DEVICE WarpQueries() {
-        UNROLL for (int i = 0; i < 2 * M; i++) row_max[i / 2][i % 2] = MASKED;
-    }
+    OnlineSoftmax softmaxes[M];
 
     // Calls `change(score, query, key)` for each score, with indices from the tile's start.
     template <class F> DEVICE void each_score(F change) {
@@ -97,42 +92,19 @@ template <class Tile, int M, int FEATURES, class T> struct WarpQueries {
         }
     }
 
-    // The online softmax (Milakov and Gimelshein 2018): turns scores into weights relative to the
-    // highest so far, and rescales the earlier sums to match. `scale` gives powers of two.
     DEVICE void softmax(float scale) {
-        UNROLL for (int query = 0; query < 2 * M; query++) {
-            const int i = query / 2;
-            const int row = query % 2;
-            float highest = row_max[i][row];
-            UNROLL for (int j = 0; j < 2 * N; j++) {
-                highest = fmaxf(highest, scores[i][j / 2][2 * row + j % 2]);
-            }
-            UNROLL for (int mask = 1; mask < 4; mask *= 2) {
-                highest = fmaxf(highest, shuffle_xor(highest, mask));
-            }
-            const float correction = fast_exp2((row_max[i][row] - highest) * scale);
-            row_max[i][row] = highest;
-            row_sum[i][row] *= correction;
-            UNROLL for (int j = 0; j < 2 * N; j++) {
-                float& score = scores[i][j / 2][2 * row + j % 2];
-                score = fast_exp2(fmaf(score, scale, -highest * scale));
-                row_sum[i][row] += score;
-            }
-            UNROLL for (int j = 0; j < FEATURES / 4; j++) {
-                sums[i][j / 2][2 * row + j % 2] *= correction;
-            }
+        UNROLL for (int i = 0; i < M; i++) {
+            softmaxes[i].weigh(scores[i], scale);
+            softmaxes[i].rescale(sums[i]);
         }
     }
 
-    // sums += weights * v. Two fragments of weights, as mma leaves them, are its next left operand.
+    // sums += weights * v.
     DEVICE void add_values(u32 values) {
         const u32 first = values + lane_id() % 16 * Tile::STRIDE + lane_id() / 16 * 16;
         UNROLL for (int j = 0; j < N; j += 2) {
             u32 weights[M][4];
-            UNROLL for (int i = 0; i < 4 * M; i++) {
-                const float* pair = &scores[i / 4][j + i % 4 / 2][i % 2 * 2];
-                weights[i / 4][i % 4] = pack_pair(T(), pair[0], pair[1]);
-            }
+            UNROLL for (int i = 0; i < M; i++) pack_weights<T>(weights[i], scores[i], j);
             UNROLL for (int d = 0; d < FEATURES / 8; d += 2) {
                 u32 b[4];
                 ldmatrix_trans(b, first + 8 * j * Tile::STRIDE + 16 * d);
@@ -146,15 +118,11 @@ template <class Tile, int M, int FEATURES, class T> struct WarpQueries {
 
     // Calls `store(query, column, first, second)` for each two neighbours of the result.
     template <class F> DEVICE void each_result(F store) {
-        UNROLL for (int query = 0; query < 2 * M; query++) {
-            float total = row_sum[query / 2][query % 2];
-            UNROLL for (int mask = 1; mask < 4; mask *= 2) total += shuffle_xor(total, mask);
-            const float factor = 1.f / total;
-            UNROLL for (int j = 0; j < FEATURES / 8; j++) {
-                const float* pair = &sums[query / 2][j][query % 2 * 2];
-                const int column = 8 * j + lane_id() % 4 * 2;
-                store(8 * query + lane_id() / 4, column, pair[0] * factor, pair[1] * factor);
-            }
+        UNROLL for (int i = 0; i < M; i++) {
+            const auto store_own = [&](int query, int column, float first, float second) {
+                store(16 * i + query, column, first, second);
+            };
+            softmaxes[i].each_result(sums[i], store_own);
         }
     }
 };
@@ -217,9 +185,7 @@ DEVICE void flash_attention(const AttentionArguments<T>& a, int first_block) {
         if (keys_left > KEYS) {
             Tile::fetch_aligned(0, keys, first_key + KEYS, p.head_dim);
         } else {
-            warp.each_score([&](float& score, int, int key) {
-                score = key < keys_left ? score : MASKED;
-            });
+            UNROLL for (int i = 0; i < M; i++) mask_keys_from(warp.scores[i], keys_left);
         }
         warp.softmax(p.scale * LOG2_E);
         warp.add_values(Tile::BYTES + 2 * first_feature);

@@ -110,6 +110,9 @@ template <class T> struct Tensor {
     DEVICE bool holds_f32() const { return sizeof(T) == 4 || is_f32; }
     DEVICE T* at(i64 row, i64 column) const { return (T*)data + index(row, column); }
     DEVICE float* f32_at(i64 row, i64 column) const { return (float*)data + index(row, column); }
+    DEVICE u8* address(i64 row, i64 column) const {
+        return (u8*)data + (index(row, column) << (holds_f32() ? 2 : 1));
+    }
 
     DEVICE float load(i64 row, i64 column) const {
         return holds_f32() ? *f32_at(row, column) : to_float(*at(row, column));
@@ -134,6 +137,20 @@ template <class T> struct Tensor {
         } else {
             ::store8(at(row, column), count, x);
         }
+    }
+
+    // Starts loading an aligned vector. Nothing waits for it until it is unpacked.
+    DEVICE void fetch(Bytes16 (&raw)[2], i64 row, i64 column) const {
+        const Bytes16* from = (const Bytes16*)address(row, column);
+        raw[0] = from[0];
+        if (holds_f32()) raw[1] = from[1];
+    }
+
+    DEVICE Float8 unpack(const Bytes16 (&raw)[2]) const {
+        if (!holds_f32()) return unpack8<T>(raw[0]);
+        Float8 x;
+        UNROLL for (int i = 0; i < 8; i++) x.v[i] = __uint_as_float(raw[i / 4].words[i % 4]);
+        return x;
     }
 
     // Several aligned vectors, whose loads are all in flight together.
@@ -164,26 +181,47 @@ DEVICE float warp_sum(float x) {
 // Numbered as `ops::Activation`.
 enum Activation { NONE, SILU, GELU, QUICK_GELU, GELU_TANH, TANH, RELU, LEAKY_RELU, NEGATIVE_PART };
 
-DEVICE float activate(float x, int activation) {
-    if (activation >= RELU) {
-        const float below = activation == RELU ? 0.f : activation == LEAKY_RELU ? 0.2f : 1.f;
-        const float above = activation == NEGATIVE_PART ? 0.f : 1.f;
-        return x * (x < 0.f ? below : above);
-    }
-    if (activation == GELU) return 0.5f * x * (1.f + erff(0.70710678f * x));
-    // The others are x * sigmoid(factor * x), but tanh is 2 * sigmoid(2 * x) - 1.
-    const bool is_tanh = activation == TANH;
-    float factor = is_tanh ? 2.f : 1.f;
-    if (activation == QUICK_GELU) factor = 1.702f;
-    if (activation == GELU_TANH) factor = 1.5957691f + 0.071354816f * x * x;
-    const float denominator = 1.f + fast_exp2(fminf(-LOG2_E * (x * factor), 100.f));
-    return __fdividef(is_tanh ? 2.f - denominator : x, denominator);
+// x * Phi(x), to 2e-7. The polynomial is a minimax fit of log2 Phi(-t), and costs a third of erff.
+DEVICE float gelu(float x) {
+    const float t = fminf(fabsf(x), 6.f);
+    float exponent = 2.50304659e-5f;
+    exponent = fmaf(exponent, t, -6.99135215e-4f);
+    exponent = fmaf(exponent, t, 7.85371686e-3f);
+    exponent = fmaf(exponent, t, -5.30702002e-2f);
+    exponent = fmaf(exponent, t, -0.459014134f);
+    exponent = fmaf(exponent, t, -1.15112882f);
+    exponent = fmaf(exponent, t, -0.999999549f);
+    // Not fmaxf, which would hide a NaN.
+    return fmaf(-t, fast_exp2(exponent), x < 0.f ? 0.f : x);
 }
 
-DEVICE void activate(Float8& x, int activation) {
+// 1 + exp(-x), kept within what __fdividef can divide by.
+DEVICE float inverse_sigmoid(float x) { return 1.f + fast_exp2(fminf(-LOG2_E * x, 100.f)); }
+
+// It branches once for all the values, whose arithmetic can then overlap.
+template <int COUNT> DEVICE void activate(float (&values)[COUNT], int activation) {
     if (activation == NONE) return;
-    UNROLL for (int i = 0; i < 8; i++) x.v[i] = activate(x.v[i], activation);
+    if (activation == GELU) {
+        UNROLL for (float& x : values) x = gelu(x);
+    } else if (activation == TANH) {
+        UNROLL for (float& x : values) x = __fdividef(2.f, inverse_sigmoid(2.f * x)) - 1.f;
+    } else if (activation >= RELU) {
+        const float below = activation == RELU ? 0.f : activation == LEAKY_RELU ? 0.2f : 1.f;
+        const float above = activation == NEGATIVE_PART ? 0.f : 1.f;
+        UNROLL for (float& x : values) x *= x < 0.f ? below : above;
+    } else {
+        // The others are x * sigmoid(linear * x + cubic * x^3).
+        const float linear = activation == SILU         ? 1.f
+                             : activation == QUICK_GELU ? 1.702f
+                                                        : 1.5957691f;
+        const float cubic = activation == GELU_TANH ? 0.071354816f : 0.f;
+        UNROLL for (float& x : values) {
+            x = __fdividef(x, inverse_sigmoid(x * fmaf(cubic * x, x, linear)));
+        }
+    }
 }
+
+DEVICE void activate(Float8& x, int activation) { activate(x.v, activation); }
 
 struct EpilogueParams {
     int activation, has_bias, gate_repeat, residual_repeat;

@@ -14,7 +14,16 @@
 #define KERNEL(name, threads, blocks, Arguments, ...)                 \
     extern "C" __global__ void __launch_bounds__(threads, blocks)     \
         name(const Arguments arguments, const int first_block) {      \
+        wait_for_earlier_kernels();                                   \
         __VA_ARGS__(arguments, first_block);                          \
+    }
+// The same with the end of those blocks, which a persistent grid needs. TMA reads its tensor maps
+// where they are. It waits for earlier kernels by itself.
+#define HOPPER_KERNEL(name, threads, Arguments, ...)                              \
+    extern "C" __global__ void __launch_bounds__(threads, 1)                      \
+        name(const __grid_constant__ Arguments arguments, const int first_block,  \
+             const int end_block) {                                               \
+        __VA_ARGS__(arguments, first_block, end_block);                           \
     }
 
 typedef unsigned char u8;
@@ -24,6 +33,16 @@ typedef unsigned long long u64;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 struct alignas(16) Bytes16 { u32 words[4]; };
+
+// Programmatic dependent launch: a kernel may start before the one before it ends, and must come
+// here before it touches global memory. src/exec/cuda/ptx.rs removes this before sm_90.
+DEVICE void wait_for_earlier_kernels() {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+DEVICE void prefetch_to_l2(const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
 
 DEVICE float to_float(f16 x) {
     float y;
@@ -162,36 +181,5 @@ DEVICE void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 DEVICE void mma_fp8(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     MMA("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
 }
-
-// Hopper's asynchronous MMA across four warps: c (64x128) += a (64x16) * b (16x128). Both operands
-// are in shared memory, where descriptors find them. Each warp has 16 rows of c, in fragments as
-// `mma` leaves them.
-#define FRAGMENT(j) "+f"(c[j][0]), "+f"(c[j][1]), "+f"(c[j][2]), "+f"(c[j][3])
-#define FRAGMENTS_4(j) FRAGMENT(j), FRAGMENT(j + 1), FRAGMENT(j + 2), FRAGMENT(j + 3)
-#define FRAGMENTS_16 FRAGMENTS_4(0), FRAGMENTS_4(4), FRAGMENTS_4(8), FRAGMENTS_4(12)
-#define WGMMA(T)                                                                            \
-    DEVICE void wgmma(T, float (&c)[16][4], u64 a, u64 b) {                                 \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." #T "." #T " {"          \
-                     "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"               \
-                     "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"     \
-                     "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"     \
-                     "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"      \
-                     "}, %64, %65, 1, 1, 1, 0, 0;"                                          \
-                     : FRAGMENTS_16 : "l"(a), "l"(b));                                      \
-    }
-WGMMA(f16)
-WGMMA(bf16)
-
-// Lets wgmma see what this thread has written to shared memory.
-DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-template <int PENDING> DEVICE void wgmma_wait() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
-}
-
-// Keeps the compiler from moving a use of `c` to before a wait.
-DEVICE void pin_registers(float (&c)[16][4]) { asm volatile("" : FRAGMENTS_16 :: "memory"); }
 
 #endif

@@ -62,8 +62,15 @@ template <class T> DEVICE void split_k_reduce(const GemmArguments<T>& a, int) {
     if (row >= a.p.rows) return;
     const int column = global_thread() % vectors * 8;
     Float8 sums = {};
-    for (int split = 0; split < a.p.split_k; split++) {
-        add(sums, load_aligned(a.partial_sums_at(split, row, column)));
+    // Four loads at a time, so that they are in flight together.
+    NO_UNROLL for (int first = 0; first < a.p.split_k; first += 4) {
+        Float8 parts[4] = {};
+        UNROLL for (int i = 0; i < 4; i++) {
+            if (first + i < a.p.split_k) {
+                parts[i] = load_aligned(a.partial_sums_at(first + i, row, column));
+            }
+        }
+        UNROLL for (int i = 0; i < 4; i++) add(sums, parts[i]);
     }
     a.store_result(sums, row, column);
 }

@@ -1,32 +1,7 @@
-// GroupNorm and its activation, with f32 statistics. Any sizes. Reference: `ops::reference`.
-#include "common.cuh"
+// GroupNorm for any sizes, in three launches: statistics, affine and apply. Small groups take one.
+#include "group_norm_problem.cuh"
 
 constexpr int ONE_PASS_THREADS = 512;
-
-struct GroupNormParams {
-    int batch, pixels, channels, groups, parts, pixels_per_part, activation;
-    float eps;
-};
-
-// out = activation(x * scale + shift). blockIdx.y is the batch item. A group that is too large for
-// `group_norm_one_pass` takes three launches: statistics, affine and apply.
-template <class T> struct GroupNormArguments {
-    Tensor<T> out, x;
-    const float *weight, *bias;
-    // Tables of [2][padded channels]: each item's scales and shifts, and then each part's means and
-    // sums of squared deviations.
-    float* workspace;
-    GroupNormParams p;
-
-    DEVICE int padded() const { return padded8(p.channels); }
-    DEVICE float* affine() const { return workspace + 2 * padded() * blockIdx.y; }
-    DEVICE float* statistics(int part) const {
-        return workspace + 2 * padded() * (p.batch + (i64)blockIdx.y * p.parts + part);
-    }
-    DEVICE int pixels_in(int part) const {
-        return min(p.pixels_per_part, p.pixels - part * p.pixels_per_part);
-    }
-};
 
 // Sums are taken about a part's first pixel, so that a mean far from zero costs no precision.
 template <class T> DEVICE void group_norm_statistics(const GroupNormArguments<T>& a, int) {
@@ -153,9 +128,9 @@ template <class T> DEVICE void group_norm_one_pass(const GroupNormArguments<T>& 
     const Float2 shift = {a.bias[channel], a.bias[channel + 1]};
     NO_UNROLL for (int pixel = first_pixel; pixel < p.pixels; pixel += pixels_per_round) {
         const Float2 x = unpack_pair<T>(load_shared<u32>(slot(pixel)));
-        Float2 y = {(x.x - mean) * scale.x + shift.x, (x.y - mean) * scale.y + shift.y};
-        if (p.activation != NONE) y = {activate(y.x, p.activation), activate(y.y, p.activation)};
-        *(u32*)a.out.at(first_row + pixel, channel) = pack_pair(T(), y.x, y.y);
+        float y[2] = {(x.x - mean) * scale.x + shift.x, (x.y - mean) * scale.y + shift.y};
+        activate(y, p.activation);
+        *(u32*)a.out.at(first_row + pixel, channel) = pack_pair(T(), y[0], y[1]);
     }
 }
 

@@ -1,11 +1,13 @@
 // Every kernel, as one translation unit for build.sh and for the emulator.
 #include "attention.cu"
 #include "attention_f32.cu"
+#include "attention_wgmma.cu"
 #include "elementwise.cu"
 #include "gemm_8bit.cu"
 #include "gemm_f32.cu"
 #include "gemm_mma.cu"
 #include "gemm_wgmma.cu"
 #include "group_norm.cu"
+#include "group_norm_vectors.cu"
 #include "norm.cu"
 #include "repack.cu"

@@ -82,10 +82,11 @@ DEVICE float lanes_sum(float x, int lanes, u32 scratch) {
 template <class T> DEVICE void layer_norm_one_pass(const NormArguments<T>& a, int) {
     constexpr int VECTORS = 3;
     const NormParams& p = a.p;
-    const i64 heads = (i64)p.rows * p.heads;
+    const u32 heads = p.rows * p.heads;
+    const u32 own_head = global_thread() >> (__ffs(p.lanes) - 1);
     // Threads past the end repeat the last head, since the sums need them all.
-    const bool is_extra = global_thread() / p.lanes >= heads;
-    const int head = is_extra ? heads - 1 : global_thread() / p.lanes;
+    const bool is_extra = own_head >= heads;
+    const u32 head = min(own_head, heads - 1);
     const int row = head / p.heads;
     const int start = head % p.heads * p.size;
 
@@ -114,7 +115,7 @@ template <class T> DEVICE void layer_norm_one_pass(const NormArguments<T>& a, in
         value -= mean;
         squares += is_own[i / 8] ? value * value : 0.f;
     }
-    const float factor = 1.f / sqrtf(lanes_sum(squares, p.lanes, 32) / p.size + p.eps);
+    const float factor = rsqrtf(lanes_sum(squares, p.lanes, 32) / p.size + p.eps);
 
     const int scale_row = p.scale_repeat ? row / p.scale_repeat : 0;
     const int shift_row = p.scale_repeat ? row / p.shift_repeat : 0;

@@ -55,6 +55,7 @@ pub(crate) struct DeviceProperties {
     pub name: String,
     pub vendor: u32,
     pub driver: String,
+    pub luid: Option<u64>,
     pub software: bool,
     pub shares_memory: bool,
     pub processors: usize,

@@ -12,6 +12,8 @@ pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 #[allow(unsafe_code, reason = "calls to the driver")]
 pub(crate) mod cuda;
+#[cfg(all(windows, any(feature = "cuda", feature = "wgpu")))]
+mod dxgi;
 mod executable;
 mod executor;
 mod footprint;

@@ -34,10 +34,13 @@ pub(super) enum OpClass {
         encoding: Encoding,
         /// A convolution's kernel size: time, height and width.
         taps: Option<[usize; 3]>,
+        /// Whether it upsamples or wraps around.
+        is_resampled: bool,
         has_lora: bool,
     },
     Attention {
         head_dim: usize,
+        keys: usize,
         is_masked: bool,
     },
     GroupNorm,
@@ -58,19 +61,22 @@ pub(super) struct ProbeClass {
 
 impl ProbeClass {
     /// Those that the image networks have most, with dense weights in `dense`.
-    pub fn common(dense: Encoding, head_dim: usize) -> Vec<Self> {
-        let gemm = |taps| OpClass::Gemm {
+    pub fn common(dense: Encoding) -> Vec<Self> {
+        let gemm = |taps, is_resampled| OpClass::Gemm {
             encoding: dense,
             taps,
+            is_resampled,
             has_lora: false,
         };
         let attention = OpClass::Attention {
-            head_dim,
+            head_dim: 64,
+            keys: 77,
             is_masked: false,
         };
         let ops = [
-            gemm(None),
-            gemm(Some([1, 3, 3])),
+            gemm(None, false),
+            gemm(Some([1, 3, 3]), false),
+            gemm(Some([1, 3, 3]), true),
             attention,
             OpClass::GroupNorm,
             OpClass::Norm,
@@ -138,7 +144,7 @@ pub(crate) fn cross_check(
     precision: DType,
     job: &JobContext,
 ) -> Result<Option<String>> {
-    for class in ProbeClass::common(Encoding::F16, 64) {
+    for class in ProbeClass::common(Encoding::F16) {
         let probe = Probe::new(class)?;
         let found = probe.run_in_f32(executor.clone(), job)?;
         let expected = probe.run_in_f32(reference.clone(), job)?;
@@ -243,12 +249,14 @@ impl ProbeBuilder {
             OpClass::Gemm {
                 encoding,
                 taps,
+                is_resampled,
                 has_lora,
-            } => self.gemm(encoding, taps, has_lora),
+            } => self.gemm(encoding, taps, is_resampled, has_lora),
             OpClass::Attention {
                 head_dim,
+                keys,
                 is_masked,
-            } => self.attention(head_dim, is_masked),
+            } => self.attention(head_dim, keys, is_masked),
             OpClass::GroupNorm => Op::GroupNorm {
                 x: self.operand(&dims),
                 layer: GroupNorm {
@@ -277,7 +285,13 @@ impl ProbeBuilder {
         Traced::compute(op.map(|operand| operand))
     }
 
-    fn gemm(&mut self, encoding: Encoding, taps: Option<[usize; 3]>, has_lora: bool) -> Op<Traced> {
+    fn gemm(
+        &mut self,
+        encoding: Encoding,
+        taps: Option<[usize; 3]>,
+        is_resampled: bool,
+        has_lora: bool,
+    ) -> Op<Traced> {
         let columns = self.size(COLUMNS);
         let channels = match taps {
             _ if encoding.is_quantized() && taps.is_none() => 256,
@@ -311,10 +325,11 @@ impl ProbeBuilder {
             y,
             x,
         };
-        layer.y.upsample = true;
+        layer.y.upsample = is_resampled;
         layer.x.stride = 2;
-        layer.x.circular = true;
-        let input = [2, time.kernel, 5, 13, channels];
+        layer.x.circular = is_resampled;
+        let height = if is_resampled { 5 } else { 10 };
+        let input = [2, time.kernel, height, 13, channels];
         let out = layer.output_size(Size::of(&input)).dims(2, columns);
         Op::Conv {
             x: self.input(&input),
@@ -323,9 +338,8 @@ impl ProbeBuilder {
         }
     }
 
-    fn attention(&mut self, head_dim: usize, is_masked: bool) -> Op<Traced> {
+    fn attention(&mut self, head_dim: usize, keys: usize, is_masked: bool) -> Op<Traced> {
         let head_dim = self.size(head_dim.next_multiple_of(8));
-        let keys = 77;
         Op::Attention {
             query: self.input(&[1, ROWS, 2 * head_dim]),
             key: self.input(&[1, keys, head_dim]),

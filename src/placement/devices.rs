@@ -33,6 +33,9 @@ pub struct DeviceInfo {
     pub vendor: u32,
     /// The version of a GPU's driver, where it reports one.
     pub driver: String,
+    /// On Windows, a GPU's LUID, with `HighPart` in the upper half. It is the same through every
+    /// API, so a host can find its own GPU among another kind's devices.
+    pub luid: Option<u64>,
     /// Whether it is a program on the CPU, such as a software rasterizer or `candle`.
     pub software: bool,
     /// Whether its memory is the host's RAM.
@@ -72,6 +75,7 @@ impl DeviceInfo {
             description: properties.name,
             vendor: properties.vendor,
             driver: properties.driver,
+            luid: properties.luid,
             software: properties.software,
             shares_memory: properties.shares_memory,
             cores: properties.processors,

@@ -17,7 +17,7 @@ use crate::plan::{Module, Strategy, Workload};
 #[derive(Clone, Copy)]
 pub(crate) struct BaseMemory {
     pub bytes: u64,
-    /// Those of them that it has taken already.
+    /// What it has taken already, and so is missing from the system's available memory.
     pub held_bytes: u64,
 }
 

@@ -9,6 +9,7 @@ ln -sf ../libcuda.so "$folder/cublas/libcublasLt.so.12"
 exec 9>"$folder/lock"
 flock 9
 if [ ! -e "$folder/libcuda.so" ] || [ -n "$(find . ../../kernels/cuda -type f -newer "$folder/libcuda.so")" ]; then
-    c++ -std=c++17 -O2 -fno-strict-aliasing -fcf-protection=none -fPIC -shared -Wl,-Bsymbolic driver.cpp -o "$folder/new.so"
+    c++ -std=c++17 -O2 -fno-strict-aliasing -fcf-protection=none -fPIC -fno-semantic-interposition \
+        -fvisibility-inlines-hidden -shared -Wl,-Bsymbolic driver.cpp -o "$folder/new.so"
     mv "$folder/new.so" "$folder/libcuda.so"
 fi

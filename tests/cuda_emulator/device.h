@@ -2,7 +2,7 @@
 //
 // The tensor-core instructions follow the layouts of NVIDIA's PTX manual. An asynchronous copy
 // lands only when it is awaited, and poisons its target until then, so that a missing wait or
-// barrier shows. wgmma likewise reads its operands only when it is awaited.
+// barrier shows.
 #pragma once
 #include "number_formats.h"
 #include "shared_memory.h"
@@ -11,12 +11,17 @@
 #define UNROLL
 #define NO_UNROLL
 #define FOR_SM(number) 1
-#define KERNEL(name, threads, blocks, Arguments, ...)                \
-    static void name##_run(const void* arguments, int first_block) { \
-        __VA_ARGS__(*(const Arguments*)arguments, first_block);      \
-    }                                                                \
-    static const bool name##_registered =                            \
+#define REGISTER(name, threads, Arguments, ...)                                     \
+    static void name##_run(const void* bytes, int first_block, int end_block) {     \
+        const Arguments& arguments = *(const Arguments*)bytes;                      \
+        __VA_ARGS__;                                                                \
+    }                                                                               \
+    static const bool name##_registered =                                           \
         emulator::register_kernel({name##_run, sizeof(Arguments), threads, #name});
+#define KERNEL(name, threads, blocks, Arguments, ...) \
+    REGISTER(name, threads, Arguments, __VA_ARGS__(arguments, first_block))
+#define HOPPER_KERNEL(name, threads, Arguments, ...) \
+    REGISTER(name, threads, Arguments, __VA_ARGS__(arguments, first_block, end_block))
 #define AT_CALL_SITE __attribute__((always_inline)) inline
 
 using std::max;
@@ -26,6 +31,11 @@ struct alignas(16) Bytes16 { u32 words[4]; };
 
 inline void __syncthreads() { emulator::arrive_and_wait(emulator::block_barrier); }
 inline void __syncwarp() { emulator::arrive_and_wait(emulator::current_warp().barrier); }
+inline void wait_for_earlier_kernels() {}
+// It reads, so that an address outside its tensor can meet a guard page.
+inline void prefetch_to_l2(const void* address) { *(const volatile u8*)address; }
+inline int __ffs(int x) { return __builtin_ffs(x); }
+inline float rsqrtf(float x) { return 1.f / sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline int __float2int_rn(float x) { return std::isnan(x) ? 0 : (int)nearbyintf(x); }
@@ -75,13 +85,7 @@ inline void cp_async_commit() {
 template <int PENDING> void cp_async_wait() {
     auto& groups = emulator::current_thread().committed_groups;
     while (groups.size() > PENDING) {
-        for (const emulator::AsyncCopy& copy : groups.front()) {
-            if (copy.from) {
-                memcpy(copy.to, copy.from, 16);
-            } else {
-                memset(copy.to, 0, 16);
-            }
-        }
+        for (const emulator::AsyncCopy& copy : groups.front()) copy.land();
         groups.pop_front();
     }
 }
@@ -115,35 +119,28 @@ void multiply(Sum (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, Unpack element) {
     auto& matrix_a = current_warp().mma_a[buffer];
     auto& matrix_b = current_warp().mma_b[buffer];
     const int group = lane() / 4;
-    const int first = lane() % 4 * COUNT;
-    for (int j = 0; j < COUNT; j++) {
-        for (int i = 0; i < 4; i++) {
-            matrix_a[group + i % 2 * 8][first + j + i / 2 * DEPTH / 2] = element(a[i], j);
-        }
-        matrix_b[group][first + j] = element(b0, j);
-        matrix_b[group][first + j + DEPTH / 2] = element(b1, j);
+    const int place = lane() % 4;
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * COUNT; i++) {
+        const int half = i / COUNT;
+        const int k = half * DEPTH / 2 + place * COUNT + i % COUNT;
+        const float upper = element(a[2 * half], i % COUNT);
+        const float lower = element(a[2 * half + 1], i % COUNT);
+        matrix_a[group][k] = Quad{upper, upper, lower, lower};
+        float* column = (float*)&matrix_b[group / 2][k] + group % 2;
+        column[0] = column[2] = element(half ? b1 : b0, i % COUNT);
     }
     sync_full_warp();
+    // An int8 instruction's products and their sum are exact in f32, but its accumulator is not.
+    constexpr bool IS_INTEGER = std::is_integral_v<Sum>;
+    Quad sums = {};
+    if constexpr (!IS_INTEGER) sums = Quad{c[0], c[1], c[2], c[3]};
+#pragma GCC unroll 32
     for (int step = 0; step < DEPTH; step++) {
         const int k = reverses_sums ? DEPTH - 1 - step : step;
-        for (int i = 0; i < 4; i++) {
-            c[i] += (Sum)(matrix_a[group + i / 2 * 8][k] * matrix_b[lane() % 4 * 2 + i % 2][k]);
-        }
+        sums += matrix_a[group][k] * matrix_b[place][k];
     }
-}
-
-// A row of 16 of a matrix that a wgmma descriptor finds: K-major, with the 128-byte swizzle.
-template <class T> void read_wgmma_row(float (&to)[16], u64 descriptor, int row) {
-    if (descriptor >> 62 != 1) {
-        fail("a wgmma descriptor has another swizzle");
-    }
-    const u32 start = (descriptor & 0x3FFF) * 16;
-    const u32 stride = (descriptor >> 32 & 0x3FFF) * 16;
-    for (int k = 0; k < 16; k += 8) {
-        const u32 address = start + row / 8 * stride + row % 8 * 128 + 2 * k;
-        const T* values = (const T*)shared_at(address ^ (address >> 7 & 7) << 4, 16);
-        for (int i = 0; i < 8; i++) to[k + i] = to_float(values[i]);
-    }
+    for (int i = 0; i < 4; i++) c[i] = (IS_INTEGER ? c[i] : 0) + (Sum)sums[i];
 }
 
 }  // namespace emulator
@@ -171,36 +168,4 @@ inline void mma_int8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 inline void mma_fp8(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     const auto element = [](u32 four, int i) { return e4m3_to_float(four >> 8 * i); };
     emulator::multiply<4>(c, a, b0, b1, element);
-}
-
-template <class T> void wgmma(T, float (&c)[16][4], u64 a, u64 b) {
-    const int first_row = threadIdx.x % 128 / 32 * 16 + emulator::lane() / 4;
-    const int first_column = emulator::lane() % 4 * 2;
-    emulator::current_thread().uncommitted_wgmmas.push_back([=, &c] {
-        float rows[2][16], column[16];
-        for (int i = 0; i < 2; i++) emulator::read_wgmma_row<T>(rows[i], a, first_row + 8 * i);
-        for (int j = 0; j < 32; j++) {
-            emulator::read_wgmma_row<T>(column, b, j / 2 * 8 + first_column + j % 2);
-            for (int k = 0; k < 16; k++) {
-                for (int i = 0; i < 2; i++) c[j / 2][2 * i + j % 2] += rows[i][k] * column[k];
-            }
-        }
-    });
-}
-
-inline void fence_async_proxy() {}
-inline void wgmma_fence() {}
-inline void pin_registers(float (&)[16][4]) {}
-
-inline void wgmma_commit() {
-    emulator::Thread& thread = emulator::current_thread();
-    thread.committed_wgmmas.push_back(std::move(thread.uncommitted_wgmmas));
-    thread.uncommitted_wgmmas.clear();
-}
-
-template <int PENDING> void wgmma_wait() {
-    auto& groups = emulator::current_thread().committed_wgmmas;
-    for (; groups.size() > PENDING; groups.pop_front()) {
-        for (const auto& multiply : groups.front()) multiply();
-    }
 }

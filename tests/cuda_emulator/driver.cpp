@@ -26,7 +26,7 @@
 //   failing=TEXT    it cannot be launched
 //   faulting=TEXT   it loses the context
 //   aborting=TEXT   it kills the process
-#include "device.h"
+#include "hopper.h"
 
 #include <sys/mman.h>
 
@@ -97,6 +97,15 @@ struct ContextCreateParams {
     void* exec_affinity_params;
     int exec_affinity_count;
     CigParam* cig_params;
+};
+
+// `CUlaunchConfig`. Its one attribute allows a dependent launch.
+struct LaunchConfig {
+    Dim3 grid, block;
+    u32 shared_bytes;
+    void* stream;
+    const void* attributes;
+    u32 attribute_count;
 };
 
 struct Graph {
@@ -247,7 +256,7 @@ struct Launch {
     Dim3 grid;
     u32 shared_bytes;
     std::vector<i64> arguments;
-    int first_block;
+    int first_block, end_block;
 
     void operator()() const {
         if (is_planted("aborting=", kernel)) {
@@ -266,6 +275,7 @@ struct Launch {
 
     void run_blocks() const {
         emulator::first_block = first_block;
+        emulator::end_block = end_block;
         emulator::shared_bytes = shared_bytes;
         emulator::reverses_sums = is_planted("reordered=", kernel);
         gridDim = grid;
@@ -282,6 +292,7 @@ struct Launch {
             const bool counts = report && report->launches == 1 && i == 0;
             emulator::bank_counts = counts ? &report->banks : nullptr;
             memset(emulator::shared_memory, 0xFF, shared_bytes);
+            emulator::mbarriers.clear();
             emulator::run_block(*kernel, arguments.data());
             emulator::end_block_accesses();
         }
@@ -531,6 +542,11 @@ int cuModuleLoadData(void** out, const char* ptx) {
     if (*suffix == 'a' ? compute_capability() != target : compute_capability() < target) {
         return INVALID_PTX;
     }
+    // Without its wait, a dependent launch would race.
+    const bool waits = strstr(ptx, "griddepcontrol.wait");
+    if (waits ? target < 90 : compute_capability() >= 90) {
+        return INVALID_PTX;
+    }
     return create_handle(out, new std::string(ptx));
 }
 
@@ -557,9 +573,15 @@ int cuFuncSetAttribute(const emulator::Kernel* kernel, int, int bytes) {
     return (u32)bytes <= limit ? SUCCESS : INVALID_VALUE;
 }
 
-int cuLaunchKernel(const emulator::Kernel* kernel, u32 x, u32 y, u32 z, u32 threads, u32, u32,
-                   u32 shared_bytes, void* stream, void** params, void**) {
+int cuLaunchKernelEx(const LaunchConfig* config, const emulator::Kernel* kernel, void** params,
+                     void**) {
     LOCK_DRIVER();
+    const auto [x, y, z] = config->grid;
+    const u32 threads = config->block.x;
+    const u32 shared_bytes = config->shared_bytes;
+    if (config->attribute_count > 0 && compute_capability() < 90) {
+        return INVALID_VALUE;
+    }
     const bool is_valid_grid = x > 0 && y > 0 && z > 0 && y <= MAX_GRID_Y_Z && z <= MAX_GRID_Y_Z;
     if (threads != kernel->threads || !is_valid_grid || shared_bytes > shared_limits.at(kernel)) {
         return INVALID_VALUE;
@@ -570,7 +592,9 @@ int cuLaunchKernel(const emulator::Kernel* kernel, u32 x, u32 y, u32 z, u32 thre
     const i64* words = (const i64*)params[0];
     const std::vector<i64> arguments(words, words + kernel->argument_bytes / 8);
     const int first_block = *(const int*)params[1];
-    return enqueue(stream, Launch{kernel, {x, y, z}, shared_bytes, arguments, first_block});
+    const int end_block = *(const int*)params[2];
+    return enqueue(config->stream,
+                   Launch{kernel, config->grid, shared_bytes, arguments, first_block, end_block});
 }
 
 // Graphs.
@@ -622,3 +646,4 @@ int cuGraphLaunch(Graph* graph, void* stream) {
 }  // extern "C"
 
 #include "cublas.h"
+#include "tensor_maps.h"

@@ -31,7 +31,7 @@ constexpr int STACK_WORDS = 4096;
 }
 
 struct Kernel {
-    void (*run)(const void* arguments, int first_block);
+    void (*run)(const void* arguments, int first_block, int end_block);
     size_t argument_bytes;
     u32 threads;
     const char* name;
@@ -57,10 +57,18 @@ asm(".text\n"
     "ret\n");
 constexpr int SAVED_REGISTERS = 6;
 
-// One cp.async of 16 bytes. A null `from` stands for zeros.
+// An asynchronous copy of 16 bytes. A null `from` stands for zeros.
 struct AsyncCopy {
     void* to;
     const void* from;
+
+    void land() const {
+        if (from) {
+            memcpy(to, from, 16);
+        } else {
+            memset(to, 0, 16);
+        }
+    }
 };
 
 struct Barrier {
@@ -80,14 +88,17 @@ struct Thread {
     std::deque<std::vector<std::function<void()>>> committed_wgmmas;
 };
 
+typedef float Quad __attribute__((vector_size(16)));
+
 // The operands that a warp's lanes exchange. They are double-buffered, so that one barrier for
 // each instruction is enough.
 struct Warp {
     Barrier barrier;
     u32 ldmatrix_rows[2][WARP_SIZE];
     int shuffle_values[2][WARP_SIZE];
-    float mma_a[2][16][32];
-    float mma_b[2][8][32];
+    // For each k, the factors of a lane's four sums: by the lane's quad, and by its place in that.
+    Quad mma_a[2][8][32];
+    Quad mma_b[2][4][32];
 };
 
 // The running block.
@@ -100,7 +111,7 @@ static bool made_progress;
 // The running launch.
 static const Kernel* current_kernel;
 static const void* current_arguments;
-static int first_block;
+static int first_block, end_block;
 
 inline Thread& current_thread() { return threads[threadIdx.x]; }
 inline Warp& current_warp() { return warps[threadIdx.x / WARP_SIZE]; }
@@ -137,7 +148,7 @@ inline void sync_full_warp() {
 }
 
 inline void fiber_main() {
-    current_kernel->run(current_arguments, first_block);
+    current_kernel->run(current_arguments, first_block, end_block);
     current_thread().done = true;
     made_progress = true;
     block_barrier.live_threads--;

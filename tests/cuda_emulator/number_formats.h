@@ -25,7 +25,7 @@ constexpr u32 BF16_NAN = 0x7FC0;
 // The difference between the exponent biases of f32 and f16, in an f32's exponent field.
 constexpr u32 EXPONENT_REBIAS = (127 - 15) << 23;
 
-inline float to_float(f16 x) {
+inline float decode(f16 x) {
     const u32 magnitude = x.bits & ~F16_SIGN;
     float value;
     if (magnitude > F16_INFINITY) {
@@ -39,6 +39,15 @@ inline float to_float(f16 x) {
     }
     return x.bits & F16_SIGN ? -value : value;
 }
+
+// Its branches would take half of the emulator's time.
+static const std::vector<float> F16_VALUES = [] {
+    std::vector<float> values;
+    for (u32 bits = 0; bits <= 0xFFFF; bits++) values.push_back(decode(f16{(u16)bits}));
+    return values;
+}();
+
+inline float to_float(f16 x) { return F16_VALUES[x.bits]; }
 
 // The kernels' sources define it.
 inline float to_float(bf16 x);

@@ -44,6 +44,10 @@ fn every_generation_of_nvidia_gpu_passes_and_gets_its_own_variants() {
         );
         let chosen = report.get("devices.0.workloads.sd15.variants").to_string();
         assert_eq!(chosen.contains("wgmma"), capability == 90, "{chosen}");
-        assert_mentions(chosen, &["attention_40_f16", "group_norm_one_pass_f16"]);
+        let attention = match capability {
+            90 => "attention_wgmma_40_f16",
+            _ => "attention_40_f16",
+        };
+        assert_mentions(chosen, &[attention, "group_norm_one_pass_f16"]);
     }
 }

@@ -50,7 +50,7 @@ class MainLoop:
     # Along its shortest path that has every tensor-core instruction.
     instructions: int
     tensor_instructions: int
-    # On any path, and in any loop around it.
+    # On any path, and in any loop around it within one tile.
     has_division: bool
 
     @property
@@ -101,15 +101,18 @@ def parse_instructions(listing: str) -> list[Instruction]:
 
 
 def find_main_loop(code: list[Instruction]) -> MainLoop | None:
-    """The smallest loop around all the tensor-core instructions."""
+    """The smallest of the loops that have the most tensor-core instructions."""
     tensor = [index for index, instruction in enumerate(code) if instruction.is_tensor]
     if not tensor:
         return None
-    loops = [
-        (instruction.target, index)
-        for index, instruction in enumerate(code)
-        if instruction.target is not None and instruction.target <= tensor[0] and index >= tensor[-1]
-    ]
+    # Rare paths lie past the last exit, and also branch backwards.
+    last_exit = max(index for index, instruction in enumerate(code) if instruction.opcode == "EXIT")
+    tensor_counts = {
+        (instruction.target, index): sum(instruction.target <= other <= index for other in tensor)
+        for index, instruction in enumerate(code[:last_exit])
+        if instruction.target is not None
+    }
+    loops = [loop for loop, count in tensor_counts.items() if count == max(tensor_counts.values())]
     start, end = min(loops, key=lambda loop: loop[1] - loop[0])
 
     # For each instruction, the best path to it: the most tensor-core instructions, and then the fewest in all.
@@ -125,6 +128,9 @@ def find_main_loop(code: list[Instruction]) -> MainLoop | None:
         for successor in following:
             if successor > index:
                 best[successor] = max(best.get(successor, path), path)
+    # Hopper's GEMM is persistent. The loop around its main loop is over tiles, and has their epilogues.
+    if code[tensor[0]].opcode.startswith("HGMMA"):
+        loops = [(start, end)]
     outermost = code[min(first for first, _ in loops) : max(last for _, last in loops)]
     has_division = any(instruction.is_division for instruction in outermost)
     return MainLoop(1 - best[end][1], best[end][0], has_division)
@@ -145,13 +151,20 @@ def assemble(toolkit: Path, architecture: Architecture, name: str, ptx: str) -> 
     return Kernel(name, registers, local_bytes, find_main_loop(parse_instructions(listing)))
 
 
+def retargeted(ptx: str, architecture: Architecture) -> str:
+    """As the executor changes it, since only sm_90 and later have dependent launches."""
+    if int(architecture.name.removeprefix("sm_").removesuffix("a")) < 90:
+        return ptx.replace("griddepcontrol.wait;", "")
+    return re.sub(r"\.target sm_[78]\d", ".target sm_90", ptx)
+
+
 def sources(ptx_folder: Path, architecture: Architecture) -> dict[str, str]:
     """The PTX of each kernel that an architecture would load."""
     found: dict[str, str] = {}
     for version in architecture.ptx:
         header, entries = split_ptx(lzma.decompress((ptx_folder / f"sm_{version}.ptx.lzma").read_bytes()).decode())
         for name, entry in entries.items():
-            found.setdefault(name, header + entry)
+            found.setdefault(name, retargeted(header + entry, architecture))
     return found
 
 

@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::tensor_map::TensorMap;
 use crate::exec::gpu::{
     AttentionParams, CopyParams, ElementwiseParams, GemmParams, GroupNormParams, Int, NormParams,
     RepackParams, RopeParams,
@@ -53,6 +54,21 @@ arguments!(AttentionArguments {
     value: Tensor,
     mask: Tensor,
     params: AttentionParams,
+});
+
+arguments!(WgmmaArguments {
+    x_map: TensorMap,
+    weight_map: TensorMap,
+    gemm: GemmArguments,
+    fetch: u32,
+    padding: u32,
+});
+
+arguments!(WgmmaAttentionArguments {
+    query_map: TensorMap,
+    key_map: TensorMap,
+    value_map: TensorMap,
+    attention: AttentionArguments,
 });
 
 arguments!(GroupNormArguments {
@@ -110,8 +126,12 @@ mod tests {
     /// NVIDIA's compiler states each kernel's parameter size in the PTX.
     #[track_caller]
     fn assert_size_matches<A>(kernel: &str) {
-        let declaration = format!(".align 8 .b8 {kernel}_param_0[{}]", size_of::<A>());
-        let module = ptx::module(kernel, 86).unwrap().into_string().unwrap();
+        let declaration = format!(".b8 {kernel}_param_0[{}]", size_of::<A>());
+        let module = ptx::Ptx::default()
+            .module(kernel, 90)
+            .unwrap()
+            .into_string()
+            .unwrap();
         assert!(module.contains(&declaration), "no {declaration}");
     }
 
@@ -119,6 +139,8 @@ mod tests {
     fn each_struct_is_as_large_as_its_kernel_expects() {
         assert_size_matches::<GemmArguments>("gemm_128x128_f16");
         assert_size_matches::<AttentionArguments>("attention_64_bf16");
+        assert_size_matches::<WgmmaArguments>("gemm_wgmma_128x256_f16");
+        assert_size_matches::<WgmmaAttentionArguments>("attention_wgmma_64_f16");
         assert_size_matches::<GroupNormArguments>("group_norm_apply_f32");
         assert_size_matches::<NormArguments>("norm_f16");
         assert_size_matches::<RopeArguments>("rope_f16");

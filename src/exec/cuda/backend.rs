@@ -114,12 +114,14 @@ impl CudaDevice {
 
 impl Hardware for CudaDevice {
     fn properties(&self) -> Result<DeviceProperties> {
+        let context = self.context()?;
         Ok(DeviceProperties {
             name: self.name.clone(),
             vendor: 0x10de,
             driver: self.driver_version.clone(),
             processors: self.model.multiprocessors,
-            memory: self.context()?.memory()?,
+            luid: context.luid(),
+            memory: context.memory()?,
             ..DeviceProperties::default()
         })
     }

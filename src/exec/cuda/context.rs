@@ -282,6 +282,19 @@ impl Context {
         self.device as usize
     }
 
+    /// Only a GPU under Windows' display driver model has one.
+    pub fn luid(&self) -> Option<u64> {
+        if !cfg!(windows) {
+            return None;
+        }
+        let mut nodes = 0;
+        // SAFETY: the device is valid, and a LUID has eight bytes.
+        output(|luid: *mut u64| unsafe {
+            sys::cuDeviceGetLuid(luid.cast(), &mut nodes, self.device)
+        })
+        .ok()
+    }
+
     /// Runs `calls` with this context current.
     pub fn with_current<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: the context is alive, and is popped by the thread that pushed it.
@@ -303,6 +316,10 @@ impl Context {
         let mut total = 0;
         // SAFETY: both outputs are valid.
         self.with_current(|| check(unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }))?;
+        #[cfg(windows)]
+        if let Some(budget) = self.luid().and_then(crate::exec::dxgi::memory) {
+            free = free.min(budget.free as usize);
+        }
         Ok(MemoryInfo {
             free: free as u64,
             total: total as u64,

@@ -84,6 +84,8 @@ pub(super) struct Grid {
     pub z: u32,
     threads: u32,
     shared_memory_bytes: u32,
+    /// The most blocks along x that are launched. A persistent kernel's go on to do the others.
+    max_x: u32,
 }
 
 impl Grid {
@@ -95,11 +97,17 @@ impl Grid {
                 z: z.into(),
                 threads: threads as u32,
                 shared_memory_bytes: shared_memory_bytes as u32,
+                max_x: u32::MAX,
             }),
             _ => Err(Error::Device(format!(
                 "a grid of {x} by {y} by {z} blocks is past CUDA's limits"
             ))),
         }
+    }
+
+    pub fn persistent(self, blocks: usize) -> Self {
+        let max_x = (blocks as u32 / self.y).max(1);
+        Self { max_x, ..self }
     }
 }
 
@@ -171,9 +179,10 @@ impl Drop for Graph {
     }
 }
 
-/// The context must be current. Every kernel takes its struct, and the first block to run.
-fn launch(range: &LaunchRange<Launch>, stream: sys::CUstream) -> Result<()> {
-    let (function, mut grid, arguments) = match &range.launch.work {
+/// The context must be current. Every kernel takes its struct and the first block to run, and
+/// Hopper's also the end of those. A dependent launch may start before the kernel before it ends.
+fn launch(range: &LaunchRange<Launch>, stream: sys::CUstream, is_dependent: bool) -> Result<()> {
+    let (function, grid, arguments) = match &range.launch.work {
         Work::Kernel {
             function,
             grid,
@@ -182,26 +191,40 @@ fn launch(range: &LaunchRange<Launch>, stream: sys::CUstream) -> Result<()> {
         Work::Cublas(matmul) => return matmul.launch(stream),
     };
     let first_block = range.groups.start as u32;
-    if range.launch.cost.groups > 1 {
-        grid.x = range.groups.len() as u32;
-    }
-    let mut parameters: [*const c_void; 2] = [
+    let end_block = match range.launch.cost.groups {
+        1 => grid.x,
+        _ => range.groups.end as u32,
+    };
+    let mut parameters: [*const c_void; 3] = [
         arguments.as_ptr().cast(),
         std::ptr::from_ref(&first_block).cast(),
+        std::ptr::from_ref(&end_block).cast(),
     ];
+    let mut dependent = sys::CUlaunchAttribute {
+        id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+        pad: [0; 4],
+        value: sys::CUlaunchAttributeValue {
+            programmaticStreamSerializationAllowed: 1,
+        },
+    };
+    let config = sys::CUlaunchConfig {
+        gridDimX: (end_block - first_block).min(grid.max_x),
+        gridDimY: grid.y,
+        gridDimZ: grid.z,
+        blockDimX: grid.threads,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: grid.shared_memory_bytes,
+        hStream: stream,
+        attrs: &mut dependent,
+        numAttrs: is_dependent.into(),
+    };
     // SAFETY: the driver only reads the parameters. They are the kernel's own, and point into
     // buffers that the launch's program keeps.
     check(unsafe {
-        sys::cuLaunchKernel(
+        sys::cuLaunchKernelEx(
+            &config,
             function,
-            grid.x,
-            grid.y,
-            grid.z,
-            grid.threads,
-            1,
-            1,
-            grid.shared_memory_bytes,
-            stream,
             parameters.as_mut_ptr().cast(),
             null_mut(),
         )
@@ -210,6 +233,7 @@ fn launch(range: &LaunchRange<Launch>, stream: sys::CUstream) -> Result<()> {
 
 #[derive(Default)]
 struct LoadedKernels {
+    ptx: ptx::Ptx,
     modules: Vec<sys::CUmodule>,
     functions: HashMap<String, sys::CUfunction>,
 }
@@ -333,7 +357,7 @@ impl Stream {
             return Ok(function);
         }
         let model = self.context.model;
-        let Some(ptx) = ptx::module(name, model.capability) else {
+        let Some(ptx) = kernels.ptx.module(name, model.capability) else {
             return Err(Error::Device(format!("this GPU has no kernel {name}")));
         };
         let c_name = CString::new(name).unwrap_or_default();
@@ -359,7 +383,7 @@ impl Stream {
     pub fn submit(&self, launches: &[LaunchRange<Launch>]) -> Result<()> {
         self.context.with_current(|| {
             for range in launches {
-                launch(range, self.raw())?;
+                launch(range, self.raw(), false)?;
             }
             Ok(())
         })
@@ -369,11 +393,12 @@ impl Stream {
     /// the graph would swallow whatever the host queued meanwhile.
     pub fn capture(&self, launches: &[Launch]) -> Result<Graph> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let is_dependent = ptx::has_dependent_launch(self.context.model.capability);
         // SAFETY: the capture is ended even if a launch fails, and its graph is destroyed.
         let graph = self.context.with_current(|| unsafe {
             check(sys::cuStreamBeginCapture_v2(self.raw(), mode))?;
             let mut ranges = launches.iter().map(LaunchRange::whole);
-            let launched = ranges.try_for_each(|range| launch(&range, self.raw()));
+            let launched = ranges.try_for_each(|range| launch(&range, self.raw(), is_dependent));
             let captured = output(|graph| sys::cuStreamEndCapture(self.raw(), graph))?;
             let instantiate = |graph| sys::cuGraphInstantiateWithFlags(graph, captured, 0);
             let graph = launched.and_then(|()| output(instantiate));

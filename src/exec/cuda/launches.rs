@@ -4,13 +4,16 @@ use bytemuck::{Pod, Zeroable};
 
 use super::arguments::{
     AttentionArguments, CopyArguments, ElementwiseArguments, EpilogueOperands, GemmArguments,
-    GroupNormArguments, NormArguments, RepackArguments, RopeArguments, Tensor,
+    GroupNormArguments, NormArguments, RepackArguments, RopeArguments, Tensor, WgmmaArguments,
+    WgmmaAttentionArguments,
 };
 use super::cublas::{Cublas, MatmulProblem};
 use super::driver::{Buffer, Grid, Launch, Stream};
 use super::target::{
-    CUBLAS, FP8, ONE_PASS_GROUP_NORM_THREADS, ONE_PASS_NORM, ROPE_VECTORS, group_bytes,
+    CUBLAS, FP8, GROUP_NORM_THREADS, MOMENTS_BYTES, ONE_PASS_NORM, ROPE_VECTORS, VECTOR_GROUP_NORM,
+    WGMMA, WGMMA_KEYS, group_bytes,
 };
+use super::tensor_map::{Strided, TensorMap, fits_im2col};
 use crate::error::Result;
 use crate::exec::gpu::{
     Attention, BufferSlice, Cost, Elementwise, ElementwiseParams, Gemm, GroupNorm, Int, Kernel,
@@ -24,6 +27,13 @@ const BLOCK: usize = 256;
 const VECTOR: usize = 8;
 /// Their shared memory, for sums over a block.
 const SUM_BYTES: usize = 128;
+
+/// How `gemm_wgmma.cu` fetches its input.
+enum Fetch {
+    Matrix,
+    Im2col,
+    Gather,
+}
 
 fn address(slice: Option<&BufferSlice<Buffer>>) -> u64 {
     slice.map_or(0, |slice| slice.buffer.address + slice.bytes.start as u64)
@@ -170,12 +180,55 @@ impl LaunchBuilder<'_> {
         let split_k = params.split_k.get();
         let blocks = [variant.tile.count(rows, columns), split_k, 1];
         let grid = Grid::new(blocks, variant.threads, variant.shared_memory_bytes)?;
-        launches.push(self.compute_bound(variant.kernel, &arguments, grid, flops)?);
+        launches.push(if variant.family == WGMMA {
+            let grid = grid.persistent(gemm.persistent_workgroups);
+            self.compute_bound(variant.kernel, &self.wgmma(gemm, arguments)?, grid, flops)?
+        } else {
+            self.compute_bound(variant.kernel, &arguments, grid, flops)?
+        });
         if split_k > 1 {
             let threads = rows * columns.div_ceil(VECTOR);
             launches.push(self.memory_bound("split_k_reduce", &arguments, threads, 1)?);
         }
         Ok(launches)
+    }
+
+    fn wgmma(&self, gemm: &Gemm, arguments: GemmArguments) -> Result<WgmmaArguments> {
+        let context = &self.stream.context;
+        let GemmArguments { x, params, .. } = arguments;
+        let tile = gemm.variant.tile;
+        let matrix = |address, dims, row_stride, box_rows| {
+            let strides = [1, row_stride];
+            TensorMap::tiled(
+                context,
+                &Strided {
+                    address,
+                    dims,
+                    strides,
+                },
+                1,
+                box_rows,
+            )
+        };
+        let row_stride = x.row_stride.get();
+        let (fetch, x_map) = if gemm.conv.is_none() {
+            let dims = [params.channels.get(), params.rows.get()];
+            (Fetch::Matrix, matrix(x.data, dims, row_stride, tile.rows)?)
+        } else if fits_im2col(&params) {
+            let map = TensorMap::im2col(context, x.data, row_stride, &params, tile.rows)?;
+            (Fetch::Im2col, map)
+        } else {
+            (Fetch::Gather, TensorMap::zeroed())
+        };
+        let depth = params.taps.get() * params.channels.get();
+        let weight_dims = [depth, params.columns.get()];
+        Ok(WgmmaArguments {
+            x_map,
+            weight_map: matrix(arguments.weight, weight_dims, depth, tile.columns)?,
+            gemm: arguments,
+            fetch: fetch as u32,
+            padding: 0,
+        })
     }
 
     /// Any epilogue follows in place, as a launch of its own.
@@ -231,6 +284,30 @@ impl LaunchBuilder<'_> {
         let grid = Grid::new(blocks, variant.threads, variant.shared_memory_bytes)?;
         let gemms = 1 + attention.head_splits;
         let flops = 2.0 * (gemms * self.out.count()) as f64 * params.keys.get() as f64;
+        if !variant.kernel.contains(WGMMA) {
+            return self.compute_bound(variant.kernel, &arguments, grid, flops);
+        }
+        let map = |tensor: Tensor, heads: Int, rows: Int, box_rows| {
+            let head_dim = params.head_dim.get();
+            let row_stride = tensor.row_stride.get();
+            let heads = Strided {
+                address: tensor.data,
+                dims: [head_dim, heads.get(), rows.get(), params.batch.get()],
+                strides: [1, head_dim, row_stride, rows.get() * row_stride],
+            };
+            TensorMap::tiled(&self.stream.context, &heads, 2, box_rows)
+        };
+        let arguments = WgmmaAttentionArguments {
+            query_map: map(
+                arguments.query,
+                params.heads,
+                params.queries,
+                variant.queries,
+            )?,
+            key_map: map(arguments.key, params.kv_heads, params.keys, WGMMA_KEYS)?,
+            value_map: map(arguments.value, params.kv_heads, params.keys, WGMMA_KEYS)?,
+            attention: arguments,
+        };
         self.compute_bound(variant.kernel, &arguments, grid, flops)
     }
 
@@ -248,10 +325,13 @@ impl LaunchBuilder<'_> {
             let groups = params.groups.get();
             let blocks = [groups, params.batch.get(), 1];
             let bytes = group_bytes(group_norm.x, groups);
-            let grid = Grid::new(blocks, ONE_PASS_GROUP_NORM_THREADS, bytes)?;
+            let grid = Grid::new(blocks, GROUP_NORM_THREADS, bytes)?;
             let cost = Cost::whole(self.out.count() as f64 * Cost::FLOPS_PER_ELEMENT);
             let launch = self.launch(group_norm.variant.kernel, &arguments, grid, cost)?;
             return Ok(vec![launch]);
+        }
+        if group_norm.variant.kernel == VECTOR_GROUP_NORM {
+            return self.vector_group_norm(arguments);
         }
         let vectors = params.channels.get().div_ceil(VECTOR);
         let pass = |name, threads| self.memory_bound(name, &arguments, threads, params.batch.get());
@@ -259,6 +339,29 @@ impl LaunchBuilder<'_> {
             pass("group_norm_statistics", params.parts.get() * vectors)?,
             pass("group_norm_affine", params.groups.get() * BLOCK)?,
             pass("group_norm_apply", params.pixels.get() * vectors)?,
+        ])
+    }
+
+    /// Every block merges all the parts, so there are only enough to keep the memory busy.
+    fn vector_group_norm(&self, mut arguments: GroupNormArguments) -> Result<Vec<Launch>> {
+        /// A multiprocessor gets a second block once each has this many values.
+        const BLOCK_VALUES: usize = 64 << 10;
+        let params = &mut arguments.params;
+        let pixels = params.pixels.get();
+        let is_large = self.out.count() >= BLOCK_VALUES * self.busy_workgroups;
+        let blocks = self.busy_workgroups / if is_large { 1 } else { 2 };
+        let parts = (blocks / params.batch.get()).clamp(1, params.parts.get());
+        params.pixels_per_part = Int::new(pixels.div_ceil(parts))?;
+        params.parts = Int::new(pixels.div_ceil(params.pixels_per_part.get()))?;
+        let blocks = [params.parts.get(), params.batch.get(), 1];
+        let cost = Cost::whole(self.out.count() as f64 * Cost::FLOPS_PER_ELEMENT);
+        let pass = |name, bytes| {
+            let grid = Grid::new(blocks, GROUP_NORM_THREADS, bytes)?;
+            self.launch(name, &arguments, grid, cost)
+        };
+        Ok(vec![
+            pass("group_norm_moments", MOMENTS_BYTES)?,
+            pass(VECTOR_GROUP_NORM, 2 * SUM_BYTES)?,
         ])
     }
 

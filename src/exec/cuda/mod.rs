@@ -9,6 +9,7 @@ mod host;
 mod launches;
 mod ptx;
 mod target;
+mod tensor_map;
 
 pub(crate) use backend::{CudaDevice, devices};
 pub(crate) use cublas::is_installed as cublas_is_installed;

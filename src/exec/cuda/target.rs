@@ -17,9 +17,16 @@ use crate::weights::Encoding;
 
 pub(super) const CUBLAS: &str = "cublaslt";
 pub(super) const FP8: &str = "fp8";
+pub(super) const WGMMA: &str = "wgmma";
+pub(super) const VECTOR_GROUP_NORM: &str = "group_norm_vectors";
 pub(super) const ONE_PASS_NORM: &str = "norm_one_pass";
 pub(super) const ROPE_VECTORS: &str = "rope_vectors";
-pub(super) const ONE_PASS_GROUP_NORM_THREADS: usize = 512;
+pub(super) const GROUP_NORM_THREADS: usize = 512;
+/// The shared memory of `group_norm_moments`: 17 floats for each thread.
+pub(super) const MOMENTS_BYTES: usize = 68 * GROUP_NORM_THREADS;
+/// The keys in a tile of `attention_wgmma.cu`.
+pub(super) const WGMMA_KEYS: usize = 128;
+const BARRIER_BYTES: usize = 256;
 
 const TENSOR_CORE: &[DType] = &[DType::F16, DType::Bf16];
 const EXACT: &[DType] = &[DType::F32];
@@ -113,17 +120,26 @@ fn async_variants() -> Vec<GemmVariant> {
     variants
 }
 
-fn wgmma_variants() -> [GemmVariant; 3] {
-    let variants = [
-        ("gemm_wgmma_128x256", 256, 4),
-        ("gemm_wgmma_128x128", 128, 5),
-        ("gemm_wgmma_128x128", 128, 3),
-    ];
-    variants.map(|(kernel, columns, stages)| GemmVariant {
-        family: "wgmma",
-        weight_layout: |problem| dense_layout(problem).filter(|_| problem.is_large()),
-        ..tensor_core(kernel, [128, columns, 64], 256, stages)
-    })
+fn wgmma_variants() -> Vec<GemmVariant> {
+    /// The epilogue's staging, and the mbarriers.
+    const OTHER_BYTES: usize = 8 * 2560 + BARRIER_BYTES;
+    let mut variants = Vec::new();
+    for (kernel, rows, columns, stages) in [
+        ("gemm_wgmma_128x256", 128, 256, 4),
+        ("gemm_wgmma_256x128", 256, 128, 4),
+        ("gemm_wgmma_128x160", 128, 160, 5),
+        ("gemm_wgmma_128x80", 128, 80, 7),
+        ("gemm_ping_pong_128x128", 128, 128, 6),
+        ("gemm_ping_pong_64x160", 64, 160, 7),
+        ("gemm_ping_pong_64x80", 64, 80, 8),
+    ] {
+        let mut variant = tensor_core(kernel, [rows, columns, 64], 384, stages);
+        variant.family = WGMMA;
+        variant.shared_memory_bytes += OTHER_BYTES;
+        variant.weight_layout = |problem| dense_layout(problem).filter(|_| problem.is_large());
+        variants.push(variant);
+    }
+    variants
 }
 
 /// A kernel of `gemm_8bit.cu`. A stage has the input's planes, the weight, and their scales.
@@ -226,8 +242,21 @@ fn flash_attention(
         splits_heads: false,
         is_general: false,
         queries,
+        checked_keys: 77,
         threads: 128,
         shared_memory_bytes: 2 * keys * (2 * head_dim.next_multiple_of(16) + 16),
+    }
+}
+
+/// It has the queries, and two stages each of keys and values, in tiles of 64 features.
+fn wgmma_attention(kernel: &'static str, head_dim: usize, warpgroups: usize) -> AttentionVariant {
+    let queries = 64 * warpgroups;
+    AttentionVariant {
+        checked_keys: 2 * WGMMA_KEYS + 13,
+        threads: 128 * (1 + warpgroups),
+        shared_memory_bytes: 2 * head_dim.next_multiple_of(64) * (queries + 4 * WGMMA_KEYS)
+            + BARRIER_BYTES,
+        ..flash_attention(kernel, head_dim, queries, WGMMA_KEYS)
     }
 }
 
@@ -237,7 +266,16 @@ fn attention_variants(capability: Capability) -> Vec<AttentionVariant> {
         is_general: true,
         ..flash_attention("attention_general", 128, 64, 64)
     };
-    let mut variants = vec![
+    let mut variants = Vec::new();
+    if capability == 90 {
+        variants.extend([
+            wgmma_attention("attention_wgmma_40", 40, 2),
+            wgmma_attention("attention_wgmma_64", 64, 3),
+            wgmma_attention("attention_wgmma_80", 80, 2),
+            wgmma_attention("attention_wgmma_128", 128, 2),
+        ]);
+    }
+    variants.extend([
         flash_attention("attention_40", 40, 128, 64),
         flash_attention("attention_64", 64, 128, 64),
         flash_attention("attention_80", 80, 64, 64),
@@ -255,7 +293,7 @@ fn attention_variants(capability: Capability) -> Vec<AttentionVariant> {
             shared_memory_bytes: 512,
             ..general
         },
-    ];
+    ]);
     if capability >= 80 {
         let mut wide = flash_attention("attention_512", 512, 32, 32);
         wide.threads = 256;
@@ -282,17 +320,34 @@ fn fits_one_pass_group_norm(op: &Op<View>, out: &View, shared_memory_bytes: usiz
             && view.row_stride().is_multiple_of(2)
     };
     // A narrower group would leave most of each memory transaction unused.
-    (8..=2 * ONE_PASS_GROUP_NORM_THREADS).contains(&size)
+    (8..=2 * GROUP_NORM_THREADS).contains(&size)
         && size.is_multiple_of(2)
         && has_aligned_pairs(x)
         && has_aligned_pairs(out)
         && group_bytes(x, layer.groups) <= shared_memory_bytes
 }
 
-const GROUP_NORM_VARIANTS: [Variant; 2] = [
+fn fits_vector_group_norm(op: &Op<View>, out: &View, shared_memory_bytes: usize) -> bool {
+    let Op::GroupNorm { x, layer, .. } = op else {
+        return false;
+    };
+    op.is_aligned(out)
+        && x.dtype != DType::F32
+        && out.dtype != DType::F32
+        && x.width() <= 8 * GROUP_NORM_THREADS
+        && layer.groups <= GROUP_NORM_THREADS / 16
+        && MOMENTS_BYTES <= shared_memory_bytes
+}
+
+const GROUP_NORM_VARIANTS: [Variant; 3] = [
     Variant {
         accepts: fits_one_pass_group_norm,
         ..Variant::general("group_norm_one_pass", 1)
+    },
+    Variant {
+        launches: 2,
+        accepts: fits_vector_group_norm,
+        ..Variant::general(VECTOR_GROUP_NORM, 2)
     },
     Variant {
         launches: 3,

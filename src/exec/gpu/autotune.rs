@@ -17,9 +17,9 @@ use super::variant::GemmVariant;
 use crate::error::{Error, Result};
 use crate::exec::executor::JobContext;
 use crate::exec::probe::RESIDENCY;
-use crate::ops::{Linear, Ops};
+use crate::ops::{Epilogue, Linear, Ops};
 use crate::pace::Scheduling;
-use crate::plan::{Module, Tracer};
+use crate::plan::{Module, Tracer, View};
 use crate::progress::lock;
 use crate::weights::{Bytes, Encoding, Weight};
 
@@ -30,18 +30,36 @@ const TIMED: Duration = Duration::from_millis(1);
 const MAX_REPEATS: usize = 32;
 const SPEED_KEY: &str = "speed";
 
+/// A costly epilogue favours the kernels that overlap it with the next tile.
+fn epilogue_key(epilogue: &Epilogue<View>) -> String {
+    let operands = epilogue.gate.iter().chain(&epilogue.residual).count();
+    format!("{:?} and {operands} operands", epilogue.activation)
+}
+
 fn tuning_key(gemm: &Gemm) -> String {
     let problem = &gemm.problem;
     format!(
-        "tuned {} {} {}x{}x{} in {} taps by {}",
+        "tuned {} {} {}x{}x{} in {} taps by {}, then {}",
         gemm.variant.family,
         problem.dtype,
         problem.rows,
         problem.columns,
         problem.depth,
         gemm.params.taps.get(),
-        problem.encoding
+        problem.encoding,
+        epilogue_key(gemm.epilogue),
     )
+}
+
+/// The shorter of two runs, since the first may bring in the code.
+fn better_of_two(mut run: impl FnMut() -> Result<()>) -> Result<Duration> {
+    let mut least = Duration::MAX;
+    for _ in 0..2 {
+        let started = Instant::now();
+        run()?;
+        least = least.min(started.elapsed());
+    }
+    Ok(least)
 }
 
 impl Target {
@@ -148,19 +166,19 @@ impl<G: Gpu> GpuContext<G> {
         for _ in 1..repeats {
             list.extend(0, build()?);
         }
-        Ok(self.time_list(&mut list, job)? / repeats as u32)
+        // Launched one by one, short kernels would all take as long as the host does.
+        let time = match self.gpu.capture(&list.launches)? {
+            Some(graph) => {
+                better_of_two(|| self.gpu.replay(&graph).and_then(|()| self.gpu.wait()))?
+            }
+            None => self.time_list(&mut list, job)?,
+        };
+        Ok(time / repeats as u32)
     }
 
-    /// The better of two runs, since the first may bring in the code.
     pub fn time_list(&self, list: &mut LaunchList<G>, job: &JobContext) -> Result<Duration> {
-        let mut least = Duration::MAX;
-        for _ in 0..2 {
-            let all = 0..list.launches.len();
-            let started = Instant::now();
-            list.run(&self.gpu, &self.slicer, job.monitor, all, &mut None)?;
-            least = least.min(started.elapsed());
-        }
-        Ok(least)
+        let count = list.launches.len();
+        better_of_two(|| list.run(&self.gpu, &self.slicer, job.monitor, 0..count, &mut None))
     }
 
     /// Measures [`Target::measured_speed`] on ever larger GEMMs, until they take long enough or

@@ -24,6 +24,9 @@ pub(in crate::exec) struct Gemm<'a> {
     pub x: &'a View,
     pub epilogue: &'a Epilogue<View>,
     pub params: GemmParams,
+    /// The workgroups of a persistent kernel, each of which takes tile after tile.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub persistent_workgroups: usize,
 }
 
 /// Flash attention.
@@ -38,7 +41,7 @@ pub(in crate::exec) struct Attention<'a> {
     pub params: AttentionParams,
 }
 
-/// One launch, or three: each part's statistics, each channel's scale and shift, and the pass
+/// Up to three launches: each part's statistics, each channel's scale and shift, and the pass
 /// itself.
 pub(in crate::exec) struct GroupNorm<'a> {
     pub variant: Variant,

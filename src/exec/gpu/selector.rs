@@ -186,6 +186,7 @@ impl Selector<'_> {
             x,
             epilogue,
             params,
+            persistent_workgroups: target.processors(),
         }))
     }
 

@@ -56,6 +56,7 @@ impl Check {
                 is_aligned &= head_dim.is_multiple_of(8);
                 OpClass::Attention {
                     head_dim,
+                    keys: attention.variant.checked_keys,
                     is_masked: attention.mask.is_some() || attention.params.causal.get() == 1,
                 }
             }
@@ -101,6 +102,8 @@ impl Check {
             OpClass::Gemm { .. } => {
                 let is_own = |other: &GemmVariant| self.on(other) == *self;
                 only.gemm_variants.retain(is_own);
+                // A persistent kernel's one workgroup then takes every tile.
+                only.busy_workgroups = 1;
                 return only;
             }
             OpClass::Attention { .. } => {
@@ -120,16 +123,21 @@ impl Check {
 
 fn gemm_class(gemm: &Gemm) -> OpClass {
     let taps = |conv: &Conv| [conv.time.kernel, conv.y.kernel, conv.x.kernel];
+    let is_resampled = |conv: &Conv| {
+        let axes = [conv.time, conv.y, conv.x];
+        axes.iter().any(|axis| axis.upsample || axis.circular)
+    };
     OpClass::Gemm {
         encoding: gemm.problem.encoding,
         taps: gemm.conv.map(taps),
+        is_resampled: gemm.conv.is_some_and(is_resampled),
         has_lora: gemm.problem.has_lora,
     }
 }
 
 /// Every variant of a target, each on the common problems that it takes.
 fn every_check(target: &Target, dtype: DType) -> Result<Vec<Check>> {
-    let common = |head_dim| ProbeClass::common(dtype.encoding(), head_dim);
+    let common = ProbeClass::common(dtype.encoding());
     let mut checks = Vec::new();
     let mut add = |kernel, stages, classes: &[ProbeClass], is_own: fn(OpClass) -> bool| {
         for &class in classes.iter().filter(|class| is_own(class.op)) {
@@ -145,25 +153,24 @@ fn every_check(target: &Target, dtype: DType) -> Result<Vec<Check>> {
         ProbeClass::aligned(OpClass::Gemm {
             encoding,
             taps: None,
+            is_resampled: false,
             has_lora: false,
         })
     });
     for variant in &target.gemm_variants {
-        let mut classes = common(64);
+        let mut classes = common.clone();
         classes.extend(&quantized[..if variant.is_8_bit { 4 } else { 1 }]);
         let is_own = |op| matches!(op, OpClass::Gemm { .. });
         add(variant.kernel, variant.stages, &classes, is_own);
     }
     for variant in &target.attention_variants {
-        let is_own = |op| matches!(op, OpClass::Attention { .. });
-        add(
-            variant.kernel,
-            0,
-            &common(variant.max_head_dim.min(512)),
-            is_own,
-        );
+        let class = ProbeClass::aligned(OpClass::Attention {
+            head_dim: variant.max_head_dim.min(512),
+            keys: variant.checked_keys,
+            is_masked: false,
+        });
+        add(variant.kernel, 0, &[class], |_| true);
     }
-    let common = common(64);
     for variant in &target.group_norm_variants {
         add(variant.kernel, 0, &common, |op| op == OpClass::GroupNorm);
     }

@@ -102,11 +102,15 @@ impl Target {
         Ok((family, layout))
     }
 
+    pub(super) fn processors(&self) -> usize {
+        self.busy_workgroups.div_ceil(2)
+    }
+
     /// How long a tile should take on a problem, in no unit: the waves of workgroups, times each
     /// one's arithmetic and loads. It chooses until the autotuner has.
     pub(super) fn estimate(&self, tile: Tile, problem: &GemmProblem, split_k: usize) -> usize {
         let workgroups = tile.count(problem.rows, problem.columns) * split_k;
-        let waves = workgroups.div_ceil(self.busy_workgroups.div_ceil(2));
+        let waves = workgroups.div_ceil(self.processors());
         waves * (tile.area() + 48 * (tile.rows + tile.columns))
     }
 

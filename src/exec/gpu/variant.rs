@@ -95,6 +95,8 @@ pub(in crate::exec) struct AttentionVariant {
     pub is_general: bool,
     /// The queries that one workgroup computes.
     pub queries: usize,
+    /// The keys of its self-check: more than its shared memory holds at once.
+    pub checked_keys: usize,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub threads: usize,
     pub shared_memory_bytes: usize,

@@ -141,12 +141,12 @@ fn every_test_passes_on_the_cuda_emulator() {
 
 #[cfg(all(feature = "cuda", target_os = "linux", target_arch = "x86_64"))]
 #[test]
-fn the_other_generations_gemms_pass_on_the_cuda_emulator() {
+fn the_other_generations_kernels_pass_on_the_cuda_emulator() {
     let aligned = ["ops::aligned_linear", "ops::aligned_conv"];
     for (quirk, filters) in [
         ("sm=75", &aligned[..]),
         ("sm=89", &["ops::fp8"]),
-        ("sm=90", &aligned),
+        ("sm=90", &[aligned[0], aligned[1], "ops::aligned_attention"]),
     ] {
         let mut tests = tests_on("cuda", filters);
         assert_pass(

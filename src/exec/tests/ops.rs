@@ -534,6 +534,30 @@ fn group_norm_matches_the_reference() -> Result<()> {
     })
 }
 
+/// Its groups are too narrow, or too large, for a GPU to do in one pass.
+#[test]
+fn aligned_group_norm_matches_the_reference() -> Result<()> {
+    compare_aligned(12, SUMS, |rng| {
+        let (groups, size, pixels) = match rng.get_seed() {
+            0 => (4, 30, 2100),
+            _ => (8 * rng.usize(1..5), rng.usize(1..8), rng.usize(4..700)),
+        };
+        let channels = groups * size;
+        let mean = 4.0 * rng.f32();
+        let dims = [rng.usize(1..3), pixels, channels];
+        Op::GroupNorm {
+            x: random_array(rng, &dims).map(|value| value + mean),
+            layer: GroupNorm {
+                weight: random_weight(rng, &[channels]),
+                bias: random_weight(rng, &[channels]),
+                groups,
+                eps: 1e-5,
+            },
+            activation: rng.bool().then_some(Activation::Silu),
+        }
+    })
+}
+
 #[test]
 fn norm_matches_the_reference() -> Result<()> {
     compare_op(60, SUMS, |rng| {

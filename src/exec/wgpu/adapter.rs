@@ -25,6 +25,20 @@ pub(crate) struct Adapter {
 
 /// One API's adapters, the discrete ones first and the software ones last.
 pub(crate) fn adapters(api: Backend) -> Result<Vec<Adapter>> {
+    // Without DXC wgpu falls back to FXC, which has no f16, subgroups or int8 dot products, and
+    // which the kernels were not written for.
+    // SAFETY: this is the library that wgpu loads next.
+    let has_dxc = || unsafe { libloading::Library::new("dxcompiler.dll") }.is_ok();
+    if cfg!(windows) && api == Backend::Dx12 && !has_dxc() {
+        return Err(Error::Device(
+            "it needs DXC: put dxcompiler.dll from Microsoft's DirectX Shader Compiler beside the program"
+                .into(),
+        ));
+    }
+    enumerate(api)
+}
+
+fn enumerate(api: Backend) -> Result<Vec<Adapter>> {
     if !wgpu::Instance::enabled_backend_features().contains(api.into()) {
         return Err(Error::Device("this system does not have it".into()));
     }
@@ -56,7 +70,7 @@ impl Adapter {
     /// The adapter that a host's device is on, and its place among [`adapters`].
     pub fn of(host: &WgpuHost) -> Result<(usize, Self)> {
         let wanted = host.device.adapter_info();
-        for (ordinal, mut candidate) in adapters(host.api())?.into_iter().enumerate() {
+        for (ordinal, mut candidate) in enumerate(host.api())?.into_iter().enumerate() {
             let info = candidate.adapter.get_info();
             if info.name == wanted.name
                 && info.device == wanted.device
@@ -196,7 +210,7 @@ impl Adapter {
     /// The GPU's own memory, for which wgpu has no call.
     fn memory(&self) -> Option<MemoryInfo> {
         #[cfg(windows)]
-        if let Some(memory) = self.d3d12_memory() {
+        if let Some(memory) = self.luid().and_then(crate::exec::dxgi::memory) {
             return Some(memory);
         }
         #[cfg(not(target_vendor = "apple"))]
@@ -206,20 +220,28 @@ impl Adapter {
         None
     }
 
-    #[cfg(windows)]
-    fn d3d12_memory(&self) -> Option<MemoryInfo> {
-        use windows::Win32::Graphics::Dxgi::DXGI_MEMORY_SEGMENT_GROUP_LOCAL as LOCAL;
+    #[cfg(not(windows))]
+    fn luid(&self) -> Option<u64> {
+        None
+    }
 
-        // SAFETY: the adapter is only queried.
-        let adapter = unsafe { self.adapter.as_hal::<wgpu::hal::api::Dx12>() }?;
-        let mut info = Default::default();
-        // SAFETY: the output is valid.
-        unsafe { adapter.as_raw().QueryVideoMemoryInfo(0, LOCAL, &mut info) }.ok()?;
-        Some(MemoryInfo {
-            free: info.Budget.saturating_sub(info.CurrentUsage),
-            total: info.Budget,
-            is_guess: false,
-        })
+    #[cfg(windows)]
+    fn luid(&self) -> Option<u64> {
+        use ash::vk;
+
+        // SAFETY: the adapter is only queried, and the struct that is chained is Vulkan 1.1's.
+        unsafe {
+            if let Some(adapter) = self.adapter.as_hal::<wgpu::hal::api::Dx12>() {
+                let luid = adapter.as_raw().GetDesc1().ok()?.AdapterLuid;
+                return Some((luid.HighPart as u64) << 32 | u64::from(luid.LowPart));
+            }
+            let adapter = self.adapter.as_hal::<wgpu::hal::api::Vulkan>()?;
+            let mut ids = vk::PhysicalDeviceIDProperties::default();
+            let mut query = vk::PhysicalDeviceProperties2::default().push_next(&mut ids);
+            let instance = adapter.shared_instance().raw_instance();
+            instance.get_physical_device_properties2(adapter.raw_physical_device(), &mut query);
+            (ids.device_luid_valid == vk::TRUE).then(|| u64::from_le_bytes(ids.device_luid))
+        }
     }
 
     #[cfg(not(target_vendor = "apple"))]
@@ -265,6 +287,7 @@ impl Hardware for Adapter {
             name: info.name,
             vendor: info.vendor,
             driver: format!("{} {}", info.driver, info.driver_info),
+            luid: self.luid(),
             software,
             shares_memory: software || info.device_type == DeviceType::IntegratedGpu,
             processors: 0,

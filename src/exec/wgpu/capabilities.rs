@@ -216,6 +216,7 @@ impl Capabilities {
             splits_heads: true,
             is_general: true,
             queries: 64,
+            checked_keys: 77,
             threads: 128,
             shared_memory_bytes: 14 << 10,
         };
