@@ -1,7 +1,9 @@
 //! Atomic writes: a file appears complete, or an earlier one stays unchanged.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{File, Metadata, OpenOptions};
 use std::io::{self, Write};
+#[cfg(unix)]
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
@@ -29,25 +31,29 @@ impl Destination {
         if path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator) {
             return Err(io::Error::other("it is a folder: name a file"));
         }
-        let mut builder = tempfile::Builder::new();
-        let target = match existing {
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).create_new(true);
+        let is_link = match existing {
             Some(metadata) if !metadata.is_file() => return Ok(Self::Stream(path.into())),
             Some(metadata) => {
-                // Renaming would replace a read-only file, so check that it is writable.
-                OpenOptions::new().write(true).open(path)?;
-                builder.permissions(metadata.permissions());
-                path.canonicalize()?
-            }
-            None => {
+                check_replaceable(path, &metadata)?;
                 #[cfg(unix)]
-                builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-                std::path::absolute(path)?
+                options.mode(metadata.permissions().mode());
+                path.is_symlink()
             }
+            None => false,
+        };
+        let target = if is_link {
+            path.canonicalize()?
+        } else {
+            std::path::absolute(path)?
         };
         let Some(folder) = target.parent().filter(|folder| folder.is_dir()) else {
             return Err(io::Error::other("its folder does not exist"));
         };
-        let temporary = builder.prefix(TEMPORARY_PREFIX).tempfile_in(folder)?;
+        let temporary = tempfile::Builder::new()
+            .prefix(TEMPORARY_PREFIX)
+            .make_in(folder, |path| options.open(path))?;
         Ok(Self::Replace { temporary, target })
     }
 
@@ -70,10 +76,68 @@ impl Destination {
     pub fn finish(self) -> io::Result<()> {
         self.sync()?;
         if let Self::Replace { temporary, target } = self {
-            temporary.persist(target)?;
+            // tempfile's own `persist` cannot take a long path on Windows.
+            let mut temporary = temporary.into_temp_path();
+            replace(&temporary, &target)?;
+            temporary.disable_cleanup(true);
         }
         Ok(())
     }
+}
+
+/// Renaming would replace a read-only file, so this checks that it is writable.
+#[cfg(not(windows))]
+fn check_replaceable(path: &Path, _: &Metadata) -> io::Result<()> {
+    OpenOptions::new().write(true).open(path).map(drop)
+}
+
+/// A program that has the file open must also have allowed its deletion.
+#[cfg(windows)]
+fn check_replaceable(path: &Path, metadata: &Metadata) -> io::Result<()> {
+    use std::os::windows::fs::OpenOptionsExt;
+    const DELETE: u32 = 1 << 16;
+    const ERROR_SHARING_VIOLATION: i32 = 32;
+
+    if metadata.permissions().readonly() {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    match OpenOptions::new().access_mode(DELETE).open(path) {
+        Err(error) if error.raw_os_error() == Some(ERROR_SHARING_VIOLATION) => {
+            Err(io::Error::other("another program has it open"))
+        }
+        opened => opened.map(drop),
+    }
+}
+
+#[cfg(not(windows))]
+fn replace(from: &Path, to: &Path) -> io::Result<()> {
+    std::fs::rename(from, to)
+}
+
+/// An open file cannot be replaced on every file system, but can be moved aside. One that a viewer
+/// or a virus scanner has opened meanwhile may allow neither, and the new file is then kept.
+#[cfg(windows)]
+fn replace(from: &Path, to: &Path) -> io::Result<()> {
+    use std::time::Duration;
+
+    let aside = from.with_added_extension("old");
+    for wait in [0, 10, 30, 100, 300, 1000] {
+        std::thread::sleep(Duration::from_millis(wait));
+        if std::fs::rename(from, to).is_ok() {
+            return Ok(());
+        }
+        if rename_all(&[(to.into(), aside.clone()), (from.into(), to.into())]).is_ok() {
+            let _ = std::fs::remove_file(aside);
+            return Ok(());
+        }
+    }
+    let name = to.file_name().unwrap_or_default().display();
+    let kept = to.with_file_name(format!("{:08x}-{name}", fastrand::u32(..)));
+    std::fs::rename(from, &kept)?;
+    Err(io::Error::other(format!(
+        "another program has it open, so the result is {}",
+        kept.display()
+    )))
 }
 
 /// A file for [`write_folder`].

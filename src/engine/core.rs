@@ -32,7 +32,9 @@ pub(super) struct Core {
 
 impl Core {
     fn base_memory(&self) -> BaseMemory {
-        BaseMemory::held(base_bytes(self.models.iter()))
+        let mut base = BaseMemory::held(base_bytes(self.models.iter()));
+        base.held_bytes += self.models.files().unavailable_bytes();
+        base
     }
 
     fn runner<'a>(&'a self, loaded: &'a LoadedModel) -> Runner<'a> {

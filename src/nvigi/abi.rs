@@ -119,6 +119,15 @@ pub struct Luid {
     high_part: c_long,
 }
 
+impl From<u64> for Luid {
+    fn from(luid: u64) -> Self {
+        Self {
+            low_part: (luid as u32).into(),
+            high_part: ((luid >> 32) as i32).into(),
+        }
+    }
+}
+
 /// NVIDIA's string type.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]

@@ -33,10 +33,16 @@ impl GraphicsQueue {
 
 /// Picks a context. In order of preference: one shared with a chained graphics queue, the host's
 /// own, or the GPU's primary context. The [`Cleanup`] must outlive the engine.
-pub unsafe fn cuda_host(chain: *const Base) -> Result<(CudaHost, Option<Cleanup>)> {
+pub unsafe fn cuda_host(
+    chain: *const Base,
+    default_ordinal: usize,
+) -> Result<(CudaHost, Option<Cleanup>)> {
     // SAFETY: the chain, and all that it points to, are the host's.
     unsafe {
-        let cuda = chain::find::<CudaParameters>(chain).unwrap_or_default();
+        let cuda = chain::find(chain).unwrap_or(CudaParameters {
+            device: default_ordinal as i32,
+            ..Default::default()
+        });
         let ordinal = non_negative("CudaParameters::device", cuda.device)?;
         let mut host = CudaHost::new(ordinal as usize);
         if !cuda.context.is_null() {

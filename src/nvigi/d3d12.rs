@@ -44,6 +44,17 @@ pub unsafe fn wrap(parameters: D3D12Parameters) -> Result<WgpuHost> {
     Ok(host.buffers(move |descriptor| unsafe { create_buffer(&parameters, &device, descriptor) }))
 }
 
+/// The LUID of the host's GPU, as [`DeviceInfo::luid`](crate::DeviceInfo::luid) has it.
+///
+/// # Safety
+/// The device must be null or the host's.
+pub unsafe fn luid(parameters: &D3D12Parameters) -> Option<u64> {
+    // SAFETY: the caller vouches for the device.
+    let luid =
+        unsafe { d3d::ID3D12Device::from_raw_borrowed(&parameters.device)?.GetAdapterLuid() };
+    Some((luid.HighPart as u64) << 32 | u64::from(luid.LowPart))
+}
+
 fn open_host_device(
     instance: &wgpu::Instance,
     raw_device: &d3d::ID3D12Device,

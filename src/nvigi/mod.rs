@@ -54,3 +54,6 @@ mod vulkan;
 mod vulkan_hooks;
 #[cfg(feature = "wgpu")]
 mod wgpu_device;
+
+#[cfg(fuzzing)]
+pub(crate) use model_card::ModelCard;

@@ -42,7 +42,12 @@ impl LoadedModel {
         let (mut builder, shared_device) =
             unsafe { shared_device::attach(plugin.kind, chain, settings.builder(None)) }?;
         if shared_device.is_none() {
-            builder = settings.builder(Some(&plugin.best_device()?.name));
+            // SAFETY: as above.
+            let device = match unsafe { shared_device::d3d12_twin(plugin.kind, chain) } {
+                Some((_, twin)) => twin,
+                None => plugin.best_device()?,
+            };
+            builder = settings.builder(Some(&device.name));
         }
         let typical_request = Request::like(Mode::TextToPicture, width, height)
             .guidance(1.0)

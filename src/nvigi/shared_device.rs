@@ -3,7 +3,7 @@
 use super::cleanup::Cleanup;
 use super::error::Result;
 use super::typed::Base;
-use crate::{DeviceKind, EngineBuilder};
+use crate::{DeviceInfo, DeviceKind, EngineBuilder};
 
 /// A device that the host named or shared. It must outlive the engine.
 #[derive(Default)]
@@ -11,6 +11,26 @@ pub struct SharedDevice {
     /// The engine submits to a queue that the host also uses, and there is no lock for it.
     pub has_unsynchronized_queue: bool,
     _cleanup: Option<Cleanup>,
+}
+
+/// The device of `kind` that is the same GPU as the host's Direct3D 12 device, and its ordinal.
+pub unsafe fn d3d12_twin(kind: DeviceKind, chain: *const Base) -> Option<(usize, DeviceInfo)> {
+    // SAFETY: the chain and its device are the host's.
+    let luid = unsafe { host_luid(chain) }?;
+    let devices = kind.devices().into_iter().enumerate();
+    let mut usable = devices.filter_map(|(ordinal, device)| Some((ordinal, device.ok()?)));
+    usable.find(|(_, device)| device.luid == Some(luid))
+}
+
+#[cfg(all(feature = "wgpu", windows))]
+unsafe fn host_luid(chain: *const Base) -> Option<u64> {
+    // SAFETY: the chain and its device are the host's.
+    unsafe { super::d3d12::luid(&super::chain::find(chain)?) }
+}
+
+#[cfg(not(all(feature = "wgpu", windows)))]
+unsafe fn host_luid(_: *const Base) -> Option<u64> {
+    None
 }
 
 /// Gives the builder whatever the chain has for the API `kind`, and ignores the other APIs'
@@ -25,7 +45,8 @@ pub unsafe fn attach(
         match kind {
             #[cfg(feature = "cuda")]
             DeviceKind::Cuda => {
-                let (host, cleanup) = super::cuda::cuda_host(chain)?;
+                let twin = d3d12_twin(kind, chain).map(|(ordinal, _)| ordinal);
+                let (host, cleanup) = super::cuda::cuda_host(chain, twin.unwrap_or(0))?;
                 let device = SharedDevice {
                     has_unsynchronized_queue: false,
                     _cleanup: cleanup,

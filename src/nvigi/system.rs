@@ -10,8 +10,8 @@ use crate::DeviceKind;
 
 /// The first driver for CUDA 12.4.
 const MIN_CUDA_DRIVER: Version = Version::new(550, 0, 0);
-/// NVIDIA's number for Ampere.
-const MIN_CUDA_ARCHITECTURE: u32 = 0x170;
+/// NVIDIA's number for Turing.
+const MIN_CUDA_ARCHITECTURE: u32 = 0x160;
 
 /// A `PluginAndSystemInformation`, with the storage that it points to.
 pub struct SystemInformation {
@@ -105,6 +105,7 @@ fn adapter_specs() -> Vec<AdapterSpec> {
             .flatten()
             .filter(|device| !device.software)
             .map(|device| AdapterSpec {
+                id: device.luid.unwrap_or(0).into(),
                 vendor: device.vendor,
                 dedicated_memory_in_mb: (device.total_memory >> 20) as usize,
                 driver_version: parse_version(&device.driver),

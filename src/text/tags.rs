@@ -20,12 +20,14 @@ impl LoraTag {
     /// Parses `name`, `name:both` or `name:text:denoiser`. The last two may be given as `te=` and
     /// `unet=`. A name may follow `|high_noise|`.
     fn parse(fields: &str) -> Option<Self> {
-        let mut fields = fields.split(':');
-        let name = fields.next()?;
+        // A colon before a separator is a drive letter's.
+        let ends_name = |&(at, _): &(usize, &str)| !fields[at + 1..].starts_with(['\\', '/']);
+        let end = fields.match_indices(':').find(ends_name);
+        let (name, strengths) = fields.split_at(end.map_or(fields.len(), |(at, _)| at));
         let expert_name = name.strip_prefix("|high_noise|");
         let mut text = None;
         let mut denoiser = None;
-        for (index, field) in fields.enumerate() {
+        for (index, field) in strengths.split(':').skip(1).enumerate() {
             let (slot, number) = match (index, field.trim().split_once('=')) {
                 (_, Some(("te", number))) => (&mut text, number),
                 (_, Some(("unet", number))) => (&mut denoiser, number),

@@ -222,6 +222,12 @@ fn lora_tags_are_removed_from_the_text() -> Result<()> {
         ("e", 1.0, 2.0),
     ];
     assert_eq!(Vec::from_iter(fields), expected);
+    let (_, loras) = take_loras(r"<lora:C:\a\b.safetensors:0.5><lora:|high_noise|d:/c>")?;
+    let fields = loras.iter().map(|tag| (&*tag.name, tag.strength.text));
+    assert_eq!(
+        Vec::from_iter(fields),
+        [(r"C:\a\b.safetensors", 0.5), ("d:/c", 1.0)]
+    );
     for text in [
         "<lora:a:0,5>",
         "<lora:a",

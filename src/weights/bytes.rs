@@ -76,6 +76,10 @@ impl Bytes {
             let advice = memmap2::Advice::WillNeed;
             let _ = map.advise_range(advice, self.range.start, self.range.len());
         }
+        #[cfg(windows)]
+        if self.is_mapped() {
+            super::working_set::prefetch(self);
+        }
     }
 
     /// Touches every page, so that all are resident when it returns.
@@ -98,6 +102,10 @@ impl Bytes {
             let end = map.len().min(self.range.end + FAULT_AROUND_BYTES);
             // SAFETY: the mapping is a read-only view of a file, so its pages come back unchanged.
             let _ = unsafe { map.unchecked_advise_range(advice, start, end - start) };
+        }
+        #[cfg(windows)]
+        if self.is_mapped() {
+            super::working_set::release(self);
         }
     }
 }

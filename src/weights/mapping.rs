@@ -62,6 +62,16 @@ impl Mapping {
         })
     }
 
+    #[cfg(windows)]
+    fn unavailable_bytes(&self) -> u64 {
+        super::working_set::resident_bytes(&self.map) as u64
+    }
+
+    #[cfg(not(windows))]
+    fn unavailable_bytes(&self) -> u64 {
+        0
+    }
+
     fn has_changed(&self) -> bool {
         #[cfg(unix)]
         if self.guard.has_faulted() {
@@ -82,6 +92,19 @@ impl SourceFiles {
 
     pub fn extend(&mut self, other: &Self) {
         self.0.extend_from_slice(&other.0);
+    }
+
+    /// Their pages that the system leaves out of its available memory. Windows does so with those
+    /// in the working set, although it can drop them as any other system can.
+    pub fn unavailable_bytes(&self) -> u64 {
+        let mut mappings =
+            Vec::from_iter(self.0.iter().filter_map(|(_, mapping)| mapping.upgrade()));
+        mappings.sort_by_key(Arc::as_ptr);
+        mappings.dedup_by_key(|mapping| Arc::as_ptr(mapping));
+        mappings
+            .iter()
+            .map(|mapping| mapping.unavailable_bytes())
+            .sum()
     }
 
     /// Runs `work`, unless a file that is still mapped was written to. Fails too if one is written

@@ -37,6 +37,8 @@ mod tensor_map;
 mod tests;
 mod vocabulary;
 mod weight;
+#[cfg(windows)]
+mod working_set;
 
 pub(crate) use adapters::{
     AdapterFiles, AdapterFolder, ControlLora, LoraSet, LoraStrength, TextualInversion,
@@ -48,6 +50,8 @@ pub(crate) use component::{Component, LoadOptions};
 pub(crate) use convert::Conversion;
 pub(crate) use encoding::Encoding;
 pub(crate) use fingerprint::fingerprints;
+#[cfg(fuzzing)]
+pub(crate) use formats::read as read_file;
 pub(crate) use mapping::SourceFiles;
 pub(crate) use marks::Marks;
 pub(crate) use params::Params;

@@ -1,15 +1,10 @@
 //! What a checkpoint's marks, header and JSON say is used, or the checkpoint is refused.
 
 use anyhow::Result;
-use rushlight::{
-    Engine, EngineBuilder, FrameBudget, Prediction, Sampler, Scheduler, Settings, WeightType,
-};
+use rushlight::{Engine, EngineBuilder, Prediction, Sampler, Scheduler, Settings, WeightType};
 use serde_json::{Value, json};
 
-use crate::support::{
-    Sandbox, assert_mentions, assert_psnr_above, demo_folder, generate, quick, sample,
-    tick_until_sampled,
-};
+use crate::support::{Sandbox, assert_mentions, demo_folder, sample};
 use crate::synth::manifest;
 use crate::tensor_file::TensorFile;
 
@@ -348,6 +343,10 @@ fn a_taesd_in_its_authors_layout_is_the_same_network() {
 #[cfg(unix)]
 #[test]
 fn a_model_that_is_overwritten_in_use_gives_an_error_or_its_old_weights() -> Result<()> {
+    use rushlight::FrameBudget;
+
+    use crate::support::{assert_psnr_above, generate, quick, tick_until_sampled};
+
     let sandbox = Sandbox::new();
     let unet = TensorFile::demo_unet();
     let path = sandbox.path("unet.safetensors");

@@ -4,9 +4,6 @@ use std::io::{self, IsTerminal};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::flag;
-
 #[derive(Clone)]
 pub struct Signals {
     /// Until a job starts there is nothing to clean up, so a signal ends the process at once.
@@ -21,26 +18,42 @@ impl Signals {
             is_idle: Arc::new(AtomicBool::new(true)),
             status: Arc::default(),
         };
-        // Without a terminal SIGHUP is left as it is, since `nohup` has it ignored.
-        #[cfg(unix)]
-        if io::stderr().is_terminal() {
-            signals.catch(signal_hook::consts::SIGHUP)?;
-        }
-        signals.catch(SIGTERM)?;
-        signals.catch(SIGINT)?;
-        // At a terminal, a second Ctrl-C does not wait for the job to stop.
-        if io::stderr().is_terminal() {
-            flag::register(SIGINT, signals.is_idle.clone())?;
-        }
+        signals.catch(io::stderr().is_terminal())?;
         Ok(signals)
     }
 
-    fn catch(&self, signal: i32) -> io::Result<()> {
-        // What shells report for a process that the signal ended.
-        let status = 128 + signal;
-        flag::register_conditional_shutdown(signal, status, self.is_idle.clone())?;
-        flag::register_usize(signal, self.status.clone(), status as usize)?;
+    /// At a terminal, a second Ctrl-C does not wait for the job to stop.
+    #[cfg(unix)]
+    fn catch(&self, is_terminal: bool) -> io::Result<()> {
+        use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+        use signal_hook::flag;
+
+        // Without a terminal SIGHUP is left as it is, since `nohup` has it ignored.
+        let hangup = is_terminal.then_some(SIGHUP);
+        for signal in hangup.into_iter().chain([SIGTERM, SIGINT]) {
+            // What shells report for a process that the signal ended.
+            let status = 128 + signal;
+            flag::register_conditional_shutdown(signal, status, self.is_idle.clone())?;
+            flag::register_usize(signal, self.status.clone(), status as usize)?;
+        }
+        if is_terminal {
+            flag::register(SIGINT, self.is_idle.clone())?;
+        }
         Ok(())
+    }
+
+    /// The same for the console's Ctrl-C and Ctrl-Break.
+    #[cfg(windows)]
+    fn catch(&self, is_terminal: bool) -> io::Result<()> {
+        const INTERRUPTED: u8 = 130;
+        let signals = self.clone();
+        let on_interrupt = move || {
+            if signals.is_idle.fetch_or(is_terminal, Ordering::SeqCst) {
+                std::process::exit(INTERRUPTED.into());
+            }
+            signals.status.store(INTERRUPTED.into(), Ordering::SeqCst);
+        };
+        ctrlc::set_handler(on_interrupt).map_err(io::Error::other)
     }
 
     /// From now on a signal is only noted.

@@ -1,7 +1,6 @@
 //! Working memory, and the tensors that are read from it.
 
-use memmap2::MmapMut;
-
+use super::pages::Pages;
 use crate::error::{Error, Result};
 use crate::exec::tracker::Tracker;
 use crate::ops::Dims;
@@ -12,28 +11,21 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Page-aligned f32 memory straight from the system, mapped when it is first needed.
 pub(super) struct Buffer {
-    map: Option<MmapMut>,
+    pages: Option<Pages>,
     tracker: Tracker,
 }
 
 impl Buffer {
     pub fn new(tracker: &Tracker) -> Self {
         Self {
-            map: None,
+            pages: None,
             tracker: tracker.clone(),
         }
     }
 
     /// Gives its pages back to the system, and discards the contents.
     pub fn release(&mut self) {
-        #[cfg(target_os = "linux")]
-        if let Some(map) = &self.map {
-            // SAFETY: nothing borrows the contents, and the pages read as zeros afterwards.
-            if unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) }.is_ok() {
-                return;
-            }
-        }
-        self.map = None;
+        self.pages.take_if(|pages| !pages.release());
     }
 
     /// The first `len` elements. Growing discards the contents.
@@ -42,27 +34,21 @@ impl Buffer {
             return Ok(&mut []);
         }
         let bytes = len.saturating_mul(4);
-        let map = match self.map.take().filter(|map| map.len() >= bytes) {
-            Some(map) => map,
-            None => self.allocate(bytes)?,
+        let out_of_memory = || Error::OutOfMemory {
+            bytes: bytes as u64,
         };
-        let start = self.map.insert(map).as_mut_ptr().cast();
-        // SAFETY: the mapping is aligned, initialized, long enough, and borrowed for as long as the
+        self.pages.take_if(|pages| pages.len() < bytes);
+        if self.pages.is_none() {
+            // A whole number of huge pages is what makes Linux align the mapping to one.
+            let rounded = bytes.next_multiple_of(HUGE_PAGE_BYTES);
+            self.pages = Some(Pages::new(rounded).ok_or_else(out_of_memory)?);
+            self.tracker.count(|created| created.buffers += 1);
+        }
+        let start = self.pages.as_mut().and_then(Pages::start);
+        let start = start.ok_or_else(out_of_memory)?.cast();
+        // SAFETY: the pages are aligned, initialized, long enough, and borrowed for as long as the
         // slice.
         Ok(unsafe { std::slice::from_raw_parts_mut(start, len) })
-    }
-
-    fn allocate(&self, bytes: usize) -> Result<MmapMut> {
-        // A whole number of huge pages is what makes Linux align the mapping to one.
-        let Ok(map) = MmapMut::map_anon(bytes.next_multiple_of(HUGE_PAGE_BYTES)) else {
-            return Err(Error::OutOfMemory {
-                bytes: bytes as u64,
-            });
-        };
-        self.tracker.count(|created| created.buffers += 1);
-        #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage); // Only a hint.
-        Ok(map)
     }
 }
 

@@ -17,6 +17,7 @@ mod norm;
 mod pace;
 mod pack;
 mod pack_int8;
+mod pages;
 mod rope;
 mod simd;
 mod softmax;

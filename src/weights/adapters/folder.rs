@@ -28,7 +28,13 @@ impl AdapterFolder {
             .filter_map(|entry| AdapterFile::new(root, entry.into_path()))
             .collect();
         files.sort_by(|a, b| (&a.name, a.extension).cmp(&(&b.name, b.extension)));
-        Ok(AdapterFiles(files))
+        let root = std::path::absolute(root)
+            .map_err(Error::read(root))?
+            .join("");
+        Ok(AdapterFiles {
+            root: root.to_string_lossy().replace('\\', "/"),
+            files,
+        })
     }
 }
 
@@ -55,20 +61,28 @@ impl AdapterFile {
 
 /// A name from a prompt is looked up in this list, and never joined to a path.
 #[derive(Default)]
-pub(crate) struct AdapterFiles(Vec<AdapterFile>);
+pub(crate) struct AdapterFiles {
+    /// The folder's absolute path, with `/` between its parts and at its end.
+    root: String,
+    files: Vec<AdapterFile>,
+}
 
 impl AdapterFiles {
     /// Each file's name, without its folders and its extension.
     pub fn bare_names(&self) -> impl Iterator<Item = &str> {
-        self.0
+        self.files
             .iter()
             .filter_map(|file| file.name.rsplit('/').next())
     }
 
     /// The file that `name` refers to. Its subfolders, its extension and its letter case matter
-    /// only where they tell files apart.
+    /// only where they tell files apart. It may start with the folder's absolute path.
     pub fn find(&self, name: &str) -> Result<Option<&Path>> {
         let name = name.trim().replace('\\', "/");
+        let name = match name.split_at_checked(self.root.len()) {
+            Some((start, rest)) if start.eq_ignore_ascii_case(&self.root) => rest,
+            _ => &name,
+        };
         let matchers: [&dyn Fn(&str) -> bool; 4] = [
             &|known| known == name,
             &|known| known.ends_with(&format!("/{name}")),
@@ -80,7 +94,7 @@ impl AdapterFiles {
             },
         ];
         for matches in matchers {
-            let mut found = self.0.iter().filter(|file| {
+            let mut found = self.files.iter().filter(|file| {
                 let extension = WEIGHT_EXTENSIONS[file.extension];
                 matches(&file.name) || matches(&format!("{}{extension}", file.name))
             });

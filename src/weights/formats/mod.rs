@@ -9,4 +9,4 @@ mod scales;
 mod torch;
 
 pub(super) use common::{METADATA_KEY, TensorSpec, WeightFile};
-pub(super) use reader::read;
+pub(crate) use reader::read;

@@ -4,16 +4,12 @@
 //! .locks/models--owner--name/<etag>.lock         locked while that blob is downloaded and linked
 //! models--owner--name/blobs/<etag>               a file's contents
 //! models--owner--name/blobs/<etag>.incomplete    a download that has not finished
-//! models--owner--name/snapshots/<commit>/<path>  a relative symlink to a blob
+//! models--owner--name/snapshots/<commit>/<path>  a relative symlink to a blob, or a hard link
 //! models--owner--name/refs/<revision>            the commit of a branch or tag
 //! ```
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
-#[cfg(unix)]
-use std::os::unix::fs::symlink;
-#[cfg(windows)]
-use std::os::windows::fs::symlink_file as symlink;
 use std::path::{Path, PathBuf};
 
 use super::name::{is_commit_hash, is_plain_name};
@@ -147,13 +143,24 @@ impl RepoCache {
         }
         relative_blob.push("blobs");
         relative_blob.push(etag);
-        // Symlinks need a privilege on Windows, and some file systems have no links at all.
+        // Some file systems have no links at all.
         let blob = self.blob_path(etag);
-        symlink(relative_blob, &link)
+        symlink(&relative_blob, &link)
             .or_else(|_| fs::hard_link(&blob, &link))
             .or_else(|_| fs::rename(&blob, &link))
             .map_err(Error::write(&link))
     }
+}
+
+#[cfg(unix)]
+fn symlink(original: &Path, link: &Path) -> io::Result<()> {
+    std::os::unix::fs::symlink(original, link)
+}
+
+/// On Windows it needs a privilege, and Wine reports one that it has not made.
+#[cfg(not(unix))]
+fn symlink(_: &Path, _: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 /// Opens a file for reading and writing, and keeps its contents.
