@@ -1,4 +1,5 @@
-// NVIGI's C++ names for rushlight's C ABI. Include sd.hpp, which adds the wrapper. It needs C++17.
+// NVIGI's core in C++17, for a host that has none of NVIDIA's headers. Include sd.hpp, which adds
+// the Stable Diffusion plugin and its wrapper.
 //
 // Each struct has the layout of its namesake in rushlight.h, which says what the fields mean, and
 // each function pointer's thread safety. Here they start with their defaults. The helpers touch
@@ -77,31 +78,7 @@ constexpr InferenceExecutionState kInferenceExecutionStateDataPartial =
     NvigiInferenceExecutionStateDataPartial;
 
 constexpr ModelFlags kModelFlagRequiresDownload = NvigiModelFlagRequiresDownload;
-constexpr ModelFlags kSDModelFlagSupportsTextToImage = NvigiSDModelFlagSupportsTextToImage;
-constexpr ModelFlags kSDModelFlagSupportsImageToImage = NvigiSDModelFlagSupportsImageToImage;
-constexpr ModelFlags kSDModelFlagSupportsMaterialMaps = NvigiSDModelFlagSupportsMaterialMaps;
-constexpr ModelFlags kSDModelFlagUsesReferenceImageEditing =
-    NvigiSDModelFlagUsesReferenceImageEditing;
 
-constexpr const char* kSDDataSlotPrompt = NVIGI_SD_SLOT_PROMPT;
-constexpr const char* kSDDataSlotNegativePrompt = NVIGI_SD_SLOT_NEGATIVE_PROMPT;
-constexpr const char* kSDDataSlotInputImage = NVIGI_SD_SLOT_INPUT_IMAGE;
-constexpr const char* kSDDataSlotOutputImage = NVIGI_SD_SLOT_OUTPUT_IMAGE;
-constexpr const char* kSDDataSlotOutputRoughnessImage = NVIGI_SD_SLOT_OUTPUT_ROUGHNESS_IMAGE;
-constexpr const char* kSDDataSlotOutputMetallicImage = NVIGI_SD_SLOT_OUTPUT_METALLIC_IMAGE;
-
-namespace plugin::sd::ggml::cpu {
-constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_CPU;
-}
-namespace plugin::sd::ggml::cuda {
-constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_CUDA;
-}
-namespace plugin::sd::ggml::vulkan {
-constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_VULKAN;
-}
-namespace plugin::sd::ggml::d3d12 {
-constexpr PluginID kId = NVIGI_PLUGIN_SD_GGML_D3D12;
-}
 namespace plugin::hwi::common {
 constexpr PluginID kId = NVIGI_PLUGIN_HWI_COMMON;
 }
@@ -162,46 +139,6 @@ enum class D3D12ParametersFlags : uint64_t {
     eDisableReBAR = 1,
     eComputeQueueSharedWithFrame = 2,
     eEnableComputeAutoTuning = 4
-};
-enum class SDSampleMethod : int32_t {
-    eDefault = -1,
-    eEuler,
-    eEulerA,
-    eHeun,
-    eDPM2,
-    eDPMPP2S_A,
-    eDPMPP2M,
-    eDPMPP2Mv2,
-    eIPNDM,
-    eIPNDM_V,
-    eLCM,
-    eDDIM_Trailing,
-    eTCD,
-    eRESMultistep,
-    eRES2S,
-    eERSDE,
-    eEulerCFGPP,
-    eEulerACFGPP,
-    eEulerGE
-};
-enum class SDScheduler : int32_t {
-    eDefault = -1,
-    eDiscrete,
-    eKarras,
-    eExponential,
-    eAYS,
-    eGITS,
-    eSGMUniform,
-    eSimple,
-    eSmoothstep,
-    eKLOptimal,
-    eLCM,
-    eBongTangent,
-    eLTX2,
-    eLogitNormal,
-    eFlux2,
-    eFlux,
-    eBeta
 };
 
 #define NVIGI_FLAGS(Flags)                           \
@@ -426,32 +363,6 @@ struct CommonCreationParameters {
     const char* modelCardJSON{};
 };
 
-struct SDVaeTilingParameters {
-    bool enabled{};
-    bool temporalTiling{};
-    int32_t tileSizeX = 16;
-    int32_t tileSizeY = 16;
-    float targetOverlap = 0.5f;
-    float relativeSizeX{};
-    float relativeSizeY{};
-    const char* extraTilingArgs{};
-};
-
-struct SDCreationParameters {
-    NVIGI_TYPED(SDCreationParameters)
-    int32_t width = 512;
-    int32_t height = 512;
-    int32_t nThreads = 1;
-    bool flashAttention = true;
-    const char* maxVRAM{};
-    const char* backend{};
-    const char* paramsBackend{};
-    bool streamLayers{};
-    bool eagerLoad{};
-    bool enableMmap = true;
-    SDVaeTilingParameters vaeTiling;
-};
-
 // A field with the type that rushlight.h gives it.
 #define NVIGI_AS_IN_C(name, field) decltype(Nvigi##name::field) field{}
 
@@ -508,67 +419,6 @@ struct CommonCapabilitiesAndRequirements {
     const ModelFlags* modelFlags{};
 };
 
-struct SDRuntimeParameters {
-    NVIGI_TYPED(SDRuntimeParameters)
-    float strength = 0.6f;
-    int32_t steps = 4;
-    float cfgScale = 1.0f;
-    int64_t seed = -1;
-    int32_t clipSkip = 1;
-    SDSampleMethod sampleMethod = SDSampleMethod::eDefault;
-    SDScheduler scheduler = SDScheduler::eDefault;
-    int32_t batchCount = 1;
-};
-
-struct RushlightRuntimeParameters {
-    NVIGI_TYPED(RushlightRuntimeParameters)
-    bool literalPrompts{};
-    bool previews{};
-    NVIGI_AS_IN_C(RushlightRuntimeParameters, progressCallback);
-    void* progressUserData{};
-    const RushlightLora* loras{};
-    size_t numLoras{};
-    const InferenceDataImage* mask{};
-    const InferenceDataImage* controlImage{};
-    float controlStrength = 0.9f;
-    bool circularX{};
-    bool circularY{};
-};
-
-struct RushlightFrameParameters {
-    NVIGI_TYPED(RushlightFrameParameters)
-    bool ticked{};
-    uint32_t sliceMicroseconds{};
-    uint32_t frameMicroseconds{};
-};
-
-struct RushlightQueueParameters {
-    NVIGI_TYPED(RushlightQueueParameters)
-    int32_t queueFamily = -1;
-    NVIGI_AS_IN_C(RushlightQueueParameters, lockQueue);
-    void* lockQueueUserData{};
-};
-
-struct RushlightTextureParameters {
-    NVIGI_TYPED(RushlightTextureParameters)
-    const char* utf8OutputFolder{};
-    uint32_t size{};
-    uint32_t preset{};
-    uint32_t format{};
-    bool circularX = true;
-    bool circularY = true;
-};
-
-struct RushlightVideoParameters {
-    NVIGI_TYPED(RushlightVideoParameters)
-    uint32_t frames{};
-    uint32_t fps{};
-    bool looping{};
-    const InferenceDataImage* endImage{};
-    NVIGI_AS_IN_C(RushlightVideoParameters, frameCallback);
-    void* frameUserData{};
-};
-
 struct SchedulingMode {
     static constexpr uint32_t kPrioritizeCompute = 0;
     static constexpr uint32_t kBalance = 1;
@@ -612,7 +462,6 @@ struct InferenceInterface {
     Result (*getCapsAndRequirements)(BaseStructure** capabilities,
                                      const BaseStructure* parameters){};
 };
-using IStableDiffusion = InferenceInterface;
 
 struct IPolledInferenceInterface {
     NVIGI_TYPED(IPolledInferenceInterface)

@@ -1,9 +1,9 @@
 // Every C++ name in NVIDIA's Stable Diffusion guide, for rushlight. It needs C++17.
 //
-// nvigi.hpp has the structs and helpers; this file adds a wrapper that owns interfaces, slots and
-// polling. One Instance, and its operations, belong to one thread at a time. Separate instances may
-// be used at the same time, but creating and destroying one call the core, which is not thread
-// safe.
+// nvigi.hpp and nvigi_sd.h have the structs and helpers; this file adds a wrapper that owns
+// interfaces, slots and polling. One Instance, and its operations, belong to one thread at a time.
+// Separate instances may be used at the same time, but creating and destroying one call the core,
+// which is not thread safe.
 #pragma once
 
 #include <memory>
@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "nvigi.hpp"
+#include "nvigi_sd.h"
 
 namespace nvigi {
 namespace d3d12 {

@@ -94,7 +94,7 @@ TEST_CASE(core_calls) {
 
 inline void check_log_level(Library& core, uint32_t level) {
     std::string folder = "log-é" + std::to_string(level);
-    std::filesystem::create_directory(folder);
+    std::filesystem::create_directory(std::filesystem::u8path(folder));
     auto preferences = test_preferences();
     preferences.logLevel = level;
     preferences.utf8PathToLogsAndData = folder.c_str();
@@ -118,7 +118,7 @@ inline void check_log_level(Library& core, uint32_t level) {
     CHECK(logged("running on cpu") == enabled);
     CHECK(logged("sampling took") == (level == NvigiLogLevel_eVerbose));
 
-    auto path = std::filesystem::directory_iterator(folder)->path();
+    auto path = std::filesystem::directory_iterator(std::filesystem::u8path(folder))->path();
     CHECK(path.filename().string().rfind("nvigi_log_20", 0) == 0);
     CHECK(path.extension() == ".txt");
     std::string file_text;

@@ -44,8 +44,8 @@ inline std::map<void*, size_t> reported;
 
 template <class... Arguments>
 int call(const char* name, Arguments... arguments) {
-    static void* driver = dlopen("libcuda.so", RTLD_NOW);
-    auto function = (int (*)(Arguments...))dlsym(driver, name);
+    static void* driver = open_library("libcuda.so");
+    auto function = (int (*)(Arguments...))find_export(driver, name);
     return function(arguments...);
 }
 

@@ -1,8 +1,6 @@
 // What the test hosts share. They know only the C header, and load the library at run time.
 #pragma once
 
-#include <dlfcn.h>
-
 #include <chrono>
 #include <filesystem>
 #include <fstream>
@@ -12,6 +10,7 @@
 #include <vector>
 
 #include "check.hpp"
+#include "platform.hpp"
 #include "rushlight.h"
 
 constexpr uint32_t DONE = NvigiInferenceExecutionStateDone;
@@ -41,22 +40,6 @@ inline void sleep_ms(int milliseconds) {
     std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
 }
 
-// A number from /proc/self/status.
-inline long process_status(const std::string& key) {
-    std::ifstream status("/proc/self/status");
-    std::string word;
-    while (word != key) {
-        CHECK(status >> word);
-    }
-    long value = 0;
-    CHECK(status >> value);
-    return value;
-}
-
-inline long thread_count() {
-    return process_status("Threads:");
-}
-
 // A thread that has been joined may be counted for a moment longer.
 inline bool thread_count_returns_to(long count) {
     for (int tries = 0; tries < 200 && thread_count() != count; tries++) {
@@ -78,15 +61,15 @@ inline const char* library_path() {
 
 // The shared library, and its exports.
 struct Library {
-    explicit Library(const char* path = library_path()) : handle(dlopen(path, RTLD_NOW)) {
+    explicit Library(const char* path = library_path()) : handle(open_library(path)) {
         CHECK(handle);
     }
     ~Library() {
-        dlclose(handle);
+        close_library(handle);
     }
 
     void* handle;
-#define EXPORT(name) reinterpret_cast<decltype(&name)>(dlsym(handle, #name))
+#define EXPORT(name) reinterpret_cast<decltype(&name)>(find_export(handle, #name))
     decltype(&nvigiInit) init = EXPORT(nvigiInit);
     decltype(&nvigiShutdown) shutdown = EXPORT(nvigiShutdown);
     decltype(&nvigiLoadInterface) load = EXPORT(nvigiLoadInterface);

@@ -126,7 +126,7 @@ TEST_CASE(adapters) {
     const char* klein_guid = "{00000000-0000-0000-0000-00000000000D}";
     Core core;
     TestImage input(64, 64, 3);
-    auto lora_path = std::filesystem::absolute("lora-sd1/style.safetensors");
+    auto lora_path = std::filesystem::absolute("lora-sd1/style.safetensors").string();
     RushlightLora lora = {lora_path.c_str(), 0.5f};
     int previews = 0;
 

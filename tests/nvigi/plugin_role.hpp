@@ -10,9 +10,10 @@ namespace mock_core {
 constexpr uint32_t CORE_CRC = 1737479;
 constexpr uint32_t HWI_CUDA_CRC = 16036855;
 
-constexpr NvigiUID LOG_TYPE = NVIGI_UID(0x8FFD0CA2, 0x62A0, 0x4F4A, 0x8840E27E3FF4F75Full);
-constexpr NvigiUID HWI_CUDA_TYPE = NVIGI_UID(0x68E08679, 0x28C6, 0x400C, 0xB9E98E8FDBB6426Bull);
-constexpr NvigiUID FRAMEWORK_TYPE = NVIGI_UID(0x0F688505, 0x89E4, 0x45FF, 0x84E8D08380592BD0ull);
+constexpr NvigiUID LOG_TYPE = RUSHLIGHT_UID(0x8FFD0CA2, 0x62A0, 0x4F4A, 0x8840E27E3FF4F75Full);
+constexpr NvigiUID HWI_CUDA_TYPE = RUSHLIGHT_UID(0x68E08679, 0x28C6, 0x400C, 0xB9E98E8FDBB6426Bull);
+constexpr NvigiUID FRAMEWORK_TYPE =
+    RUSHLIGHT_UID(0x0F688505, 0x89E4, 0x45FF, 0x84E8D08380592BD0ull);
 
 // What the plugin has registered.
 inline std::vector<NvigiBaseStructure*> interfaces;
@@ -80,8 +81,10 @@ inline NvigiIFramework framework = {
 
 // Copies the library to the file name of the plugin for `api`, and returns that path.
 inline std::string copy_as_plugin(const std::string& api) {
-    std::string path = "./nvigi.plugin.sd.ggml." + api + ".so";
-    std::filesystem::copy(library_path(), path, std::filesystem::copy_options::skip_existing);
+    std::string path = "./nvigi.plugin.sd.ggml." + api + LIBRARY_EXTENSION;
+    if (!std::filesystem::exists(path)) {
+        std::filesystem::copy(library_path(), path);
+    }
     return path;
 }
 
@@ -90,7 +93,7 @@ struct PluginLibrary : Library {
     explicit PluginLibrary(const std::string& api) : Library(copy_as_plugin(api).c_str()) {}
 
     void* get_function(const char* name) {
-        auto function = (void* (*)(const char*))dlsym(handle, "nvigiPluginGetFunction");
+        auto function = (void* (*)(const char*))find_export(handle, "nvigiPluginGetFunction");
         return function(name);
     }
 

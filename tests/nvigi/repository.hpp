@@ -111,7 +111,7 @@ inline void check_model_by_guid(Core& core, int number, size_t listed, const cha
 }
 
 inline void check_card_as_text(Core& core, const char* root, const std::filesystem::path& weights) {
-    auto json = R"({"model": {"diffusion": ")" + weights.string() + R"("}})";
+    auto json = R"({"model": {"diffusion": ")" + weights.generic_string() + R"("}})";
     Creation creation(nullptr);
     creation.common.utf8PathToModels = root;
     creation.common.modelCardJSON = json.c_str();

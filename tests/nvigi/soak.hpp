@@ -1,6 +1,4 @@
 // Many requests, and many rounds of loading, leak nothing. SOAK_REQUESTS sets how many.
-#include <malloc.h>
-
 #include <random>
 
 #include "host.hpp"
@@ -58,16 +56,6 @@ inline void run_random_requests(int count, std::mt19937& random) {
     CHECK(Job(textures).generate() == expected);
     CHECK_OK(core.sd->destroyInstance(textures));
     CHECK_OK(core.sd->destroyInstance(materials));
-}
-
-inline long heap_bytes() {
-    auto info = mallinfo2();
-    return info.uordblks + info.hblkhd;
-}
-
-inline long resident_bytes() {
-    malloc_trim(0);
-    return process_status("VmRSS:") * 1024;
 }
 
 TEST_CASE(soak) {

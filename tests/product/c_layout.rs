@@ -262,7 +262,10 @@ fn the_c_header_has_nvidias_layout() {
 fn the_cpp_header_has_nvidias_layout() {
     let checks = Checks::new(Header {
         language: Language::Cpp,
-        text: include_str!("../../include/nvigi.hpp"),
+        text: concat!(
+            include_str!("../../include/nvigi.hpp"),
+            include_str!("../../include/nvigi_sd.h")
+        ),
     });
     checks.run("layout.cpp", "sd.hpp");
     let expected = Coverage {
