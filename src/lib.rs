@@ -30,6 +30,8 @@ mod destination;
 mod engine;
 mod error;
 mod exec;
+#[cfg(fuzzing)]
+mod fuzz;
 #[cfg(test)]
 mod golden;
 mod material;

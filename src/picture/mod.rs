@@ -16,5 +16,7 @@ pub use resize::crop_and_resize;
 pub use write::{check_writable, save};
 
 pub(crate) use circular::{pad_circular, resize_circular};
+#[cfg(fuzzing)]
+pub(crate) use read::read_parameters;
 pub(crate) use srgb::{to_linear, to_srgb};
 pub(crate) use write::{add_parameters, encode_png};

@@ -2,7 +2,7 @@
 
 use std::error::Error as StdError;
 use std::fs::File;
-use std::io::{self, BufReader, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
 use std::path::Path;
 
 use image::metadata::Orientation;
@@ -71,7 +71,7 @@ fn format_of(bytes: &[u8], path: &Path) -> image::ImageResult<ImageFormat> {
 pub fn parameters(path: impl AsRef<Path>) -> Result<Option<String>> {
     let path = path.as_ref();
     let file = File::open(path).map_err(Error::read(path))?;
-    read_parameters(file).map_err(|error| decode_error(path, error))
+    read_parameters(BufReader::new(file)).map_err(|error| decode_error(path, error))
 }
 
 fn decode_error(path: &Path, error: Box<dyn StdError>) -> Error {
@@ -143,8 +143,10 @@ fn decode_tiff_inks(bytes: &[u8], width: u32, height: u32) -> DecodeResult<Inks>
     Ok(Inks::from_raw(width, height, inks).ok_or("its inks are stored in an unusual way")?)
 }
 
-fn read_parameters(file: File) -> Result<Option<String>, Box<dyn StdError>> {
-    let mut reader = png::Decoder::new(BufReader::new(file)).read_info()?;
+pub(crate) fn read_parameters(
+    png: impl BufRead + Seek,
+) -> Result<Option<String>, Box<dyn StdError>> {
+    let mut reader = png::Decoder::new(png).read_info()?;
     // Text chunks may follow the pixels.
     reader.finish()?;
     let info = reader.info();
