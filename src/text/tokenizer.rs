@@ -2,6 +2,9 @@
 
 use crate::error::{Error, Result};
 
+pub(super) type Encode =
+    Box<dyn Fn(&str) -> tokenizers::Result<tokenizers::Encoding> + Send + Sync>;
+
 pub(super) struct SpecialToken {
     text: &'static str,
     pub id: u32,
@@ -14,8 +17,8 @@ impl SpecialToken {
 }
 
 pub(crate) struct Tokenizer {
-    /// Has no special tokens of its own.
-    pub(super) inner: tokenizers::Tokenizer,
+    /// It knows no special tokens.
+    pub(super) encode: Encode,
     pub(super) special_tokens: Vec<SpecialToken>,
     /// The token that starts a text or a chat message.
     pub start: u32,
@@ -34,10 +37,7 @@ impl Tokenizer {
     }
 
     fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        let encoding = self
-            .inner
-            .encode_fast(text, false)
-            .map_err(|error| Error::setting("prompt", error))?;
+        let encoding = (self.encode)(text).map_err(|error| Error::setting("prompt", error))?;
         Ok(encoding.get_ids().to_vec())
     }
 

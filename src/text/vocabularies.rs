@@ -5,16 +5,17 @@ use std::io::{self, Read, read_to_string};
 use lzma_rust2::LzmaReader;
 use serde::Deserialize;
 use serde_json::Value;
-use tokenizers::SplitDelimiterBehavior;
 use tokenizers::models::bpe::{BPE, BpeBuilder, Merges, Vocab};
 use tokenizers::models::unigram::Unigram;
 use tokenizers::normalizers::replace::{Replace, ReplacePattern};
 use tokenizers::normalizers::{self, Lowercase, NFC, NFKC, NormalizerWrapper, Strip};
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+use tokenizers::{
+    DecoderWrapper, PostProcessorWrapper, PreTokenizedString, PreTokenizer, SplitDelimiterBehavior,
+    TokenizerImpl,
+};
 
-use super::tokenizer::{SpecialToken, Tokenizer};
+use super::tokenizer::{Encode, SpecialToken, Tokenizer};
 use crate::error::{Error, Result};
 use crate::weights::Vocabulary;
 
@@ -84,7 +85,7 @@ fn build_clip(vocabulary: Option<&Vocabulary>) -> tokenizers::Result<Tokenizer> 
         .vocab_and_merges(vocab, merges)
         .end_of_word_suffix(CLIP_END_OF_WORD.into());
     Ok(Tokenizer {
-        inner: byte_level_bpe(model, vec![NFC.into(), Lowercase.into()], CLIP_PATTERN)?,
+        encode: byte_level_bpe(model, vec![NFC.into(), Lowercase.into()], CLIP_PATTERN)?,
         special_tokens: vec![
             SpecialToken::new(CLIP_START, start),
             SpecialToken::new(CLIP_END, end),
@@ -106,7 +107,7 @@ fn build_qwen(vocabulary: Option<&Vocabulary>) -> tokenizers::Result<Tokenizer> 
     }
     let model = BPE::builder().vocab_and_merges(vocab, merges);
     Ok(Tokenizer {
-        inner: byte_level_bpe(model, vec![NFC.into()], QWEN_PATTERN)?,
+        encode: byte_level_bpe(model, vec![NFC.into()], QWEN_PATTERN)?,
         start: special_tokens[0].id,
         end: special_tokens[1].id,
         special_tokens,
@@ -140,11 +141,34 @@ fn build_t5(vocabulary: Option<&Vocabulary>, is_umt5: bool) -> tokenizers::Resul
     inner.with_normalizer(Some(normalizers::Sequence::new(normalizers)))?;
     let end = inner.token_to_id(T5_END).ok_or("it has no end token")?;
     Ok(Tokenizer {
-        inner,
+        encode: Box::new(move |text| inner.encode_fast(text, false)),
         special_tokens: vec![SpecialToken::new(T5_END, end)],
         start: end,
         end,
     })
+}
+
+/// Splits a text into words, and spells each byte with one character. The `tokenizers` crate's own
+/// `ByteLevel` compiles a regex into a static, which would leak whenever a host unloads the library.
+struct ByteLevelWords {
+    split: Split,
+    alphabet: [char; 256],
+}
+
+impl PreTokenizer for ByteLevelWords {
+    fn pre_tokenize(&self, text: &mut PreTokenizedString) -> tokenizers::Result<()> {
+        self.split.pre_tokenize(text)?;
+        text.normalize(|word| {
+            let original = word.get().to_owned();
+            // Each byte after a character's first adds a character.
+            let spell = |(index, byte): (usize, u8)| {
+                let is_added = !original.is_char_boundary(index);
+                (self.alphabet[usize::from(byte)], isize::from(is_added))
+            };
+            word.transform(original.bytes().enumerate().map(spell), 0);
+            Ok(())
+        })
+    }
 }
 
 /// `pattern` matches the words that BPE is applied to.
@@ -152,19 +176,22 @@ fn byte_level_bpe(
     model: BpeBuilder,
     normalizers: Vec<NormalizerWrapper>,
     pattern: &str,
-) -> tokenizers::Result<tokenizers::Tokenizer> {
+) -> tokenizers::Result<Encode> {
     // The cache is thread-local, and would outlive the engine.
-    let mut tokenizer = tokenizers::Tokenizer::new(model.cache_capacity(0).build()?);
+    let mut tokenizer: TokenizerImpl<
+        _,
+        NormalizerWrapper,
+        ByteLevelWords,
+        PostProcessorWrapper,
+        DecoderWrapper,
+    > = TokenizerImpl::new(model.cache_capacity(0).build()?);
     let pattern = SplitPattern::Regex(pattern.into());
     let invert = true; // Keep the matches, and remove the text between them.
     let split = Split::new(pattern, SplitDelimiterBehavior::Removed, invert)?;
-    let byte_level = ByteLevel::default()
-        .add_prefix_space(false)
-        .trim_offsets(false)
-        .use_regex(false);
+    let alphabet = bytes_to_unicode();
     tokenizer.with_normalizer(Some(normalizers::Sequence::new(normalizers)))?;
-    tokenizer.with_pre_tokenizer(Some(Sequence::new(vec![split.into(), byte_level.into()])));
-    Ok(tokenizer)
+    tokenizer.with_pre_tokenizer(Some(ByteLevelWords { split, alphabet }));
+    Ok(Box::new(move |text| tokenizer.encode_fast(text, false)))
 }
 
 /// Parses the lines of a `merges.txt`.
