@@ -15,6 +15,8 @@
 #undef interface
 
 constexpr const char* LIBRARY_EXTENSION = ".dll";
+// Rayon's work queues share a garbage collector, which is a static and cannot be freed.
+constexpr int BYTES_LEFT_BY_UNLOADING = 14 << 10;
 
 inline void* open_library(const char* path) {
     return LoadLibraryA(path);
@@ -63,6 +65,8 @@ inline long resident_bytes() {
 #include <malloc.h>
 
 constexpr const char* LIBRARY_EXTENSION = ".so";
+// The library stays mapped for as long as a thread that has called it lives.
+constexpr int BYTES_LEFT_BY_UNLOADING = 0;
 
 inline void* open_library(const char* path) {
     return dlopen(path, RTLD_NOW);

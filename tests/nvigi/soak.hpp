@@ -69,19 +69,23 @@ TEST_CASE(soak) {
     long initial_resident = resident_bytes();
 
     run_random_requests(requests, random);
-    for (int round = 0; round < requests / 10; round++) {
+    long growth_in_requests = heap_bytes() - initial_heap;
+    const int reloads = requests / 10;
+    for (int round = 0; round < reloads; round++) {
         run_random_requests(1, random);
     }
     CHECK(thread_count_returns_to(threads));
 
     long heap_growth = heap_bytes() - initial_heap;
     long resident_growth = resident_bytes() - initial_resident;
-    std::printf("the heap grew by %ld bytes, and resident memory by %ld\n", heap_growth,
-                resident_growth);
+    std::printf("the heap grew by %ld bytes, %ld of them before the reloads\n", heap_growth,
+                growth_in_requests);
+    std::printf("resident memory grew by %ld bytes\n", resident_growth);
     // Valgrind has its own heap, which it checks exactly and mallinfo2 does not see.
     if (initial_heap != 0) {
         // Leaking one image in each of 1,000 requests would add 12 MB.
-        CHECK(heap_growth < 1 << 20);
+        CHECK(growth_in_requests < 1 << 20);
+        CHECK(heap_growth < std::max(1 << 20, reloads * BYTES_LEFT_BY_UNLOADING));
         CHECK(resident_growth < 16 << 20);
     }
 }
