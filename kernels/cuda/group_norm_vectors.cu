@@ -148,9 +148,9 @@ template <class T> DEVICE void group_norm_vectors(const GroupNormArguments<T>& a
     const u32 size = a.p.channels / a.p.groups;
     Bytes16 packed[Column::BATCH] = {};
     own.fetch(packed, a.x, 0);
+    merge_parts(a, size);
     Float8 scale = load_aligned(a.weight + own.channel);
     Float8 shift = load_aligned(a.bias + own.channel);
-    merge_parts(a, size);
     UNROLL for (int j = 0; j < 8; j++) {
         const Float2 group = load_shared<Float2>((own.channel + j) / size * 8);
         scale.v[j] *= group.y;
