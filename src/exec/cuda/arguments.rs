@@ -126,12 +126,13 @@ mod tests {
     /// NVIDIA's compiler states each kernel's parameter size in the PTX.
     #[track_caller]
     fn assert_size_matches<A>(kernel: &str) {
-        let declaration = format!(".b8 {kernel}_param_0[{}]", size_of::<A>());
-        let module = ptx::Ptx::default()
-            .module(kernel, 90)
-            .unwrap()
-            .into_string()
-            .unwrap();
+        // Hopper's structs start with tensor maps.
+        let is_hopper = kernel.contains("wgmma");
+        let (capability, alignment) = if is_hopper { (90, 64) } else { (86, 8) };
+        let size = size_of::<A>();
+        let declaration = format!(".align {alignment} .b8 {kernel}_param_0[{size}]");
+        let module = ptx::Ptx::default().module(kernel, capability).unwrap();
+        let module = module.into_string().unwrap();
         assert!(module.contains(&declaration), "no {declaration}");
     }
 
