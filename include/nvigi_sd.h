@@ -157,6 +157,8 @@ struct RushlightTextureParameters {
     uint32_t format{};
     bool circularX = true;
     bool circularY = true;
+    const char* utf8Name{};
+    uint32_t packing{};
 };
 
 struct RushlightVideoParameters {

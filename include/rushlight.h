@@ -117,6 +117,8 @@ typedef struct NvigiBaseStructure {
     RUSHLIGHT_UID(0xB84D19E7, 0x2A63, 0x4C58, 0x9F0D6E37C1A5B204ull)
 #define NVIGI_TYPE_RushlightTextureParameters \
     RUSHLIGHT_UID(0x59E2A8C3, 0xD017, 0x4B7A, 0xB34608F9E21C7D5Eull)
+#define NVIGI_TYPE_RushlightMaterial \
+    RUSHLIGHT_UID(0x7B5D3E90, 0x41C6, 0x4A2F, 0x9D78E3061AB4C5F2ull)
 #define NVIGI_TYPE_RushlightVideoParameters \
     RUSHLIGHT_UID(0x8A41D6F2, 0x35C9, 0x4E70, 0x9B18C2E57A04D3B9ull)
 #define NVIGI_TYPE_RushlightFit \
@@ -153,7 +155,8 @@ enum {
     NVIGI_VERSION_RushlightRuntimeParameters = 1,
     NVIGI_VERSION_RushlightFrameParameters = 1,
     NVIGI_VERSION_RushlightQueueParameters = 1,
-    NVIGI_VERSION_RushlightTextureParameters = 1,
+    NVIGI_VERSION_RushlightTextureParameters = 2,
+    NVIGI_VERSION_RushlightMaterial = 1,
     NVIGI_VERSION_RushlightVideoParameters = 1,
     NVIGI_VERSION_RushlightFit = 1,
     NVIGI_VERSION_IHWICommon = 1,
@@ -208,6 +211,8 @@ enum {
     NvigiResultNetworkUnreachable = 30 << 24,
     NvigiResultEndOfFile = 31 << 24
 };
+/* The card's filter has blocked the prompt or the picture. */
+enum { RushlightResultBlocked = NvigiResultPermissionDenied };
 
 /* ---- The core ---- */
 
@@ -599,6 +604,8 @@ enum {
     NvigiInferenceExecutionStateDataPending = 3 << 24, /* An image, with more to come. */
     NvigiInferenceExecutionStateDataPartial = 4 << 24  /* Never sent. */
 };
+/* The last state of an asynchronous job whose picture the card's filter has blocked. */
+enum { RushlightExecutionStateBlocked = 64 << 24 };
 
 enum {
     RushlightStageOther,
@@ -606,7 +613,8 @@ enum {
     RushlightStageEncodingImage,
     RushlightStageSampling,
     RushlightStageDecoding,
-    RushlightStageUpscaling
+    RushlightStageUpscaling,
+    RushlightStageMakingMaps
 };
 
 typedef struct RushlightProgress {
@@ -685,24 +693,73 @@ enum {
     RushlightFormatKtx2,
     RushlightFormatDds
 };
+enum {
+    RushlightPackingNone,
+    RushlightPackingUncompressed,
+    RushlightPackingCompressed
+};
 
 /* Makes the job a whole game material, from the prompt or from the input image. Chain it to
- * runtimeParameters. It needs a model card with a `materials_model`, and delivers the albedo, the
- * roughness and the metallic. */
+ * runtimeParameters. It delivers the albedo, the roughness and the metallic. */
 typedef struct NvigiRushlightTextureParameters {
     NvigiBaseStructure base;
-    /* Null, or where all the maps, material.glb and preview.png are written. */
+    /* Null, or where all the maps, a glb and a preview are written. */
     const char* utf8OutputFolder;
     uint32_t size; /* The side of a square result, or 0 for the instance's size. */
     uint32_t preset;
     uint32_t format;
     bool circularX;
     bool circularY;
+    /* Version 2. */
+    const char* utf8Name; /* What the files are named after, or null for the prompt. */
+    uint32_t packing;     /* With any but None, the outputs have a RUSHLIGHT_SLOT_MATERIAL too. */
 } NvigiRushlightTextureParameters;
 #define NVIGI_NEW_RushlightTextureParameters         \
     {.base = NVIGI_BASE(RushlightTextureParameters), \
      .circularX = true,                              \
      .circularY = true}
+
+enum {
+    RushlightTextureFormatRgba8,
+    RushlightTextureFormatR8,
+    RushlightTextureFormatBc7,
+    RushlightTextureFormatBc5,
+    RushlightTextureFormatBc4
+};
+
+/* Every mipmap level down to 1x1, the largest first, with no padding. Each starts with its top
+ * row. */
+typedef struct RushlightTexture {
+    const uint8_t* data;
+    size_t sizeInBytes;
+    uint32_t mipLevels;
+    uint32_t format;
+    bool srgb;
+} RushlightTexture;
+
+/* The data of the output slot RUSHLIGHT_SLOT_MATERIAL. It lives as long as its delivery. */
+#define RUSHLIGHT_SLOT_MATERIAL "material"
+typedef struct NvigiRushlightMaterial {
+    NvigiBaseStructure base;
+    uint32_t width;
+    uint32_t height;
+    float heightScale; /* The height map's range, as a fraction of the longer side. */
+    /* RGB: the lit picture and the albedo in sRGB, and normals with Y up. */
+    const uint8_t* picture;
+    const uint8_t* albedo;
+    const uint8_t* normal;
+    /* One channel each. */
+    const uint8_t* roughness;
+    const uint8_t* metallic;
+    const uint8_t* occlusion;
+    const uint16_t* heightMap;
+    /* In the preset's conventions. The packed one has occlusion, roughness and metallic, or is
+     * Unity's mask map. Compressed, they are BC7, BC5, BC7 and BC4. */
+    RushlightTexture albedoTexture;
+    RushlightTexture normalTexture;
+    RushlightTexture packedTexture;
+    RushlightTexture heightTexture;
+} NvigiRushlightMaterial;
 
 typedef struct RushlightVideoFrame {
     uint32_t index; /* From 0. */

@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::io;
 use std::path::PathBuf;
 
+use crate::filter::Blocked;
+
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -122,6 +124,9 @@ pub enum Error {
     /// A worker thread could not start, or ended abnormally.
     #[error("the worker thread failed: {0}")]
     Worker(String),
+    /// The engine's [filter](crate::EngineBuilder::filter) blocked the prompt, or every picture.
+    #[error("{0}")]
+    Blocked(Blocked),
     /// The job was cancelled.
     #[error("cancelled")]
     Cancelled,

@@ -30,6 +30,7 @@ mod destination;
 mod engine;
 mod error;
 mod exec;
+mod filter;
 #[cfg(fuzzing)]
 mod fuzz;
 #[cfg(test)]
@@ -40,6 +41,7 @@ pub mod models;
 #[allow(unsafe_code, reason = "the C ABI")]
 mod nvigi;
 mod ops;
+mod options;
 mod pace;
 pub mod picture;
 mod pipeline;
@@ -62,7 +64,11 @@ pub use exec::cuda::CudaHost;
 #[cfg(feature = "wgpu")]
 pub use exec::wgpu::WgpuHost;
 pub use exec::{Created, KernelCheck, OpTime, StepCost};
-pub use material::{MapFormat, Material, Preset};
+pub use filter::{Blocked, Filter};
+pub use material::{
+    Compression, MapFormat, MapTexture, Material, MaterialInfo, MaterialTextures, Preset,
+    TextureFormat,
+};
 pub use models::{ControlType, Task, Workload};
 pub use pace::{FrameBudget, Scheduling};
 pub use pipeline::{

@@ -41,6 +41,9 @@ pub enum Stage {
     /// Running an upscaler. Counts tiles.
     #[strum(to_string = "upscaling")]
     Upscaling,
+    /// Deriving a material's maps, and then packing them if it is asked to. Counts those two.
+    #[strum(to_string = "making maps")]
+    MakingMaps,
 }
 
 /// How far a job has come within its current stage.

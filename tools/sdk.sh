@@ -98,6 +98,8 @@ write_pkg_config
 copy_command
 cp -r include cmake docs README.md CHANGELOG.md "$sdk"
 cp -r examples/{c,cpp,csharp,CMakeLists.txt} "$sdk/examples"
+cp -r integrations/unity "$sdk"
+rm -r "$sdk/unity/Tests~"
 copy_licenses
 trap - EXIT
 echo "wrote $sdk"

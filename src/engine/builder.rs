@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::handle::Engine;
 use super::runner::PipelineOptions;
 use super::weight_type::WeightType;
+use crate::filter::Filter;
 use crate::pipeline::{Request, TemporalTiling, Tiling};
 use crate::placement::MachineOptions;
 use crate::sampling::Prediction;
@@ -34,6 +35,8 @@ pub struct EngineBuilder {
     pub(super) baked: Option<ModelSource>,
     pub(super) materials: Option<ModelSource>,
     pub(super) normals: Option<ModelSource>,
+    pub(super) depth: Option<ModelSource>,
+    pub(super) filter: Option<Filter>,
     pub(super) pipeline: PipelineOptions,
     pub(super) placement: MachineOptions,
     pub(super) planned_request: Option<Request>,
@@ -54,6 +57,8 @@ impl Engine {
             baked: None,
             materials: None,
             normals: None,
+            depth: None,
+            filter: None,
             pipeline: PipelineOptions::default(),
             placement: MachineOptions::default(),
             planned_request: None,
@@ -185,8 +190,8 @@ impl EngineBuilder {
         }
     }
 
-    /// A Marigold appearance model, for [textures](Engine::texture). It shares the engine's threads
-    /// and memory budget.
+    /// A Marigold appearance model, for a [texture](Engine::texture)'s albedo, roughness and metallic
+    /// in place of the built-in surface network. It shares the engine's threads and memory budget.
     pub fn materials_model(self, source: impl Into<ModelSource>) -> Self {
         Self {
             materials: Some(source.into()),
@@ -194,11 +199,27 @@ impl EngineBuilder {
         }
     }
 
-    /// A Marigold normals model, for the same. Without one, a texture's normals come from its
-    /// shading.
+    /// A Marigold normals model, for a texture's height, normals and occlusion in the same way.
     pub fn normals_model(self, source: impl Into<ModelSource>) -> Self {
         Self {
             normals: Some(source.into()),
+            ..self
+        }
+    }
+
+    /// A Marigold depth model, in place of a normals model.
+    pub fn depth_model(self, source: impl Into<ModelSource>) -> Self {
+        Self {
+            depth: Some(source.into()),
+            ..self
+        }
+    }
+
+    /// Checks every prompt against a word list, and every generated picture, preview and frame with a
+    /// classifier before it is handed over. What is blocked gives [`Error::Blocked`](crate::Error::Blocked).
+    pub fn filter(self, filter: impl Into<Filter>) -> Self {
+        Self {
+            filter: Some(filter.into()),
             ..self
         }
     }

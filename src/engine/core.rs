@@ -3,19 +3,17 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use image::RgbImage;
-
 use super::info::ModelInfo;
 use super::loaded::{LoadedModel, Models, base_bytes};
 use super::maps::MaterialMaps;
 use super::output::{Output, Report, Upscaled};
 use super::runner::{PipelineOptions, Runner};
 use crate::error::{Error, Result};
-use crate::material::{Material, PredictedMaps};
-use crate::models::{self, Task};
+use crate::models::{self, SurfaceNetwork, Task};
+use crate::options::Options;
 use crate::pipeline::{
     Inversions, MAX_STEPS, MaterialRequest, Pipeline, PromptSchedule, Request, Settings,
-    TextureRequest, UpscaleRequest,
+    UpscaleRequest,
 };
 use crate::placement::{BaseMemory, Fit, Machine, Router, Workloads};
 use crate::plan::DryRun;
@@ -28,17 +26,22 @@ pub(super) struct Core {
     pub info: ModelInfo,
     pub options: PipelineOptions,
     pub machine: Machine,
+    pub surface: SurfaceNetwork,
+    /// What a material records of the engine.
+    pub stored_options: Options,
+    /// Whether the main model is the built-in one.
+    pub is_demo: bool,
 }
 
 impl Core {
-    fn base_memory(&self) -> BaseMemory {
+    pub fn base_memory(&self) -> BaseMemory {
         let mut base = BaseMemory::held(base_bytes(self.models.iter()));
         base.held_bytes += self.models.files().unavailable_bytes();
         base
     }
 
-    fn runner<'a>(&'a self, loaded: &'a LoadedModel) -> Runner<'a> {
-        Runner::new(loaded, &self.options)
+    pub fn runner<'a>(&'a self, loaded: &'a LoadedModel) -> Runner<'a> {
+        Runner::new(loaded, &self.models, &self.options)
     }
 
     /// Plans `work` by a dry run, and then runs it. The other models' pages go back to the system.
@@ -49,12 +52,13 @@ impl Core {
         work: impl Fn(&mut Pipeline) -> Result<T>,
     ) -> Result<(T, Report)> {
         for loaded in self.models.iter() {
-            if !std::ptr::eq(loaded, runner.loaded) || self.machine.has_ram_budget() {
+            let is_used = std::ptr::eq(loaded, runner.loaded) || loaded.model.classifier.is_some();
+            if !is_used || self.machine.has_ram_budget() {
                 loaded.release_pages();
             }
         }
         let workloads = runner.workloads(&work);
-        let release_pages = || runner.loaded.release_pages();
+        let release_pages = || self.models.iter().for_each(LoadedModel::release_pages);
         let base = runner.add_loras_to(self.base_memory());
         let mut router = Router::new(&self.machine, &workloads, base, monitor)?;
         router.adapter_strengths = runner.adapter_strengths();
@@ -86,10 +90,12 @@ impl Core {
         let runner = self.adapted_runner(request, monitor)?;
         let (generated, report) =
             self.run(&runner, monitor, |pipeline| pipeline.generate(request))?;
-        let (images, settings) = generated;
+        let (batch_indices, images) = generated.images.into_iter().unzip();
         Ok(Output {
             images,
-            settings,
+            batch_indices,
+            blocked: generated.blocked,
+            settings: generated.settings,
             model: self.info.name.clone(),
             report,
         })
@@ -112,48 +118,6 @@ impl Core {
         let work = |pipeline: &mut Pipeline| pipeline.estimate(request, Task::Materials);
         let (estimate, report) = self.run(&runner, monitor, work)?;
         Ok(MaterialMaps::new(estimate.into_maps(request), report))
-    }
-
-    pub fn texture(&self, request: &TextureRequest, monitor: &Arc<Monitor>) -> Result<Material> {
-        let Some(materials) = &self.models.materials else {
-            let problem = "a texture needs a materials model beside the picture model, such as \
-                           prs-eth/marigold-iid-appearance-v1-1";
-            return Err(Error::setting("materials_model", problem));
-        };
-        let plan = request.plan(&self.models.main.defaults)?;
-        // Checked now, so that the maps are never refused after the picture is generated.
-        let (width, height) = plan.dimensions(&self.models.main.defaults)?;
-        for loaded in self.models.iter().skip(1) {
-            let request = plan.maps_request(RgbImage::new(width, height), &loaded.defaults);
-            let runner = self.runner(loaded);
-            let workloads =
-                runner.workloads(|pipeline| pipeline.estimate(&request, loaded.defaults.task));
-            self.machine.fit(&workloads, self.base_memory())?.check()?;
-        }
-
-        let mut output = self.generate(&plan.request, monitor)?;
-        let seed = output.settings.seed;
-        let picture = plan.finish(output.images.swap_remove(0).into_rgb8());
-        let request_for = |loaded: &LoadedModel| {
-            plan.maps_request(picture.clone(), &loaded.defaults)
-                .seed(seed)
-        };
-        let maps = self.materials(&request_for(materials), monitor)?;
-        let mut normals = None;
-        if let Some(loaded) = &self.models.normals {
-            let request = request_for(loaded);
-            let work = |pipeline: &mut Pipeline| pipeline.estimate(&request, Task::Normals);
-            let (mut estimate, _) = self.run(&self.runner(loaded), monitor, work)?;
-            normals = estimate.targets.pop();
-        }
-        monitor.check()?;
-        let maps = PredictedMaps {
-            albedo: maps.albedo.into_rgb8(),
-            roughness: maps.roughness,
-            metallic: maps.metallic,
-            normals,
-        };
-        Ok(Material::new(picture, maps, plan.circular(), seed))
     }
 
     pub fn fit(&self, request: &Request, monitor: &Arc<Monitor>) -> Result<Fit> {

@@ -64,9 +64,10 @@ impl Engine {
         self.spawn(request.clone()).wait()
     }
 
-    /// Says at once whether this model can take the request's settings. It opens no file that the
-    /// request names.
+    /// Says at once whether this model can take the request's settings, and whether its prompt as
+    /// typed passes the filter's word list. It opens no file that the request names.
     pub fn check(&self, request: &Request) -> Result<()> {
+        self.core.models.words.check(request.prompt_text())?;
         let defaults = &self.core.models.main.defaults;
         Settings::checked(&request.before_loras(defaults)?, defaults).map(drop)
     }
@@ -119,8 +120,8 @@ impl Engine {
         self.job(move |core, monitor| core.materials(&request, monitor))
     }
 
-    /// Makes a whole game material, and waits for it. The engine needs a
-    /// [materials model](crate::EngineBuilder::materials_model).
+    /// Makes a whole game material, and waits for it. Its maps come from the built-in surface network,
+    /// unless the engine has [Marigold models](crate::EngineBuilder::materials_model).
     pub fn texture(&self, request: &TextureRequest) -> Result<Material> {
         self.spawn_texture(request.clone()).wait()
     }

@@ -13,7 +13,7 @@ use super::loaded::{LoadedModel, Models, base_bytes};
 use super::runner::Runner;
 use super::weight_type::WeightType;
 use crate::error::Result;
-use crate::models;
+use crate::models::{self, SurfaceNetwork};
 use crate::picture::MAX_SIDE;
 use crate::pipeline::{MIN_UPSCALE_TILE_SIZE, Request, in_range};
 use crate::placement::{
@@ -145,7 +145,7 @@ impl EngineBuilder {
         let sized: Vec<&LoadedModel> = pairs
             .map(|(loaded, resized)| resized.as_ref().unwrap_or(loaded))
             .collect();
-        let mut runner = Runner::new(sized[0], &self.pipeline);
+        let mut runner = Runner::new(sized[0], models, &self.pipeline);
         if loras == Loras::Counted {
             runner = runner.with_loras_of(request, monitor)?;
         }
@@ -197,6 +197,9 @@ impl EngineBuilder {
         let core = Core {
             models,
             info,
+            surface: SurfaceNetwork::load()?,
+            stored_options: self.stored_options(),
+            is_demo: self.model.stored_path().is_none(),
             options: self.pipeline,
             machine,
         };

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::adapters::Adapters;
 use crate::error::Result;
+use crate::filter::{LabelRule, WordList};
 use crate::models::{self, Defaults, Model};
-use crate::pipeline::PromptCache;
+use crate::pipeline::{PictureFilter, PromptCache};
 use crate::placement::{BaseMemory, Machine, Router, Workloads};
 use crate::plan::{DryRun, Module, Runtime};
 use crate::progress::Monitor;
@@ -36,9 +37,13 @@ fn module_of(part: Part) -> Module {
         Part::Denoiser | Part::HighNoiseDenoiser | Part::IpAdapter => Module::DENOISER,
         Part::ControlNet => Module::CONTROL_NET,
         Part::Vae | Part::Taesd => Module::VAE,
-        Part::Clip | Part::ClipG | Part::T5 | Part::Llm | Part::LlmVision | Part::ClipVision => {
-            Module::TEXT_ENCODER
-        }
+        Part::Clip
+        | Part::ClipG
+        | Part::T5
+        | Part::Llm
+        | Part::LlmVision
+        | Part::ClipVision
+        | Part::Classifier => Module::TEXT_ENCODER,
         Part::Upscaler => Module::UPSCALER,
     }
 }
@@ -52,7 +57,11 @@ fn prepare(
 ) -> Result<bool> {
     let mut changed = false;
     for component in checkpoint.parts.values_mut() {
-        let options = policy(module_of(component.part));
+        let mut options = policy(module_of(component.part));
+        // Its verdicts lie within a thousandth of their thresholds.
+        if component.part == Part::Classifier {
+            options.target = None;
+        }
         changed |= machine
             .cpu
             .install(|| component.prepare(options, monitor))?;
@@ -143,11 +152,14 @@ impl LoadedModel {
     }
 }
 
-/// The main model, and those for a texture's maps.
+/// The main model, those for a texture's maps, and the filter.
 pub(super) struct Models {
     pub main: LoadedModel,
     pub materials: Option<LoadedModel>,
-    pub normals: Option<LoadedModel>,
+    /// A normals model or a depth model.
+    pub geometry: Option<LoadedModel>,
+    pub words: WordList,
+    pub classifier: Option<(LoadedModel, LabelRule)>,
 }
 
 impl Models {
@@ -156,7 +168,14 @@ impl Models {
         [&self.main]
             .into_iter()
             .chain(&self.materials)
-            .chain(&self.normals)
+            .chain(&self.geometry)
+            .chain(self.classifier.iter().map(|(loaded, _)| loaded))
+    }
+
+    pub fn picture_filter(&self) -> Option<PictureFilter<'_>> {
+        let (loaded, rule) = self.classifier.as_ref()?;
+        let classifier = loaded.model.classifier.as_ref()?;
+        Some(PictureFilter { classifier, rule })
     }
 
     pub fn files(&self) -> SourceFiles {
@@ -171,7 +190,8 @@ impl Models {
         [&mut self.main]
             .into_iter()
             .chain(&mut self.materials)
-            .chain(&mut self.normals)
+            .chain(&mut self.geometry)
+            .chain(self.classifier.iter_mut().map(|(loaded, _)| loaded))
     }
 }
 

@@ -14,6 +14,8 @@ mod open;
 mod output;
 mod png_parameters;
 mod runner;
+mod stored_options;
+mod texture;
 mod video;
 mod weight_type;
 mod worker;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::builder::EngineBuilder;
 use super::loaded::{LoadedModel, Models};
 use crate::error::{Error, Result};
+use crate::filter::{Filter, LabelRule, WordList};
 use crate::models::{self, Task};
 use crate::progress::Monitor;
 use crate::weights::{Checkpoint, Component, ModelSource, Part};
@@ -21,11 +22,25 @@ impl EngineBuilder {
             folder.list()?;
         }
         let materials = |source| open_marigold("materials_model", source, Task::Materials, monitor);
-        let normals = |source| open_marigold("normals_model", source, Task::Normals, monitor);
+        let open_geometry = |setting, source, task| open_marigold(setting, source, task, monitor);
+        let geometry = match (&self.normals, &self.depth) {
+            (None, None) => None,
+            (Some(source), None) => Some(open_geometry("normals_model", source, Task::Normals)?),
+            (None, Some(source)) => Some(open_geometry("depth_model", source, Task::Depth)?),
+            (Some(_), Some(_)) => {
+                let problem = "the relief comes from a normals model or a depth model: name one";
+                return Err(Error::setting("depth_model", problem));
+            }
+        };
+        let filter = self.filter.clone().map(Filter::checked).transpose()?;
+        let filter = filter.unwrap_or_default();
+        let classifier = |source| open_classifier(source, &filter, monitor);
         Ok(Models {
             main: LoadedModel::new(checkpoint, self.prediction)?,
             materials: self.materials.as_ref().map(materials).transpose()?,
-            normals: self.normals.as_ref().map(normals).transpose()?,
+            geometry,
+            words: WordList::new(&filter.words)?,
+            classifier: filter.classifier.as_ref().map(classifier).transpose()?,
         })
     }
 
@@ -132,6 +147,28 @@ impl EngineBuilder {
     }
 }
 
+fn open_classifier(
+    source: &ModelSource,
+    filter: &Filter,
+    monitor: &Arc<Monitor>,
+) -> Result<(LoadedModel, LabelRule)> {
+    let wrong_kind = || {
+        let name = source.name();
+        let problem = format!("{name} is neither the safety checker nor a ViT classifier");
+        Error::setting("filter", problem)
+    };
+    let checkpoint = source.open(&|_| false, monitor)?;
+    if !checkpoint.parts.contains_key(&Part::Classifier) {
+        return Err(wrong_kind());
+    }
+    let loaded = LoadedModel::new(checkpoint, None)?;
+    let rule = LabelRule::new(
+        filter,
+        loaded.model.classifier.as_ref().ok_or_else(wrong_kind)?,
+    )?;
+    Ok((loaded, rule))
+}
+
 fn open_marigold(
     setting: &'static str,
     source: &ModelSource,
@@ -139,8 +176,13 @@ fn open_marigold(
     monitor: &Arc<Monitor>,
 ) -> Result<LoadedModel> {
     let mut checkpoint = source.open(&|_| true, monitor)?;
-    if task == Task::Normals && checkpoint.index.is_null() {
-        checkpoint.index = serde_json::json!({"prediction_type": "normals"});
+    if task != Task::Materials && checkpoint.index.is_null() {
+        let kind = if task == Task::Depth {
+            "depth"
+        } else {
+            "normals"
+        };
+        checkpoint.index = serde_json::json!({"prediction_type": kind});
     }
     let loaded = LoadedModel::new(checkpoint, None)?;
     if loaded.defaults.task != task {

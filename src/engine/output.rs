@@ -8,6 +8,7 @@ use image::DynamicImage;
 use super::png_parameters::png_parameters;
 use crate::error::{Error, Result};
 use crate::exec::{Created, OpTime};
+use crate::filter::Blocked;
 use crate::picture;
 use crate::pipeline::Settings;
 use crate::placement::Fit;
@@ -45,6 +46,9 @@ pub struct Upscaled {
 #[derive(Clone, Debug)]
 pub struct Output {
     pub(super) images: Vec<DynamicImage>,
+    /// Where each of those was in the batch.
+    pub(super) batch_indices: Vec<usize>,
+    pub(super) blocked: Vec<Blocked>,
     pub(super) settings: Settings,
     pub(super) model: String,
     pub(super) report: Report,
@@ -56,7 +60,7 @@ impl Output {
         &self.images[0]
     }
 
-    /// Every picture of the batch.
+    /// Every picture of the batch that was not [blocked](Output::blocked).
     pub fn images(&self) -> &[DynamicImage] {
         &self.images
     }
@@ -64,6 +68,21 @@ impl Output {
     /// Takes the pictures.
     pub fn into_images(self) -> Vec<DynamicImage> {
         self.images
+    }
+
+    /// The seed of picture `index`.
+    pub fn seed(&self, index: usize) -> u64 {
+        let offset = self.batch_index(index) as u64;
+        self.settings.seed.wrapping_add(offset)
+    }
+
+    fn batch_index(&self, index: usize) -> usize {
+        self.batch_indices.get(index).copied().unwrap_or(index)
+    }
+
+    /// The pictures of the batch that the engine's [filter](crate::EngineBuilder::filter) withheld.
+    pub fn blocked(&self) -> &[Blocked] {
+        &self.blocked
     }
 
     /// The settings that were used, seed included.
@@ -89,6 +108,6 @@ impl Output {
     /// The settings of picture `index`, as the `parameters` text that AUTOMATIC1111 and its kin put
     /// in a PNG.
     pub fn parameters(&self, index: usize) -> String {
-        png_parameters(&self.settings, &self.model, index)
+        png_parameters(&self.settings, &self.model, self.batch_index(index))
     }
 }

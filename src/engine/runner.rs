@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::adapters::Adapted;
-use super::loaded::LoadedModel;
+use super::loaded::{LoadedModel, Models};
 use crate::error::{Error, Result};
 use crate::models::{Defaults, Task};
 use crate::pipeline::{Inversions, MaterialRequest, Pipeline, Request, TemporalTiling, Tiling};
@@ -26,14 +26,17 @@ pub(super) struct PipelineOptions {
 /// A model, with the LoRAs of a request.
 pub(super) struct Runner<'a> {
     pub loaded: &'a LoadedModel,
+    /// For their filter.
+    models: &'a Models,
     options: &'a PipelineOptions,
     adapted: Option<Adapted>,
 }
 
 impl<'a> Runner<'a> {
-    pub fn new(loaded: &'a LoadedModel, options: &'a PipelineOptions) -> Self {
+    pub fn new(loaded: &'a LoadedModel, models: &'a Models, options: &'a PipelineOptions) -> Self {
         Self {
             loaded,
+            models,
             options,
             adapted: None,
         }
@@ -42,7 +45,7 @@ impl<'a> Runner<'a> {
     /// A Marigold model takes none.
     pub fn with_loras_of(mut self, request: &Request, monitor: &Arc<Monitor>) -> Result<Self> {
         request.validate()?;
-        if !self.estimates_maps() {
+        if !self.loaded.defaults.task.estimates_maps() {
             let folder = self.options.loras.as_ref();
             self.adapted = self
                 .loaded
@@ -93,10 +96,6 @@ impl<'a> Runner<'a> {
         adapted.map_or(&self.loaded.defaults, |adapted| &adapted.model.defaults)
     }
 
-    fn estimates_maps(&self) -> bool {
-        matches!(self.loaded.defaults.task, Task::Materials | Task::Normals)
-    }
-
     pub fn adapter_strengths(&self) -> Vec<f32> {
         match &self.adapted {
             Some(adapted) => adapted.strengths.clone(),
@@ -126,6 +125,8 @@ impl<'a> Runner<'a> {
                 folder: self.options.inversions.as_ref(),
                 bundled: adapted.map_or(&[], |adapted| &adapted.inversions),
             },
+            words: &self.models.words,
+            picture_filter: self.models.picture_filter(),
             runtime,
             monitor,
             times: Vec::new(),
@@ -148,10 +149,12 @@ impl<'a> Runner<'a> {
     /// Those of a request, in whichever pipeline the model has.
     pub fn request_workloads<'b>(&'b self, request: &'b Request) -> Workloads<'b> {
         match self.loaded.defaults.task {
-            Task::Pictures | Task::Editing => self.workloads(|pipeline| pipeline.generate(request)),
+            Task::Pictures | Task::Editing | Task::Classifying => {
+                self.workloads(|pipeline| pipeline.generate(request))
+            }
             Task::Video => self.workloads(|pipeline| pipeline.plan_video(request)),
             Task::Upscaling => self.workloads(|pipeline| pipeline.plan_upscale_request(request)),
-            task @ (Task::Materials | Task::Normals) => {
+            task @ (Task::Materials | Task::Normals | Task::Depth) => {
                 let request = MaterialRequest::like(request);
                 self.workloads(move |pipeline| pipeline.estimate(&request, task))
             }

@@ -1,16 +1,18 @@
 //! Encoding a map as a file: a PNG, or a block-compressed texture with mipmaps.
 
 use std::error::Error;
-use std::io::Cursor;
+use std::io::Write;
 
-use block_compression::{BC7Settings, CompressionVariant};
-use image::{DynamicImage, ImageFormat, ImageResult, RgbaImage};
+use png::{BitDepth, ColorType};
 
-use super::containers::{BlockFormat, CompressedTexture};
-use super::export_map::{Map, MapKind};
-use super::mipmaps::mipmaps;
-use crate::destination::NamedFile;
-use crate::ops::Circular;
+use super::containers::{to_dds, to_ktx2};
+use super::export::MapKind;
+use super::maps::Material;
+use super::raster::{Dimensions, Raster};
+use super::textures::Compression;
+
+/// A cancelled job's is this crate's error.
+pub(super) type Encoded = Result<Vec<u8>, Box<dyn Error>>;
 
 /// The file format of a material's maps. The height is always a 16-bit PNG.
 #[derive(
@@ -38,70 +40,74 @@ pub enum MapFormat {
 }
 
 impl MapFormat {
-    fn of_map(self, kind: MapKind) -> Self {
+    pub(super) fn of_map(self, kind: MapKind) -> Self {
         if kind == MapKind::Height {
             Self::Png
         } else {
             self
         }
     }
+}
 
-    pub(super) fn file_name(self, name: &str, kind: MapKind) -> String {
-        format!("{name}.{}", self.of_map(kind))
-    }
-
-    pub(super) fn encode(self, map: Map, circular: Circular) -> Result<NamedFile, Box<dyn Error>> {
-        let name = self.file_name(map.name, map.kind);
-        let bytes = match self.of_map(map.kind) {
-            Self::Png => encode_png(map.image)?,
-            Self::Ktx2 => compress(&map, circular).to_ktx2()?,
-            Self::Dds => compress(&map, circular).to_dds()?,
-        };
-        Ok(NamedFile { name, bytes })
+impl Material {
+    pub(super) fn encode_map(&self, raster: Raster, kind: MapKind, format: MapFormat) -> Encoded {
+        let size = self.albedo.dimensions();
+        match format.of_map(kind) {
+            MapFormat::Ktx2 => to_ktx2(&self.texture(raster, kind, Compression::Block)?),
+            MapFormat::Dds => to_dds(&self.texture(raster, kind, Compression::Block)?),
+            MapFormat::Png if kind == MapKind::Height => {
+                let color = (ColorType::Grayscale, BitDepth::Sixteen);
+                encode_rows(raster, size, color, |x, y, row| {
+                    row.extend(self.height[(x, y)][0].to_be_bytes());
+                })
+            }
+            MapFormat::Png => {
+                encode_png(raster, size, kind.channels(), |x, y| self.texel(kind, x, y))
+            }
+        }
     }
 }
 
-pub(super) fn encode_png(image: impl Into<DynamicImage>) -> ImageResult<Vec<u8>> {
-    let image = image.into();
+/// Takes the first 1, 3 or 4 `channels` of each texel.
+pub(super) fn encode_png<const N: usize>(
+    raster: Raster,
+    size: Dimensions,
+    channels: usize,
+    texel: impl Fn(u32, u32) -> [u8; N],
+) -> Encoded {
+    let color = match channels {
+        1 => ColorType::Grayscale,
+        3 => ColorType::Rgb,
+        _ => ColorType::Rgba,
+    };
+    encode_rows(raster, size, (color, BitDepth::Eight), |x, y, row| {
+        row.extend(&texel(x, y)[..channels]);
+    })
+}
+
+fn encode_rows(
+    raster: Raster,
+    (width, height): Dimensions,
+    (color, depth): (ColorType, BitDepth),
+    append: impl Fn(u32, u32, &mut Vec<u8>),
+) -> Encoded {
     let mut bytes = Vec::new();
-    image.write_to(Cursor::new(&mut bytes), ImageFormat::Png)?;
-    Ok(bytes)
-}
-
-fn compress(map: &Map, circular: Circular) -> CompressedTexture {
-    let format = match map.kind {
-        MapKind::Color => BlockFormat::Bc7Srgb,
-        MapKind::Normal => BlockFormat::Bc5,
-        MapKind::Data | MapKind::Height => BlockFormat::Bc7,
-    };
-    let variant = if map.kind == MapKind::Normal {
-        CompressionVariant::BC5
-    } else if map.image.color().has_alpha() {
-        CompressionVariant::BC7(BC7Settings::alpha_fast())
-    } else {
-        CompressionVariant::BC7(BC7Settings::opaque_very_fast())
-    };
-    let levels = mipmaps(&map.image, map.kind, circular)
-        .iter()
-        .map(|level| compress_level(level, variant))
-        .collect();
-    CompressedTexture {
-        format,
-        width: map.image.width(),
-        height: map.image.height(),
-        levels,
+    let mut encoder = png::Encoder::new(&mut bytes, width, height);
+    encoder.set_color(color);
+    encoder.set_depth(depth);
+    encoder.set_compression(png::Compression::Fast);
+    let mut writer = encoder.write_header()?;
+    let mut stream = writer.stream_writer_with_size(1 << 16)?;
+    let mut row = Vec::new();
+    for y in 0..height {
+        raster.pace()?;
+        row.clear();
+        for x in 0..width {
+            append(x, y, &mut row);
+        }
+        stream.write_all(&row)?;
     }
-}
-
-/// Pads to whole 4×4 blocks by repeating the edges, and compresses.
-fn compress_level(level: &RgbaImage, variant: CompressionVariant) -> Vec<u8> {
-    let width = level.width().next_multiple_of(4);
-    let height = level.height().next_multiple_of(4);
-    let padded = RgbaImage::from_fn(width, height, |x, y| {
-        level[(x.min(level.width() - 1), y.min(level.height() - 1))]
-    });
-    let stride = 4 * width;
-    let mut blocks = vec![0; variant.blocks_byte_size(width, height)];
-    block_compression::encode::compress_rgba8(variant, &padded, &mut blocks, width, height, stride);
-    blocks
+    stream.finish()?;
+    writer.finish()?;
+    Ok(bytes)
 }

@@ -1,14 +1,20 @@
 //! A material on a quad, as one binary glTF 2.0 file.
 
-use image::ImageResult;
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::path::Path;
+
 use serde_json::{Value, json};
 
-use super::folder::Manifest;
-use super::format::encode_png;
+use super::export::MapKind;
+use super::format::{Encoded, MapFormat};
 use super::maps::Material;
+use super::raster::Raster;
 
 const HEADER_LEN: usize = 12;
 const CHUNK_HEADER_LEN: usize = 8;
+/// Ours is far shorter, even with two prompts of the longest.
+const MAX_JSON_LEN: u64 = 4 << 20;
 
 const FLOAT: u32 = 5126;
 const ARRAY_BUFFER: u32 = 34962;
@@ -57,8 +63,8 @@ impl Buffer {
     }
 }
 
-/// The quad is one metre wide, and faces +Z. `manifest` lists the material's other files.
-pub(super) fn encode_glb(material: &Material, manifest: &Manifest) -> ImageResult<Vec<u8>> {
+/// The quad is one metre wide, and faces +Z.
+pub(super) fn encode_glb(raster: Raster, material: &Material, extras: Value) -> Encoded {
     let mut buffer = Buffer::default();
 
     let top = 0.5 * material.albedo.height() as f32 / material.albedo.width() as f32;
@@ -72,19 +78,15 @@ pub(super) fn encode_glb(material: &Material, manifest: &Manifest) -> ImageResul
 
     let mut images = Vec::new();
     let mut textures = Vec::new();
-    for map in [
-        material.albedo.clone(),
-        material.normal.clone(),
-        material.orm(),
-    ] {
-        let view = buffer.add_view(&encode_png(map)?);
+    for kind in [MapKind::Albedo, MapKind::Normal, MapKind::Orm] {
+        let view = buffer.add_view(&material.encode_map(raster, kind, MapFormat::Png)?);
         textures.push(json!({"source": images.len(), "sampler": 0}));
         images.push(json!({"bufferView": view, "mimeType": "image/png"}));
     }
 
     let document = json!({
         "asset": {"version": "2.0", "generator": concat!("rushlight ", env!("CARGO_PKG_VERSION"))},
-        "extras": {"rushlight": {"files": manifest}},
+        "extras": {"rushlight": extras},
         "scene": 0,
         "scenes": [{"nodes": [0]}],
         "nodes": [{"mesh": 0}],
@@ -95,7 +97,7 @@ pub(super) fn encode_glb(material: &Material, manifest: &Manifest) -> ImageResul
             }],
         }],
         "materials": [{
-            "name": "material",
+            "name": material.name(),
             "pbrMetallicRoughness": {
                 "baseColorTexture": {"index": 0},
                 "metallicRoughnessTexture": {"index": 2},
@@ -116,14 +118,14 @@ pub(super) fn encode_glb(material: &Material, manifest: &Manifest) -> ImageResul
     Ok(glb_container(&document, &buffer.data))
 }
 
-/// The manifest in a file that [`encode_glb`] wrote, or `None` for any other.
-pub(super) fn read_manifest(glb: &[u8]) -> Option<Manifest> {
-    let json = glb.get(HEADER_LEN + CHUNK_HEADER_LEN..)?;
-    let mut document: Value = serde_json::Deserializer::from_slice(json)
-        .into_iter()
-        .next()?
-        .ok()?;
-    serde_json::from_value(document.pointer_mut("/extras/rushlight/files")?.take()).ok()
+/// What [`encode_glb`] was given as `extras`, or `None` for a file that it did not write.
+pub(super) fn read_extras(path: &Path) -> io::Result<Option<Value>> {
+    let mut file = File::open(path)?;
+    file.seek(SeekFrom::Start((HEADER_LEN + CHUNK_HEADER_LEN) as u64))?;
+    let json = BufReader::new(file.take(MAX_JSON_LEN));
+    let mut documents = serde_json::Deserializer::from_reader(json).into_iter::<Value>();
+    let document = documents.next().and_then(Result::ok);
+    Ok(document.and_then(|mut json| Some(json.pointer_mut("/extras/rushlight")?.take())))
 }
 
 fn wrap_mode(circular: bool) -> u32 {

@@ -1,12 +1,9 @@
-//! Each game engine's file names, channel packing and normal convention.
+//! Each game engine's file names and set of maps.
 
-use image::{DynamicImage, Rgb, RgbImage, Rgba, RgbaImage};
+use super::export::MapKind;
+use super::name::Name;
 
-use super::export_map::{Map, MapKind};
-use super::format::MapFormat;
-use super::maps::Material;
-
-/// The conventions that a material's files follow.
+/// The conventions that a material's files follow. The examples are for "red brick".
 #[derive(
     Clone,
     Copy,
@@ -22,83 +19,65 @@ use super::maps::Material;
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Preset {
-    /// `albedo`, `roughness`, `metallic`, `normal` with Y up, `height`, `ao` and `orm`.
+    /// `albedo`, `roughness`, `metallic`, `normal` with Y up, `height`, `ao` and `orm`. A material
+    /// that was [given a name](crate::TextureRequest::name) has `red_brick_albedo`, and so on.
     #[default]
     Gltf,
-    /// `T_BaseColor`, `T_Normal` with Y down, `T_ORM` and `T_Height`.
+    /// `T_RedBrick_BC`, `T_RedBrick_N` with Y down, `T_RedBrick_ORM` and `T_RedBrick_H`.
     Unreal,
-    /// `BaseMap`, `Normal` with Y up, `Height`, and `MaskMap`: metallic in red, occlusion in green,
-    /// smoothness in alpha.
+    /// `RedBrick_BaseMap`, `RedBrick_Normal` with Y up, `RedBrick_Height`, and `RedBrick_MaskMap`:
+    /// metallic in red, occlusion in green, smoothness in alpha.
     Unity,
-    /// `albedo`, `normal` with Y up, `orm` and `height`, for an `ORMMaterial3D`.
+    /// `red_brick_albedo`, `red_brick_normal` with Y up, `red_brick_orm` and `red_brick_height`.
     Godot,
 }
 
 impl Preset {
-    pub(super) fn maps(self, material: &Material) -> Vec<Map> {
-        let mut normal = material.normal.clone();
-        if self == Self::Unreal {
-            for Rgb([_, y, _]) in normal.pixels_mut() {
-                *y = 255 - *y;
-            }
-        }
-        let packed: DynamicImage = if self == Self::Unity {
-            unity_mask_map(&material.orm()).into()
-        } else {
-            material.orm().into()
-        };
-        let images = [
-            material.albedo.clone().into(),
-            normal.into(),
-            packed,
-            material.height.clone().into(),
-            material.roughness.clone().into(),
-            material.metallic.clone().into(),
-            material.occlusion.clone().into(),
+    /// The colour, the normals, the packed map and the height, and then any others. Each has the
+    /// end of its file's name.
+    pub(super) fn maps(self) -> &'static [(MapKind, &'static str)] {
+        const GLTF: &[(MapKind, &str)] = &[
+            (MapKind::Albedo, "albedo"),
+            (MapKind::Normal, "normal"),
+            (MapKind::Orm, "orm"),
+            (MapKind::Height, "height"),
+            (MapKind::Roughness, "roughness"),
+            (MapKind::Metallic, "metallic"),
+            (MapKind::Occlusion, "ao"),
         ];
-        let maps = self.names().zip(images);
-        maps.map(|((name, kind), image)| Map::new(name, image, kind))
-            .collect()
-    }
-
-    pub(super) fn file_names(self, format: MapFormat) -> Vec<String> {
-        self.names()
-            .map(|(name, kind)| format.file_name(name, kind))
-            .collect()
-    }
-
-    /// Those of the albedo, the normals, the packed map and the height, and then of any others.
-    fn names(self) -> impl Iterator<Item = (&'static str, MapKind)> {
-        let names: &[&str] = match self {
-            Self::Gltf => &[
-                "albedo",
-                "normal",
-                "orm",
-                "height",
-                "roughness",
-                "metallic",
-                "ao",
+        match self {
+            Self::Gltf => GLTF,
+            Self::Godot => &GLTF[..4],
+            Self::Unreal => &[
+                (MapKind::Albedo, "BC"),
+                (MapKind::NormalYDown, "N"),
+                (MapKind::Orm, "ORM"),
+                (MapKind::Height, "H"),
             ],
-            Self::Godot => &["albedo", "normal", "orm", "height"],
-            Self::Unreal => &["T_BaseColor", "T_Normal", "T_ORM", "T_Height"],
-            Self::Unity => &["BaseMap", "Normal", "MaskMap", "Height"],
-        };
-        let kinds = [
-            MapKind::Color,
-            MapKind::Normal,
-            MapKind::Data,
-            MapKind::Height,
-        ];
-        names
-            .iter()
-            .copied()
-            .zip(kinds.into_iter().chain(std::iter::repeat(MapKind::Data)))
+            Self::Unity => &[
+                (MapKind::Albedo, "BaseMap"),
+                (MapKind::Normal, "Normal"),
+                (MapKind::MaskMap, "MaskMap"),
+                (MapKind::Height, "Height"),
+            ],
+        }
     }
-}
 
-fn unity_mask_map(orm: &RgbImage) -> RgbaImage {
-    RgbaImage::from_fn(orm.width(), orm.height(), |x, y| {
-        let Rgb([occlusion, roughness, metallic]) = orm[(x, y)];
-        Rgba([metallic, occlusion, 0, 255 - roughness])
-    })
+    /// That of a texture, without its extension.
+    pub(super) fn file_stem(self, name: &Name, suffix: &str) -> String {
+        let capitalized = Name::derived([suffix]).pascal_case();
+        match self {
+            Self::Gltf if !name.is_given => suffix.into(),
+            Self::Gltf | Self::Godot => format!("{}_{suffix}", name.snake_case()),
+            Self::Unreal => format!("T_{}_{capitalized}", name.pascal_case()),
+            Self::Unity => format!("{}_{capitalized}", name.pascal_case()),
+        }
+    }
+
+    pub(super) fn glb_name(self, name: &Name) -> String {
+        match self {
+            Self::Unreal => format!("M_{}.glb", name.pascal_case()),
+            _ => self.file_stem(name, "material") + ".glb",
+        }
+    }
 }

@@ -1,39 +1,74 @@
-//! Writing a material's folder.
+//! Writing a material's files.
 
 use std::error::Error as StdError;
+use std::io;
 use std::path::{Path, PathBuf};
 
-use super::folder::{GLB_NAME, earlier_files, manifest_of};
+use image::GenericImageView;
+
+use super::folder::{checksums_of, replaced_files};
 use super::format::{MapFormat, encode_png};
 use super::gltf::encode_glb;
+use super::info::{MaterialSettings, Record, VERSION};
 use super::maps::Material;
 use super::presets::Preset;
+use super::raster::Raster;
 use crate::destination::{NamedFile, check_folder, write_folder};
 use crate::error::{Error, Result};
+use crate::progress::Monitor;
 
-const PREVIEW_NAME: &str = "preview.png";
+/// The names of a material's files.
+struct FileNames {
+    /// In the preset's order.
+    maps: Vec<String>,
+    /// In the settings' order.
+    inputs: Vec<String>,
+    glb: String,
+    preview: String,
+}
 
-impl Material {
-    /// Fails if [`Material::save`] could not write to `folder`. Otherwise it returns the files that
-    /// saving would replace or remove. Changes nothing.
-    pub fn check_writable(
-        folder: impl AsRef<Path>,
-        preset: Preset,
-        format: MapFormat,
-    ) -> Result<Vec<PathBuf>> {
-        let folder = folder.as_ref();
-        let mut names = preset.file_names(format);
-        names.extend([GLB_NAME, PREVIEW_NAME].map(String::from));
-        let earlier = earlier_files(folder).map_err(Error::write(folder))?;
-        check_folder(folder, &names, &earlier).map_err(Error::write(folder))?;
-        Ok(earlier.iter().map(|name| folder.join(name)).collect())
+impl FileNames {
+    fn new(settings: &MaterialSettings, preset: Preset, format: MapFormat) -> Self {
+        let name = |suffix: &str, format: MapFormat| {
+            format!("{}.{format}", preset.file_stem(&settings.name, suffix))
+        };
+        let maps = preset.maps().iter();
+        let inputs = settings.inputs.iter();
+        Self {
+            maps: Vec::from_iter(maps.map(|&(kind, suffix)| name(suffix, format.of_map(kind)))),
+            inputs: Vec::from_iter(inputs.map(|(_, suffix, _)| name(suffix, MapFormat::Png))),
+            glb: preset.glb_name(&settings.name),
+            preview: name("preview", MapFormat::Png),
+        }
     }
 
-    /// Writes the preset's maps, `material.glb` and `preview.png` into `folder`, and returns their
-    /// paths.
+    fn replaced(&self, folder: &Path, settings: &MaterialSettings) -> io::Result<Vec<String>> {
+        replaced_files(folder, &self.glb, Some(&settings.name))
+    }
+}
+
+/// See [`TextureRequest::check_writable`](crate::TextureRequest::check_writable).
+pub(crate) fn check_writable(
+    folder: &Path,
+    settings: &MaterialSettings,
+    preset: Preset,
+    format: MapFormat,
+) -> Result<Vec<PathBuf>> {
+    let names = FileNames::new(settings, preset, format);
+    let replaced = names
+        .replaced(folder, settings)
+        .map_err(Error::write(folder))?;
+    let all = [names.maps, names.inputs, vec![names.glb, names.preview]].concat();
+    check_folder(folder, &all, &replaced).map_err(Error::write(folder))?;
+    Ok(replaced.iter().map(|name| folder.join(name)).collect())
+}
+
+impl Material {
+    /// Writes the preset's maps, a glb, a preview and any picture that it was made from into
+    /// `folder`, and returns their paths. The glb [records](crate::MaterialInfo) how it was made.
     ///
-    /// An earlier material there is replaced whole or not at all. No other file is ever replaced,
-    /// nor a map that was edited since: it is an error if one is in the way.
+    /// An earlier material of the same name is replaced whole or not at all. No other file is ever
+    /// replaced, nor a map that was edited since: it is an error if one is in the way.
     pub fn save(
         &self,
         folder: impl AsRef<Path>,
@@ -51,30 +86,61 @@ impl Material {
         if sizes.iter().any(|&size| size != self.albedo.dimensions()) {
             return Err(Error::write(folder)("the material's maps differ in size"));
         }
-        let files = self.encode(preset, format).map_err(Error::write(folder))?;
-        let earlier = earlier_files(folder).map_err(Error::write(folder))?;
-        write_folder(folder, &files, &earlier).map_err(Error::write(folder))?;
+        if self.albedo.is_empty() {
+            return Err(Error::write(folder)("the material's maps are empty"));
+        }
+        let monitor = Monitor::default();
+        let names = FileNames::new(&self.settings, preset, format);
+        let files = self
+            .encode(self.raster(&monitor), &names, preset, format)
+            .map_err(Error::write(folder))?;
+        let replaced = names
+            .replaced(folder, &self.settings)
+            .map_err(Error::write(folder))?;
+        write_folder(folder, &files, &replaced).map_err(Error::write(folder))?;
         Ok(files.iter().map(|file| folder.join(&file.name)).collect())
     }
 
     fn encode(
         &self,
+        raster: Raster,
+        names: &FileNames,
         preset: Preset,
         format: MapFormat,
     ) -> Result<Vec<NamedFile>, Box<dyn StdError>> {
-        let mut files = Vec::new();
-        for map in preset.maps(self) {
-            files.push(format.encode(map, self.circular)?);
-        }
-        files.push(NamedFile {
-            name: PREVIEW_NAME.into(),
-            bytes: encode_png(self.preview())?,
-        });
-        let glb = NamedFile {
-            name: GLB_NAME.into(),
-            bytes: encode_glb(self, &manifest_of(&files))?,
+        let file = |name: &String, bytes| NamedFile {
+            name: name.clone(),
+            bytes,
         };
-        files.insert(files.len() - 1, glb);
+        let mut files = Vec::new();
+        for (name, &(kind, _)) in names.maps.iter().zip(preset.maps()) {
+            files.push(file(name, self.encode_map(raster, kind, format)?));
+        }
+        let mut settings = self.settings.options.clone();
+        settings.set("preset", preset);
+        settings.set("format", format);
+        for (name, (option, _, image)) in names.inputs.iter().zip(&self.settings.inputs) {
+            let channels = 3 + usize::from(image.color().has_alpha());
+            let texel = |x, y| image.get_pixel(x, y).0;
+            let bytes = encode_png(raster, image.dimensions(), channels, texel)?;
+            files.push(file(name, bytes));
+            settings.add(option, name);
+        }
+        let preview = self.render(raster)?;
+        let bytes = encode_png(raster, preview.dimensions(), 3, |x, y| preview[(x, y)].0)?;
+        files.push(file(&names.preview, bytes));
+
+        let record = Record {
+            version: VERSION,
+            name: self.name(),
+            width: self.albedo.width(),
+            height: self.albedo.height(),
+            height_scale: self.height_scale,
+            settings,
+            files: checksums_of(&files),
+        };
+        let glb = encode_glb(raster, self, serde_json::to_value(record)?)?;
+        files.insert(files.len() - 1, file(&names.glb, glb));
         Ok(files)
     }
 }

@@ -107,7 +107,8 @@ impl Clip {
         let params = params.at("text_model");
         let dim = config.hidden_size;
         let table = |name, rows| params.at("embeddings").at(name).get("weight", &[rows, dim]);
-        let layer = |params: &Params, _| EncoderLayer::load(config, params, true);
+        let layer =
+            |params: &Params, _| EncoderLayer::load(config, params, &LayerNames::CLIP, true);
         Ok(Self {
             token_embedding: table("token_embedding", config.vocab_size)?,
             position_embedding: table("position_embedding", config.max_position_embeddings)?,
@@ -138,8 +139,44 @@ pub(super) struct EncoderLayer {
     mlp: Mlp,
 }
 
+/// What a layer's modules are called.
+pub(super) struct LayerNames {
+    norms: [&'static str; 2],
+    /// The queries', keys', values' and output's.
+    projections: [&'static str; 4],
+    mlp: [&'static str; 2],
+}
+
+impl LayerNames {
+    pub const CLIP: Self = Self {
+        norms: ["layer_norm1", "layer_norm2"],
+        projections: [
+            "self_attn.q_proj",
+            "self_attn.k_proj",
+            "self_attn.v_proj",
+            "self_attn.out_proj",
+        ],
+        mlp: ["mlp.fc1", "mlp.fc2"],
+    };
+    pub const VIT: Self = Self {
+        norms: ["layernorm_before", "layernorm_after"],
+        projections: [
+            "attention.attention.query",
+            "attention.attention.key",
+            "attention.attention.value",
+            "attention.output.dense",
+        ],
+        mlp: ["intermediate.dense", "output.dense"],
+    };
+}
+
 impl EncoderLayer {
-    pub fn load(config: &ClipConfig, params: &Params, causal: bool) -> Result<Self> {
+    pub fn load(
+        config: &ClipConfig,
+        params: &Params,
+        names: &LayerNames,
+        causal: bool,
+    ) -> Result<Self> {
         let dim = config.hidden_size;
         let inner_dim = config.intermediate_size;
         let activation = match &*config.hidden_act {
@@ -147,27 +184,30 @@ impl EncoderLayer {
             "gelu" => Activation::Gelu,
             other => return Err(params.error(format!("the activation {other:?} is not supported"))),
         };
-        let projection = |name| Linear::load(&params.at("self_attn").at(name), dim, dim);
+        let projection =
+            |index: usize| Linear::load(&params.at(names.projections[index]), dim, dim);
+        let norm =
+            |index: usize| Norm::layer(&params.at(names.norms[index]), dim, config.layer_norm_eps);
         Ok(Self {
-            layer_norm1: Norm::layer(&params.at("layer_norm1"), dim, config.layer_norm_eps)?,
+            layer_norm1: norm(0)?,
             self_attn: Attention {
-                to_q: projection("q_proj")?,
-                to_k: projection("k_proj")?,
-                to_v: projection("v_proj")?,
-                to_out: projection("out_proj")?,
+                to_q: projection(0)?,
+                to_k: projection(1)?,
+                to_v: projection(2)?,
+                to_out: projection(3)?,
                 config: AttentionConfig {
                     causal,
                     ..AttentionConfig::new(config.num_attention_heads)
                 },
             },
-            layer_norm2: Norm::layer(&params.at("layer_norm2"), dim, config.layer_norm_eps)?,
+            layer_norm2: norm(1)?,
             mlp: Mlp {
                 mlp_in: MlpIn {
-                    gate_proj: Linear::load(&params.at("mlp.fc1"), dim, inner_dim)?,
+                    gate_proj: Linear::load(&params.at(names.mlp[0]), dim, inner_dim)?,
                     up_proj: None,
                     activation,
                 },
-                down_proj: Linear::load(&params.at("mlp.fc2"), inner_dim, dim)?,
+                down_proj: Linear::load(&params.at(names.mlp[1]), inner_dim, dim)?,
             },
         })
     }

@@ -18,6 +18,17 @@ pub enum Task {
     Video,
     /// Nothing but [upscaling](crate::Engine::upscale).
     Upscaling,
+    /// A depth map from a picture, as part of a [texture](crate::Engine::texture).
+    Depth,
+    /// Classifying pictures, for a [filter](crate::Filter).
+    Classifying,
+}
+
+impl Task {
+    /// Whether it is a Marigold model's.
+    pub(crate) fn estimates_maps(self) -> bool {
+        matches!(self, Self::Materials | Self::Normals | Self::Depth)
+    }
 }
 
 /// What a denoiser takes in further channels of its input.
@@ -100,6 +111,9 @@ pub(crate) struct Defaults {
     /// Pixels to a latent pixel, along each side.
     pub vae_scale_factor: usize,
     pub latent_channels: usize,
+    /// Whether it lays a picture out by the zero padding at its edges, so that one that tiles has to
+    /// start without circular padding.
+    pub needs_edges: bool,
     pub concat: Option<Concat>,
     pub has_control_net: bool,
     /// Whether that is a union ControlNet.
@@ -142,6 +156,7 @@ impl Defaults {
             size_multiple: vae_scale_factor as u32,
             vae_scale_factor,
             latent_channels,
+            needs_edges: false,
             concat: None,
             has_control_net: false,
             needs_control_type: false,

@@ -1,8 +1,8 @@
 //! IP-Adapter (Ye et al. 2023): a picture as a prompt, with cross-attention of its own.
 
 use super::blocks::{Attention, Mlp, MlpIn};
-use super::clip_vision::ClipVision;
 use super::conditioning::ImagePrompt;
+use super::vit::Vit;
 use crate::error::Result;
 use crate::ops::{Activation, Array, AttentionConfig, Linear, Norm, Ops};
 use crate::plan::{Graph, GraphCache, Io, Module, Runtime, Traced, Tracer};
@@ -46,7 +46,7 @@ impl IpAdapter {
 
     /// `weights` are those of CLIP's image encoder.
     pub fn into_encoder(self, weights: &Component) -> Result<ImagePromptEncoder> {
-        let vision = ClipVision::load(weights)?;
+        let vision = Vit::load_clip(weights)?;
         let (found, needed) = match &self.projection {
             Projection::Linear(proj, _) => (vision.embedding_size(), proj.inputs()),
             Projection::Mlp(layers, _) => (vision.hidden_size(), layers[0].inputs()),
@@ -192,7 +192,7 @@ impl ResamplerLayer {
 
 /// A picture through CLIP and an adapter's projection.
 pub(crate) struct ImagePromptEncoder {
-    vision: ClipVision,
+    vision: Vit,
     projection: Projection,
     graphs: GraphCache<()>,
 }

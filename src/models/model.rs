@@ -1,12 +1,13 @@
 //! What the pipeline needs of a model, whatever its family.
 
 use super::autoencoder::Autoencoders;
-use super::clip_vision::ImageFeatureEncoder;
+use super::classifier::Classifier;
 use super::conditioning::Conditioning;
 use super::defaults::Defaults;
 use super::denoiser::Denoiser;
 use super::ip_adapter::ImagePromptEncoder;
 use super::upscaler::UpscalerGraphs;
+use super::vit::ImageFeatureEncoder;
 use crate::error::{Error, Result};
 use crate::ops::Array;
 use crate::plan::Runtime;
@@ -67,13 +68,14 @@ pub(crate) struct Model {
     pub(super) defaults: Defaults,
     pub(super) probe: Option<Probe>,
     pub(super) text_encoder: TextEncoder,
-    /// An upscaler by itself has none.
+    /// An upscaler or a classifier by itself has none.
     pub(super) denoiser: Option<Denoiser>,
     pub high_noise_denoiser: Option<Denoiser>,
     pub autoencoders: Autoencoders,
     pub image_prompt_encoder: Option<ImagePromptEncoder>,
     pub image_feature_encoder: Option<ImageFeatureEncoder>,
     pub upscaler: Option<UpscalerGraphs>,
+    pub classifier: Option<Classifier>,
 }
 
 impl Model {
@@ -102,6 +104,7 @@ impl Model {
             image_prompt_encoder: None,
             image_feature_encoder: None,
             upscaler: None,
+            classifier: None,
         }
     }
 

@@ -5,8 +5,8 @@ use image::RgbImage;
 use serde::Deserialize;
 
 use super::blocks::{Mlp, MlpIn};
-use super::clip_vision::{MEAN, STD};
 use super::embeddings::{RopeAxis, rope_table};
+use super::vit::{MEAN, STD};
 use crate::error::Result;
 use crate::ops::{
     Activation, Array, AttentionConfig, Epilogue, Linear, Norm, Ops, RopeLayout, Size,

@@ -30,6 +30,7 @@ pub enum ResultCode {
     NotReady = 13 << 24,
     NoImplementation = 16 << 24,
     TimedOut = 18 << 24,
+    PermissionDenied = 19 << 24,
     Canceled = 28 << 24,
 }
 
@@ -39,6 +40,7 @@ pub const STATE_INVALID: ExecutionState = 0;
 pub const STATE_DONE: ExecutionState = 1 << 24;
 pub const STATE_CANCEL: ExecutionState = 2 << 24;
 pub const STATE_DATA_PENDING: ExecutionState = 3 << 24;
+pub const STATE_BLOCKED: ExecutionState = 64 << 24;
 
 pub const FLAG_REQUIRES_DOWNLOAD: u32 = 1;
 pub const FLAG_TEXT_TO_IMAGE: u32 = 1 << 24;
@@ -60,6 +62,7 @@ pub const SLOT_NEGATIVE_PROMPT: &CStr = c"negative_text";
 pub const SLOT_IMAGE: &CStr = c"image";
 pub const SLOT_ROUGHNESS: &CStr = c"roughness";
 pub const SLOT_METALLIC: &CStr = c"metallic";
+pub const SLOT_MATERIAL: &CStr = c"material";
 /// An image model has only the first.
 pub const OUTPUT_SLOTS: [&CStr; 3] = [SLOT_IMAGE, SLOT_ROUGHNESS, SLOT_METALLIC];
 
@@ -193,6 +196,16 @@ pub struct Progress {
     pub done: u64,
     pub total: u64,
     pub preview: *const InferenceDataImage,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Texture {
+    pub data: *const u8,
+    pub size_in_bytes: usize,
+    pub mip_levels: u32,
+    pub format: u32,
+    pub is_srgb: u8,
 }
 
 #[derive(Clone, Copy)]
@@ -551,13 +564,32 @@ typed! {
         lock_queue_user_data: Handle,
     }
 
-    RushlightTextureParameters(0x59E2A8C3_D017_4B7A_B346_08F9E21C7D5E, 1) {
+    RushlightTextureParameters(0x59E2A8C3_D017_4B7A_B346_08F9E21C7D5E, 2) {
         utf8_output_folder: CStrPtr,
         size: u32,
         preset: u32,
         format: u32,
         circular_x: u8 = 1,
         circular_y: u8 = 1,
+        [2] utf8_name: CStrPtr,
+        [2] packing: u32,
+    }
+
+    RushlightMaterial(0x7B5D3E90_41C6_4A2F_9D78_E3061AB4C5F2, 1) {
+        width: u32,
+        height: u32,
+        height_scale: f32,
+        picture: *const u8,
+        albedo: *const u8,
+        normal: *const u8,
+        roughness: *const u8,
+        metallic: *const u8,
+        occlusion: *const u8,
+        height_map: *const u16,
+        albedo_texture: Texture,
+        normal_texture: Texture,
+        packed_texture: Texture,
+        height_texture: Texture,
     }
 
     RushlightVideoParameters(0x8A41D6F2_35C9_4E70_9B18_C2E57A04D3B9, 1) {

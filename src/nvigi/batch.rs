@@ -3,10 +3,12 @@
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
+use image::buffer::ConvertBuffer;
 use image::{DynamicImage, GrayImage, RgbImage};
 
 use super::abi;
-use super::delivery::OwnedImage;
+use super::delivery::{Item, OwnedImage};
+use super::material::OwnedMaterial;
 use super::model::LoadedModel;
 use super::request::{BatchRequest, ItemRequest};
 use super::sync::lock;
@@ -35,31 +37,28 @@ impl Batch {
         }
     }
 
-    /// Generates item `index`. Its images are in the order of [`abi::OUTPUT_SLOTS`].
-    pub fn generate(
-        &self,
-        index: u32,
-        is_cancelled: &dyn Fn() -> bool,
-    ) -> Result<Vec<DynamicImage>> {
+    /// Generates item `index`.
+    pub fn generate(&self, index: u32, is_cancelled: &dyn Fn() -> bool) -> Result<Item> {
         let seed = self.request.first_seed.wrapping_add(index.into());
         *lock(&self.active_budget) = self.request.frame_budget.clone();
-        match &self.request.item {
+        let mut whole_material = None;
+        let images = match &self.request.item {
             ItemRequest::Image(request) => {
                 let job = self.engine.spawn(request.clone().seed(seed));
                 let output = self.wait(job, index, is_cancelled, || true)?;
-                Ok(output.into_images())
+                output.into_images()
             }
             ItemRequest::Materials(request) => {
                 let job = self.engine.spawn_materials(request.clone().seed(seed));
                 let maps = self.wait(job, index, is_cancelled, || true)?;
-                Ok(vec![
+                vec![
                     maps.albedo,
-                    gray_to_rgb(maps.roughness),
-                    gray_to_rgb(maps.metallic),
-                ])
+                    gray_to_rgb(&maps.roughness),
+                    gray_to_rgb(&maps.metallic),
+                ]
             }
             ItemRequest::Video(request, receiver) => {
-                self.video(request.clone().seed(seed), receiver, is_cancelled)
+                self.video(request.clone().seed(seed), receiver, is_cancelled)?
             }
             ItemRequest::Texture(request, options) => {
                 let request = options.request(request.clone().seed(seed));
@@ -68,13 +67,19 @@ impl Batch {
                 if let Some(folder) = &options.folder {
                     material.save(folder, options.preset, options.format)?;
                 }
-                Ok(vec![
-                    material.albedo.into(),
-                    gray_to_rgb(material.roughness),
-                    gray_to_rgb(material.metallic),
-                ])
+                let images = vec![
+                    material.albedo.clone().into(),
+                    gray_to_rgb(&material.roughness),
+                    gray_to_rgb(&material.metallic),
+                ];
+                whole_material = OwnedMaterial::new(material);
+                images
             }
-        }
+        };
+        Ok(Item {
+            images,
+            material: whole_material,
+        })
     }
 
     /// Gives the host each frame on this thread, and returns the last. Decoding waits for the host.
@@ -169,10 +174,11 @@ fn stage_number(stage: Stage) -> u32 {
         Stage::Sampling => 3,
         Stage::Decoding => 4,
         Stage::Upscaling => 5,
+        Stage::MakingMaps => 6,
         _ => 0,
     }
 }
 
-fn gray_to_rgb(map: GrayImage) -> DynamicImage {
-    DynamicImage::ImageLuma8(map).into_rgb8().into()
+fn gray_to_rgb(map: &GrayImage) -> DynamicImage {
+    DynamicImage::ImageRgb8(map.convert())
 }

@@ -6,11 +6,19 @@ use image::DynamicImage;
 
 use super::abi::{
     Context, CpuData, ExecutionState, InferenceDataImage, InferenceDataSlot,
-    InferenceDataSlotArray, OUTPUT_SLOTS, ResultCode,
+    InferenceDataSlotArray, OUTPUT_SLOTS, ResultCode, SLOT_MATERIAL,
 };
 use super::error::{AbiError, Result};
+use super::material::OwnedMaterial;
 use super::slots;
 use super::typed::Typed;
+
+/// One result of a batch.
+pub struct Item {
+    /// In the order of [`OUTPUT_SLOTS`].
+    pub images: Vec<DynamicImage>,
+    pub material: Option<OwnedMaterial>,
+}
 
 /// An `InferenceDataImage` that owns its pixels.
 pub struct OwnedImage {
@@ -116,14 +124,14 @@ impl HostContext {
 
     /// Copies images into the buffers that the host has supplied, all or none. The delivery owns
     /// the images that have no such buffer.
-    pub fn prepare(self, state: ExecutionState, images: Vec<DynamicImage>) -> Result<Delivery> {
+    pub fn prepare(self, state: ExecutionState, item: Item) -> Result<Delivery> {
         // SAFETY: see `new`. Each buffer is checked to be long enough before any is written.
         unsafe {
             let host_slots = slots::as_slice("outputs", (*self.0).outputs)?;
             let mut all_slots = host_slots.to_vec();
             let mut owned_images = Vec::new();
             let mut copies = Vec::new();
-            for (key, image) in OUTPUT_SLOTS.into_iter().zip(images) {
+            for (key, image) in OUTPUT_SLOTS.into_iter().zip(item.images) {
                 let target = slots::find::<InferenceDataImage>(host_slots, key);
                 if !target.is_null() {
                     copies.push(PendingCopy::new(key, image, target.cast_mut().cast())?);
@@ -142,9 +150,15 @@ impl HostContext {
                 copy.write();
             }
 
+            all_slots.extend(item.material.iter().map(|material| InferenceDataSlot {
+                key: SLOT_MATERIAL.as_ptr(),
+                data: material.abi.as_base(),
+                ..Default::default()
+            }));
+
             let mut delivery = Delivery::empty(state);
-            if !owned_images.is_empty() {
-                delivery.outputs = Some(OwnedOutputs::new(all_slots, owned_images));
+            if !owned_images.is_empty() || item.material.is_some() {
+                delivery.outputs = Some(OwnedOutputs::new(all_slots, owned_images, item.material));
             }
             Ok(delivery)
         }
@@ -156,10 +170,15 @@ struct OwnedOutputs {
     abi: Box<InferenceDataSlotArray>,
     _slots: Vec<InferenceDataSlot>,
     _images: Vec<OwnedImage>,
+    _material: Option<OwnedMaterial>,
 }
 
 impl OwnedOutputs {
-    fn new(slots: Vec<InferenceDataSlot>, images: Vec<OwnedImage>) -> Self {
+    fn new(
+        slots: Vec<InferenceDataSlot>,
+        images: Vec<OwnedImage>,
+        material: Option<OwnedMaterial>,
+    ) -> Self {
         let abi = Box::new(InferenceDataSlotArray {
             count: slots.len(),
             items: slots.as_ptr(),
@@ -169,6 +188,7 @@ impl OwnedOutputs {
             abi,
             _slots: slots,
             _images: images,
+            _material: material,
         }
     }
 }

@@ -38,6 +38,7 @@ impl From<Error> for AbiError {
             Error::Device(_) | Error::NotFinite { .. } => ResultCode::InvalidState,
             Error::OldDriver(_) => ResultCode::DriverOutOfDate,
             Error::Worker(_) => ResultCode::Exception,
+            Error::Blocked(_) => ResultCode::PermissionDenied,
             Error::Cancelled => ResultCode::Canceled,
             _ => ResultCode::InvalidParameter,
         };

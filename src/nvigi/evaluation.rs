@@ -5,7 +5,8 @@ use std::thread::{self, JoinHandle, ThreadId};
 use std::time::Duration;
 
 use super::abi::{
-    ExecutionState, ResultCode, STATE_CANCEL, STATE_DATA_PENDING, STATE_DONE, STATE_INVALID,
+    ExecutionState, ResultCode, STATE_BLOCKED, STATE_CANCEL, STATE_DATA_PENDING, STATE_DONE,
+    STATE_INVALID,
 };
 use super::batch::Batch;
 use super::delivery::{Delivery, HostContext};
@@ -281,7 +282,11 @@ impl Evaluator {
                 }
                 Err(error) if kind == JobKind::Async => {
                     log::error("evaluateAsync", &error);
-                    (Delivery::empty(STATE_INVALID), error.code)
+                    let state = match error.code {
+                        ResultCode::PermissionDenied => STATE_BLOCKED,
+                        _ => STATE_INVALID,
+                    };
+                    (Delivery::empty(state), error.code)
                 }
                 Err(error) => {
                     self.end_job(lock(&self.state));
@@ -306,8 +311,8 @@ impl Evaluator {
             STATE_DATA_PENDING
         };
         catch_panic(|| {
-            let images = batch.generate(index, &|| lock(&self.state).is_cancelled())?;
-            context.prepare(execution_state, images)
+            let item = batch.generate(index, &|| lock(&self.state).is_cancelled())?;
+            context.prepare(execution_state, item)
         })
     }
 

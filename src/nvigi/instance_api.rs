@@ -108,7 +108,7 @@ extern "C" fn get_output_signature(data: Handle) -> *const InferenceDataDescript
         return std::ptr::null();
     };
     let model = &instance.model;
-    if model.task() == Task::Materials || model.card.supports_textures() {
+    if model.task() == Task::Materials || model.card.has_materials_model() {
         &MATERIAL_OUTPUTS.abi
     } else {
         &IMAGE_OUTPUTS.abi

@@ -32,6 +32,7 @@ mod guard;
 mod instance;
 mod instance_api;
 mod log;
+mod material;
 mod model;
 mod model_card;
 mod plugin_api;

@@ -11,7 +11,7 @@ use super::scheduling::GpuScheduler;
 use super::settings::CreationSettings;
 use super::shared_device::{self, SharedDevice};
 use super::typed::Base;
-use crate::{Engine, FrameBudget, MaterialRequest, Mode, Request, Task};
+use crate::{Engine, Error, FrameBudget, MaterialRequest, Mode, Request, Task};
 
 /// A warm engine, with the creation settings that its evaluations need.
 pub struct LoadedModel {
@@ -54,8 +54,9 @@ impl LoadedModel {
             .frames(1);
         let engine = builder.planned_for(typical_request).build()?;
         check_card(&settings.card, &engine)?;
-        if let Err(error) = warm_up(&engine, width, height) {
-            tracing::warn!("the warm-up failed: {error}");
+        match warm_up(&engine, width, height) {
+            Ok(()) | Err(Error::Blocked(_)) => {}
+            Err(error) => tracing::warn!("the warm-up failed: {error}"),
         }
 
         Ok(Self {

@@ -39,6 +39,8 @@ const PARTS: &[(&str, PartSetter)] = &[
     ("baked", EngineBuilder::baked),
     ("materials_model", EngineBuilder::materials_model),
     ("normals_model", EngineBuilder::normals_model),
+    ("depth_model", EngineBuilder::depth_model),
+    ("filter", EngineBuilder::filter),
 ];
 
 #[derive(Default, Deserialize)]
@@ -125,7 +127,7 @@ impl ModelCard {
         self.json.capabilities.reference_image_editing
     }
 
-    pub fn supports_textures(&self) -> bool {
+    pub fn has_materials_model(&self) -> bool {
         self.file_name("materials_model").is_some()
     }
 

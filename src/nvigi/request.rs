@@ -1,6 +1,5 @@
 //! Translating an execution context to a request of the Rust API.
 
-use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use image::DynamicImage;
@@ -12,13 +11,11 @@ use super::abi::{
 };
 use super::chain::{self, non_negative};
 use super::error::{Result, invalid_parameter};
+use super::material::TextureOptions;
 use super::model::LoadedModel;
 use super::slots;
 use super::video::{self, FrameReceiver};
-use crate::{
-    FrameBudget, MapFormat, MaterialRequest, Preset, Request, Sampler, Scheduler, Task,
-    TextureRequest,
-};
+use crate::{FrameBudget, MaterialRequest, Request, Sampler, Scheduler, Task};
 
 /// Indexed by `SDSampleMethod`.
 const SAMPLERS: [Sampler; 18] = [
@@ -60,10 +57,6 @@ const SCHEDULERS: [Scheduler; 16] = [
     Scheduler::Flux,
     Scheduler::Beta,
 ];
-/// Indexed by `RushlightPreset`.
-const PRESETS: [Preset; 4] = [Preset::Gltf, Preset::Unreal, Preset::Unity, Preset::Godot];
-/// Indexed by `RushlightFormat`.
-const FORMATS: [MapFormat; 3] = [MapFormat::Png, MapFormat::Ktx2, MapFormat::Dds];
 
 /// A validated evaluation. It holds copies of the host's inputs.
 pub struct BatchRequest {
@@ -83,42 +76,6 @@ pub enum ItemRequest {
     Materials(MaterialRequest),
     Texture(Box<Request>, TextureOptions),
     Video(Box<Request>, FrameReceiver),
-}
-
-pub struct TextureOptions {
-    /// 0 for the request's own size.
-    size: u32,
-    circular_x: bool,
-    circular_y: bool,
-    /// Where the material's files are written, if anywhere.
-    pub folder: Option<PathBuf>,
-    pub preset: Preset,
-    pub format: MapFormat,
-}
-
-impl TextureOptions {
-    unsafe fn read(texture: &RushlightTextureParameters) -> Result<Self> {
-        let preset = enum_value("RushlightPreset", &PRESETS, texture.preset as i32)?;
-        let format = enum_value("RushlightFormat", &FORMATS, texture.format as i32)?;
-        // SAFETY: the string is the host's.
-        let folder = unsafe { chain::string("utf8OutputFolder", texture.utf8_output_folder) }?;
-        Ok(Self {
-            size: texture.size,
-            circular_x: texture.circular_x != 0,
-            circular_y: texture.circular_y != 0,
-            folder: folder.map(PathBuf::from),
-            preset: preset.unwrap_or_default(),
-            format: format.unwrap_or_default(),
-        })
-    }
-
-    pub fn request(&self, image: Request) -> TextureRequest {
-        let mut request = TextureRequest::new(image).circular(self.circular_x, self.circular_y);
-        if self.size > 0 {
-            request = request.size(self.size);
-        }
-        request
-    }
 }
 
 impl BatchRequest {
@@ -189,9 +146,9 @@ impl<'a> RequestParser<'a> {
         input: Option<DynamicImage>,
         count: u32,
     ) -> Result<ItemRequest> {
-        if self.texture.is_some() && !self.model.card.supports_textures() {
+        if self.texture.is_some() && self.model.task() == Task::Materials {
             return Err(invalid_parameter(
-                "a texture needs a card with a materials_model",
+                "a texture needs a card with a picture model",
             ));
         }
         if self.video.is_some()
@@ -328,7 +285,7 @@ impl<'a> RequestParser<'a> {
 }
 
 /// Looks up a value of the C enum `name`. `None` for `eDefault`, which is -1.
-fn enum_value<T: Copy>(name: &str, table: &[T], value: i32) -> Result<Option<T>> {
+pub fn enum_value<T: Copy>(name: &str, table: &[T], value: i32) -> Result<Option<T>> {
     if value == -1 {
         return Ok(None);
     }

@@ -8,7 +8,7 @@ use crate::ops::Circular;
 type Image<P> = ImageBuffer<P, Vec<<P as Pixel>::Subpixel>>;
 
 /// Adds `pad_x` columns and `pad_y` rows on each side, taken from the opposite side.
-pub(crate) fn pad_circular<P: Pixel>(image: &Image<P>, pad_x: u32, pad_y: u32) -> Image<P> {
+fn pad_circular<P: Pixel>(image: &Image<P>, pad_x: u32, pad_y: u32) -> Image<P> {
     let (width, height) = image.dimensions();
     ImageBuffer::from_fn(width + 2 * pad_x, height + 2 * pad_y, |x, y| {
         let source_x = (x + width - pad_x % width) % width;

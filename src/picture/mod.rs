@@ -15,7 +15,7 @@ pub use read::{open, open_data, parameters};
 pub use resize::crop_and_resize;
 pub use write::{check_writable, save};
 
-pub(crate) use circular::{pad_circular, resize_circular};
+pub(crate) use circular::resize_circular;
 #[cfg(fuzzing)]
 pub(crate) use read::read_parameters;
 pub(crate) use srgb::{to_linear, to_srgb};

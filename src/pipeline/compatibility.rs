@@ -16,11 +16,14 @@ pub(super) fn check_model(request: &Request, model: &Defaults) -> Result<()> {
     let error = |name, problem| Err(Error::setting(name, format!("{} {problem}", model.family)));
     let has_image = request.image.is_some() || request.source.is_some();
     let has_references = !request.references.is_empty();
-    if matches!(model.task, Task::Materials | Task::Normals) {
+    if model.task.estimates_maps() {
         return error("model", "estimates material maps, and makes no pictures");
     }
     if model.task == Task::Upscaling {
         return error("model", "only upscales the pictures that it is given");
+    }
+    if model.task == Task::Classifying {
+        return error("model", "only classifies pictures: name it as the filter");
     }
     check_video(request, model)?;
     if model.task != Task::Editing && model.prompt_image_side.is_none() && has_references {

@@ -1,4 +1,4 @@
-//! Running a Marigold model: material maps or normals from an image, whole or in tiles.
+//! Running a Marigold model: material maps, normals or depth from an image, whole or in tiles.
 
 use image::imageops::FilterType;
 use image::{DynamicImage, GrayImage, Luma, Rgb, Rgb32FImage, RgbImage};
@@ -21,7 +21,7 @@ use crate::text::Prompt;
 /// What a Marigold model predicts.
 pub(crate) struct Estimate {
     /// In [0, 1], at the input's size. A normals model gives one: directions with X right and Y up,
-    /// not yet of unit length.
+    /// not yet of unit length. So does a depth model, in which farther is lighter.
     pub targets: Vec<Rgb32FImage>,
     linear_albedo: bool,
     processing_size: Size,
@@ -84,10 +84,10 @@ impl<'a> Pipeline<'a> {
             return Ok(ddim);
         }
         let family = self.defaults.family;
-        let name = if task == Task::Normals {
-            "normals"
-        } else {
-            "iid-appearance"
+        let name = match task {
+            Task::Normals => "normals",
+            Task::Depth => "depth",
+            _ => "iid-appearance",
         };
         let problem = format!(
             "{family} does not predict these maps: they need a Marigold model, such as \
@@ -149,7 +149,7 @@ impl<'a> Pipeline<'a> {
             images: Vec::new(),
         };
         let prompts = self.encode_text(&[empty])?;
-        let targets = if task == Task::Normals { 1 } else { 2 };
+        let targets = if task == Task::Materials { 2 } else { 1 };
         let estimator = Estimator {
             ddim,
             prompt: &prompts[0],

@@ -39,8 +39,11 @@ impl Pipeline<'_> {
         Ok(settings)
     }
 
-    /// There are no images if the request has a texture to write to.
-    pub fn generate(&mut self, request: &Request) -> Result<(Vec<DynamicImage>, Settings)> {
+    /// See [`Pipeline::generate`].
+    pub(super) fn generate_unscreened(
+        &mut self,
+        request: &Request,
+    ) -> Result<(Vec<DynamicImage>, Settings)> {
         let mut settings = self.settings(request)?;
         if settings
             .video
@@ -162,7 +165,6 @@ impl Pipeline<'_> {
             hires: None,
             first_pass_steps: Some(first.steps_run()),
             force_img2img: true,
-            late_circular: false,
             ..request.clone()
         };
         second
@@ -223,6 +225,9 @@ impl Pipeline<'_> {
         let mut decoder = self.vae(self.autoencoder()?, latent_size, request.circular);
         if is_dry_run {
             decoder.bind(request.target.as_ref())?;
+            if request.target.is_some() {
+                self.plan_screening()?;
+            }
             return Ok(vec![placeholder_image()]);
         }
         let images = self.stage(
@@ -235,7 +240,11 @@ impl Pipeline<'_> {
                     // A video model's has one frame.
                     latent.dims = latent_size.dims(1, latent.width());
                     match &request.target {
-                        Some(target) => decoder.decode_into(&latent, target, advance)?,
+                        Some(target) => {
+                            let decode = || Ok(to_image(&decoder.decode(&latent, &|| ())?).into());
+                            this.check_picture(settings.seed, decode)?;
+                            decoder.decode_into(&latent, target, advance)?;
+                        }
                         None => images
                             .push(inputs.composite(to_image(&decoder.decode(&latent, advance)?))),
                     }

@@ -4,6 +4,7 @@ use super::limits::{MAX_STEPS, check_range, in_range};
 use crate::error::Result;
 use crate::models::Defaults;
 use crate::ops::{Array, Circular, Size};
+use crate::options::Options;
 use crate::picture::MAX_SIDE;
 
 /// What enlarges the first pass for the second.
@@ -96,6 +97,16 @@ impl Hires {
             self.upscaler.get_or_insert(HiresUpscaler::Lanczos);
         }
         self
+    }
+
+    pub(super) fn add_to(&self, options: &mut Options) {
+        options.switch("hires", true);
+        options.set_some("hires-scale", self.scale);
+        options.set_some("hires-width", self.width);
+        options.set_some("hires-height", self.height);
+        options.set_some("hires-steps", self.steps);
+        options.set_some("hires-denoising-strength", self.strength);
+        options.set_some("hires-upscaler", self.upscaler);
     }
 
     pub(super) fn has_size(&self) -> bool {

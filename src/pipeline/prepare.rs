@@ -49,6 +49,7 @@ impl Pipeline<'_> {
         let steps = settings.steps_run();
         let mut schedule =
             PromptSchedule::new(settings, self.inversions, steps, request.first_pass_steps)?;
+        self.check_prompts(&schedule.prompts, settings)?;
         let guided = settings.guided_steps(steps);
         for (index, step) in schedule.steps.iter_mut().enumerate() {
             step.negative = step

@@ -81,9 +81,6 @@ pub struct Request {
     pub(super) first_pass_steps: Option<usize>,
     /// Sampling starts from the image, even on a model that would take it as a reference.
     pub(super) force_img2img: bool,
-    /// The first quarter of the steps are not circular. A denoiser may need its edges to lay out a
-    /// pattern.
-    pub(super) late_circular: bool,
     /// Textures of the host's, to read the image from and to write the result to.
     pub(super) source: Option<Surface>,
     pub(super) target: Option<Surface>,
@@ -371,6 +368,10 @@ impl Request {
             request.control_image = None;
         }
         Ok(request)
+    }
+
+    pub(crate) fn prompt_text(&self) -> &str {
+        &self.prompt
     }
 
     pub(crate) fn has_loras(&self) -> Result<bool> {

@@ -17,6 +17,10 @@ use crate::models::{Concat, Denoiser};
 use crate::ops::{Array, Circular, Size};
 use crate::sampling::{to_f32, to_f64};
 
+/// Above this sigma a denoiser still decides where things are. With circular padding from the start
+/// the demo model draws no metal plates at all, and from a sigma of 4 it loses a third of them.
+const MIN_LAYOUT_SIGMA: f64 = 1.7;
+
 /// One request's sampling.
 struct Sampling<'a> {
     pipeline: &'a Pipeline<'a>,
@@ -96,35 +100,43 @@ impl Sampling<'_> {
         (inputs.has_mask() && !inpaints).then(|| to_f64(&inputs.latent_mask().data))
     }
 
-    fn circular_at(&self, timestep: f64) -> Circular {
-        let settings = self.settings;
-        let plain_steps = if self.request.late_circular {
-            settings.steps_run() / 4
-        } else {
-            0
-        };
-        let first_circular = settings
-            .noise_model
-            .timestep(settings.sigmas_run()[plain_steps]);
-        if plain_steps == 0 || timestep <= first_circular {
-            self.request.circular
-        } else {
+    /// A model that needs its edges keeps them while it lays the picture out, but never in the last
+    /// of several steps.
+    fn circular_at(&self, step: usize) -> Circular {
+        let sigmas = self.settings.sigmas_run();
+        let is_last_of_several = step > 0 && step + 2 >= sigmas.len();
+        let lays_out = !is_last_of_several && sigmas[step] > MIN_LAYOUT_SIGMA;
+        if self.pipeline.defaults.needs_edges && lays_out {
             Circular::default()
+        } else {
+            self.request.circular
         }
     }
 
-    /// A video's preview is its middle frame.
+    /// A video's preview is its middle frame. One that the filter blocks is left out.
     fn show_preview(&self, decoder: &mut TiledVae, denoised: &[f64]) -> Result<()> {
         let mut latent = Array::from_channels_first(&to_f32(denoised, 1.0), self.size);
         if let Some(frames) = self.size.frames {
             latent = latent.frame(frames / 2);
         }
-        match &self.request.target {
-            Some(target) => decoder.decode_into(&latent, target, &|| ())?,
-            None => self
-                .pipeline
-                .monitor
-                .set_preview(to_image(&decoder.decode(&latent, &|| ())?)),
+        let pipeline = self.pipeline;
+        let seed = self.settings.seed;
+        let mut decode = || Ok(to_image(&decoder.decode(&latent, &|| ())?));
+        if let Some(target) = &self.request.target {
+            if pipeline
+                .screen(seed, || decode().map(Into::into))?
+                .is_none()
+            {
+                decoder.decode_into(&latent, target, &|| ())?;
+            }
+        } else {
+            let image = decode()?;
+            if pipeline
+                .screen(seed, || Ok(image.clone().into()))?
+                .is_none()
+            {
+                pipeline.monitor.set_preview(image);
+            }
         }
         Ok(())
     }
@@ -149,7 +161,7 @@ impl Sampling<'_> {
         if settings.step_cache.is_some() && is_tiling && denoiser.has_fixed_positions() {
             tracing::warn!("the step cache has no effect while this model tiles");
         }
-        let circular = self.circular_at(f64::INFINITY);
+        let circular = self.circular_at(steps.start);
         let branches = prepared.branches(prepared.steps[steps.start]);
         let mut denoiser = denoiser.bind(
             pipeline.runtime,
@@ -172,8 +184,12 @@ impl Sampling<'_> {
             for &step in &prepared.steps[steps] {
                 if !planned.contains(&step) {
                     planned.push(step);
-                    denoiser.update(prepared.branches(step), circular)?;
-                    denoiser.update(prepared.branches(step), request.circular)?;
+                    for circular in [circular, request.circular] {
+                        denoiser.update(prepared.branches(step), circular)?;
+                        if preview.is_some() {
+                            pipeline.plan_screening()?;
+                        }
+                    }
                 }
             }
             return Ok(());
@@ -182,7 +198,7 @@ impl Sampling<'_> {
         let step = Cell::new(steps.start);
         let network = &mut |latent: &[f32], timestep| {
             let branches = prepared.branches(prepared.steps[step.get()]);
-            denoiser.update(branches, self.circular_at(timestep))?;
+            denoiser.update(branches, self.circular_at(step.get()))?;
             let cache = settings.step_cache.as_ref();
             let reuse = cache.and_then(|cache| cache.reuse_at(step.get(), prepared.steps.len()));
             let mut latent = Array::from_channels_first(latent, size);

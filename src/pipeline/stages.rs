@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 
 use super::prompt_cache::PromptCache;
 use super::prompts::Inversions;
+use super::screen::PictureFilter;
 use super::temporal_tiling::TemporalTiling;
 use super::tiled_vae::{Pixels, Source, TiledVae};
 use super::tiling::Tiling;
 use crate::error::Result;
+use crate::filter::WordList;
 use crate::models::{Autoencoder, Conditioning, Defaults, Model};
 use crate::ops::{Array, Circular, Size};
 use crate::plan::Runtime;
@@ -33,6 +35,8 @@ pub(crate) struct Pipeline<'a> {
     pub upscale_tile_size: Option<u32>,
     pub prompt_cache: &'a PromptCache,
     pub inversions: Inversions<'a>,
+    pub words: &'a WordList,
+    pub picture_filter: Option<PictureFilter<'a>>,
     pub runtime: &'a dyn Runtime,
     pub monitor: &'a Monitor,
     /// The time of each stage that has run.

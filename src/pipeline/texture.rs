@@ -1,205 +1,202 @@
-//! The image that a material is made from: generated so that it tiles, or a photograph whose seams
-//! are inpainted.
+//! The picture that a material is made from, generated so that it tiles or cut from a photograph, and
+//! the surface network's estimate of it.
 
-use image::imageops::FilterType;
-use image::{DynamicImage, GrayImage, Luma, Rgb, RgbImage};
+use image::{DynamicImage, GenericImageView, Luma, Rgb, RgbImage};
 
-use super::limits::{check_range, in_range};
+use super::limits::in_range;
 use super::material_request::MaterialRequest;
+use super::pixels::dimensions;
 use super::request::Request;
 use super::settings::Settings;
+use super::stages::Pipeline;
+use super::texture_request::TextureRequest;
 use crate::error::{Error, Result};
-use crate::models::Defaults;
-use crate::ops::Circular;
-use crate::picture::{MAX_SIDE, crop_and_resize, resize_circular};
+use crate::material::{
+    Dimensions, Field, Material, Raster, flatten_lighting, limited, make_tileable, resize_crop,
+    seams_of, to_byte, to_unit,
+};
+use crate::models::{Defaults, SurfaceNetwork, SurfaceOutput};
+use crate::ops::{Array, Circular, Size};
+use crate::picture::MAX_SIDE;
+use crate::progress::Monitor;
 
 /// A photograph is scaled down to this longer side, unless a size is given.
 const MAX_PHOTOGRAPH_SIDE: f32 = 1024.0;
-/// How far the inpainted band reaches to each side of a seam, as a share of the image.
+/// It is read at up to this multiple of its final size, since joining its ends shortens it.
+const PHOTOGRAPH_MARGIN: f32 = 1.3;
+/// The surface network sees a photograph with at most the area of a square of this side.
+const PHOTOGRAPH_SURFACE_SIDE: f32 = 384.0;
+const MAX_SURFACE_SIDE: u32 = 1024;
+/// How far the inpainted band reaches to each side of a join, as a share of the image.
 const SEAM_BAND: f32 = 0.125;
-
-/// A game material to make. See [`Engine::texture`](crate::Engine::texture).
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct TextureRequest {
-    picture: Request,
-    size: Option<u32>,
-}
-
-impl TextureRequest {
-    /// From a prompt, or from the photograph that is the request's [`image`](Request::image). It
-    /// tiles both ways.
-    pub fn new(picture: Request) -> Self {
-        Self {
-            picture: picture.circular(true, true),
-            size: None,
-        }
-    }
-
-    /// The side of a square result, up to 16,384. Above the model's own size, the picture is
-    /// generated at that and refined by a [second pass](Request::hires), and its maps are estimated
-    /// in tiles. A photograph is cropped to it.
-    pub fn size(mut self, side: u32) -> Self {
-        self.size = Some(side);
-        self
-    }
-
-    /// The axes along which it tiles.
-    pub fn circular(mut self, x: bool, y: bool) -> Self {
-        self.picture = self.picture.circular(x, y);
-        self
-    }
-
-    /// Checks every limit that does not depend on the models.
-    pub fn validate(&self) -> Result<()> {
-        let picture = &self.picture;
-        check_range("size", self.size, 1..=MAX_SIDE)?;
-        if picture.batch.is_some_and(|count| count != 1) {
-            return Err(Error::setting(
-                "batch",
-                "a texture is one picture: use a list for several",
-            ));
-        }
-        if picture.mask.is_some() {
-            return Err(Error::setting(
-                "mask",
-                "a texture's seams are masked by themselves",
-            ));
-        }
-        if self.size.is_some() && (picture.width.is_some() || picture.height.is_some()) {
-            return Err(Error::setting(
-                "size",
-                "it takes the place of a width and a height",
-            ));
-        }
-        if self.size.is_some() && picture.hires.is_some_and(|hires| hires.has_size()) {
-            let problem = "it takes the place of the hires pass's scale, width and height";
-            return Err(Error::setting("size", problem));
-        }
-        let has_seams = picture.circular.x || picture.circular.y;
-        if picture.image.is_some() && picture.strength.is_some() && !has_seams {
-            let problem = "it is that of a photograph's seams, and one that does not tile has none";
-            return Err(Error::setting("strength", problem));
-        }
-        if picture.image.is_some() && picture.hires.is_some() {
-            return Err(Error::setting(
-                "hires",
-                "a photograph has no first pass: give a size",
-            ));
-        }
-        if picture.image.is_some() && picture.upscale_repeats > 0 {
-            let problem = "a photograph keeps its own pixels: upscale it first";
-            return Err(Error::setting("upscale_repeats", problem));
-        }
-        picture.validate()
-    }
-
-    /// How a model makes its image.
-    pub(crate) fn plan(&self, model: &Defaults) -> Result<TexturePlan> {
-        self.validate()?;
-        let mut request = self.picture.clone();
-        let mut photograph = None;
-        if let Some(image) = &self.picture.image {
-            let (width, height) = self.photograph_size(image, model.size_multiple);
-            let circular = request.circular;
-            let start =
-                move_seams_to_middle(crop_and_resize(image, width, height).into_rgb8(), circular);
-            let mask = GrayImage::from_fn(width, height, |x, y| {
-                let is_in_band = seam_weight(&start, circular, x, y) > 0.0;
-                Luma([if is_in_band { 255 } else { 0 }])
-            });
-            let has_seams = circular.x || circular.y;
-            let strength = if has_seams {
-                request.strength.unwrap_or(0.5)
-            } else {
-                0.0
-            };
-            request = request
-                .image(start.clone())
-                .size(width, height)
-                .mask(mask)
-                .strength(strength);
-            request.force_img2img = true;
-            photograph = Some(start);
-        } else {
-            request.late_circular = true;
-            let is_upscaled = request.upscale_repeats > 0;
-            if let Some(side) = self.size
-                && (side > model.size && !is_upscaled || request.hires.is_some())
-            {
-                request.hires = Some(request.hires.unwrap_or_default().width(side).height(side));
-            }
-            request.hires = request.hires.map(|hires| hires.keeping_pattern(model));
-        }
-        Ok(TexturePlan {
-            request,
-            photograph,
-            size: self.size,
-        })
-    }
-
-    fn photograph_size(&self, image: &DynamicImage, multiple: u32) -> (u32, u32) {
-        let Request { width, height, .. } = self.picture;
-        let image_width = image.width() as f32;
-        let image_height = image.height() as f32;
-        let scale = match (width, height) {
-            (Some(width), _) => width as f32 / image_width,
-            (None, Some(height)) => height as f32 / image_height,
-            (None, None) => (MAX_PHOTOGRAPH_SIDE / image_width.max(image_height)).min(1.0),
-        };
-        let side = |requested: Option<u32>, original: f32| {
-            let side = self.size.or(requested).unwrap_or((original * scale) as u32);
-            side.clamp(1, MAX_SIDE).next_multiple_of(multiple)
-        };
-        (side(width, image_width), side(height, image_height))
-    }
-}
+const DEFAULT_SEAM_STRENGTH: f32 = 0.5;
+/// The denoiser works at up to this multiple of its own size.
+const MAX_DENOISING_SCALE: u32 = 4;
+/// A Marigold model sees the picture at up to this longer side.
+const MAX_MARIGOLD_SIDE: u32 = 2048;
 
 pub(crate) struct TexturePlan {
     /// What is to be generated.
     pub request: Request,
-    /// With its seams in the middle.
+    /// It tiles, and is the request's image.
     photograph: Option<RgbImage>,
-    size: Option<u32>,
+    /// How often the upscaler runs whatever the size.
+    pub upscale_repeats: u32,
+    /// That of the material.
+    pub size: Dimensions,
+    /// That at which the surface network sees it.
+    pub surface_size: Dimensions,
+}
+
+fn scaled((width, height): Dimensions, factor: f32) -> Dimensions {
+    let scale = |side: u32| ((side as f32 * factor).round() as u32).max(1);
+    (scale(width), scale(height))
+}
+
+fn with_longer_side(size: Dimensions, side: u32) -> Dimensions {
+    scaled(size, side as f32 / size.0.max(size.1) as f32)
 }
 
 impl TexturePlan {
+    /// `redraws_seams` says whether the model can be trusted with a photograph.
+    pub fn new(
+        texture: &TextureRequest,
+        model: &Defaults,
+        redraws_seams: bool,
+        monitor: &Monitor,
+    ) -> Result<Self> {
+        texture.validate()?;
+        let repeats = texture.picture.upscale_repeats;
+        let mut plan = match &texture.picture.image {
+            Some(image) => Self::for_photograph(texture, image, model, redraws_seams, monitor)?,
+            None => Self::for_prompt(texture, model)?,
+        };
+        plan.request.upscale_repeats = 0;
+        if repeats > 0 && model.upscale_factor.is_none() {
+            return Err(Error::setting(
+                "upscale_model",
+                "there is no upscaler loaded",
+            ));
+        }
+        if texture.size.is_none() {
+            let scale = model.upscale_scale(repeats);
+            let [width, height] = [plan.size.0, plan.size.1].map(|side| side.saturating_mul(scale));
+            let name = "upscale_repeats: the longest side";
+            in_range(name, width.max(height), 1..=MAX_SIDE)?;
+            plan.size = (width, height);
+        }
+        let multiple = SurfaceNetwork::SIZE_MULTIPLE;
+        let round = |side: u32| ((side + multiple / 2) / multiple).max(1) * multiple;
+        let (width, height) = limited(plan.surface_size, MAX_SURFACE_SIDE);
+        plan.surface_size = (round(width), round(height));
+        Ok(plan)
+    }
+
+    fn for_prompt(texture: &TextureRequest, model: &Defaults) -> Result<Self> {
+        let mut request = texture.picture.clone();
+        let first = Settings::checked(&request.before_loras(model)?, model)?.size();
+        let mut size = dimensions(first);
+        if let Some(side) = texture.size {
+            let is_larger = side as usize > first.longest_side();
+            size = with_longer_side(size, side);
+            if is_larger && request.upscale_repeats == 0 || request.hires.is_some() {
+                let limit = (MAX_DENOISING_SCALE * model.size).max(first.longest_side() as u32);
+                let (width, height) = limited(size, limit);
+                let hires = request.hires.unwrap_or_default();
+                request.hires = Some(hires.width(width).height(height));
+            }
+        } else if let Some(hires) = request.hires {
+            size = dimensions(hires.size_after(first, model.size_multiple)?);
+        }
+        request.hires = request.hires.map(|hires| hires.keeping_pattern(model));
+        let scale = SurfaceNetwork::SIZE as f32 / model.size as f32;
+        Ok(Self {
+            upscale_repeats: request.upscale_repeats,
+            request,
+            photograph: None,
+            size,
+            surface_size: scaled(dimensions(first), scale),
+        })
+    }
+
+    fn for_photograph(
+        texture: &TextureRequest,
+        image: &DynamicImage,
+        model: &Defaults,
+        redraws_seams: bool,
+        monitor: &Monitor,
+    ) -> Result<Self> {
+        let request = texture.picture.clone();
+        let circular = request.circular;
+        let is_redrawn = redraws_seams && circular != Circular::default();
+        let strength = request
+            .strength
+            .unwrap_or(f32::from(is_redrawn) * DEFAULT_SEAM_STRENGTH);
+        if strength == 0.0
+            && (request.steps.is_some() || request.guidance.is_some() || request.sampler.is_some())
+        {
+            tracing::warn!(
+                "sampling settings have no effect unless a photograph's seams are redrawn"
+            );
+        }
+
+        let size = photograph_size(texture, image, model.size_multiple);
+        let own_scale =
+            (image.width() as f32 / size.0 as f32).min(image.height() as f32 / size.1 as f32);
+        let own_size = scaled(size, own_scale.min(1.0));
+        let longest = if strength > 0.0 {
+            let longer = own_size.0.max(own_size.1);
+            longer.clamp(model.size, MAX_DENOISING_SCALE * model.size)
+        } else {
+            own_size.0.max(own_size.1)
+        };
+        let (width, height) = limited(size, longest);
+        let [width, height] =
+            [width, height].map(|side| side.next_multiple_of(model.size_multiple));
+
+        let raster = Raster { circular, monitor };
+        let read_size = scaled(size, own_scale.min(PHOTOGRAPH_MARGIN));
+        let tile = tile_from(raster, image, read_size, texture.keeps_lighting)?;
+        let photograph = raster.resize_picture(&tile, (width, height))?;
+        let mask = raster.image((width, height), |x, y| {
+            let is_in_band = seam_weight(&photograph, circular, x, y) > 0.0;
+            Luma([if is_in_band { 255_u8 } else { 0 }])
+        })?;
+        let mut request = request
+            .image(photograph.clone())
+            .size(width, height)
+            .mask(mask)
+            .strength(strength);
+        request.force_img2img = true;
+        let side = (own_size.0 as f32 * own_size.1 as f32).sqrt();
+        Ok(Self {
+            upscale_repeats: request.upscale_repeats,
+            request,
+            photograph: Some(photograph),
+            size,
+            surface_size: scaled(own_size, (PHOTOGRAPH_SURFACE_SIDE / side).min(1.0)),
+        })
+    }
+
     pub fn circular(&self) -> Circular {
         self.request.circular
     }
 
-    /// The size of [`TexturePlan::finish`]'s image.
-    pub fn dimensions(&self, model: &Defaults) -> Result<(u32, u32)> {
-        if let Some(side) = self.size {
-            return Ok((side, side));
-        }
-        let mut size = Settings::checked(&self.request, model)?.size();
-        if let Some(hires) = self.request.hires {
-            size = hires.size_after(size, model.size_multiple)?;
-        }
-        let scale = model.upscale_scale(self.request.upscale_repeats) as usize;
-        let size = size.map_sides(|side| side.saturating_mul(scale));
-        in_range(
-            "upscale_repeats: the longest side",
-            size.longest_side(),
-            1..=MAX_SIDE as usize,
-        )?;
-        Ok(super::pixels::dimensions(size))
+    /// Fades a photograph's inpainted band into it, since the VAE shifts colours a little.
+    pub fn feather(&self, raster: Raster, generated: RgbImage) -> Result<RgbImage> {
+        let Some(photograph) = &self.photograph else {
+            return Ok(generated);
+        };
+        raster.image(photograph.dimensions(), |x, y| {
+            let weight = (2.0 * seam_weight(photograph, self.circular(), x, y)).min(1.0);
+            let [from, to] = [photograph, &generated].map(|image| image[(x, y)].0.map(to_unit));
+            Rgb([0, 1, 2].map(|i| to_byte(from[i] + weight * (to[i] - from[i]))))
+        })
     }
 
-    /// The texture's image, from what was generated.
-    pub fn finish(&self, mut generated: RgbImage) -> RgbImage {
-        if let Some(photograph) = &self.photograph {
-            // Feathered, since the VAE shifts colours a little.
-            for (x, y, pixel) in generated.enumerate_pixels_mut() {
-                let weight = (2.0 * seam_weight(photograph, self.circular(), x, y)).min(1.0);
-                *pixel = lerp(photograph[(x, y)], *pixel, weight);
-            }
-        }
-        let size = self
-            .size
-            .map_or(generated.dimensions(), |side| (side, side));
-        resize_circular(&generated, size, self.circular(), FilterType::CatmullRom)
+    /// That of the picture that a Marigold model is given.
+    pub fn marigold_size(&self) -> Dimensions {
+        limited(self.size, MAX_MARIGOLD_SIDE)
     }
 
     /// The request for the maps of its `image`, to a Marigold model.
@@ -213,49 +210,99 @@ impl TexturePlan {
     }
 }
 
-/// 1 at the middle of `len`, falling smoothly to 0 at `reach` of it from there.
-fn center_weight(position: u32, len: u32, reach: f32) -> f32 {
-    let distance = ((position as f32 + 0.5) / len as f32 - 0.5).abs();
-    let t = (1.0 - distance / reach).clamp(0.0, 1.0);
+/// The size of a photograph's material, before any upscaling that has no size to reach.
+fn photograph_size(texture: &TextureRequest, image: &DynamicImage, multiple: u32) -> Dimensions {
+    let Request { width, height, .. } = texture.picture;
+    let longer = image.width().max(image.height());
+    let scale = match (width, height, texture.size) {
+        (None, None, Some(side)) => return (side, side),
+        (Some(width), ..) => width as f32 / image.width() as f32,
+        (None, Some(height), _) => height as f32 / image.height() as f32,
+        (None, None, None) => (MAX_PHOTOGRAPH_SIDE / longer as f32).min(1.0),
+    };
+    let own = scaled(image.dimensions(), scale);
+    let sides = [width.unwrap_or(own.0), height.unwrap_or(own.1)];
+    let [width, height] = sides.map(|side| side.min(MAX_SIDE).next_multiple_of(multiple));
+    match texture.size {
+        Some(side) => with_longer_side((width, height), side),
+        None => (width, height),
+    }
+}
+
+/// A tile from the middle of a photograph, which is read at `size`. One that tiles already is taken
+/// as it is.
+fn tile_from(
+    raster: Raster,
+    image: &DynamicImage,
+    size: Dimensions,
+    keeps_lighting: bool,
+) -> Result<RgbImage> {
+    let plain = Raster {
+        circular: Circular::default(),
+        ..raster
+    };
+    let mut picture = resize_crop(plain, image, size)?;
+    let seams = seams_of(&picture);
+    if !keeps_lighting && seams != Circular::default() {
+        let circular = Circular {
+            x: !seams.x,
+            y: !seams.y,
+        };
+        picture = flatten_lighting(Raster { circular, ..raster }, &picture)?;
+    }
+    let to_join = Circular {
+        x: seams.x && raster.circular.x,
+        y: seams.y && raster.circular.y,
+    };
+    make_tileable(plain, picture, to_join)
+}
+
+/// 1 at both ends of `len`, falling smoothly to 0 at the edge of the band.
+fn edge_weight(position: u32, len: u32) -> f32 {
+    let distance = 0.5 - ((position as f32 + 0.5) / len as f32 - 0.5).abs();
+    let t = (1.0 - distance / SEAM_BAND).clamp(0.0, 1.0);
     t * t * (3.0 - 2.0 * t)
 }
 
-/// 1 on a seam in the middle of an image, falling to 0 at the edge of its band.
 fn seam_weight(image: &RgbImage, circular: Circular, x: u32, y: u32) -> f32 {
-    let along_x = f32::from(circular.x) * center_weight(x, image.width(), SEAM_BAND);
-    let along_y = f32::from(circular.y) * center_weight(y, image.height(), SEAM_BAND);
+    let along_x = f32::from(circular.x) * edge_weight(x, image.width());
+    let along_y = f32::from(circular.y) * edge_weight(y, image.height());
     along_x.max(along_y)
 }
 
-fn lerp(from: Rgb<u8>, to: Rgb<u8>, weight: f32) -> Rgb<u8> {
-    Rgb(std::array::from_fn(|channel| {
-        let from = f32::from(from[channel]);
-        (from + weight * (f32::from(to[channel]) - from)).round() as u8
-    }))
-}
-
-/// Rolls an image by half along each circular axis, and fades its old middle over the new seam.
-fn move_seams_to_middle(mut image: RgbImage, circular: Circular) -> RgbImage {
-    let (width, height) = image.dimensions();
-    if circular.x {
-        image = RgbImage::from_fn(width, height, |x, y| {
-            let rolled = image[((x + width / 2) % width, y)];
-            lerp(
-                rolled,
-                image[(x, y)],
-                center_weight(x, width, SEAM_BAND / 2.0),
-            )
-        });
+impl Pipeline<'_> {
+    /// Runs the surface network on `colors`, which have the plan's size for it. A dry run needs none,
+    /// and counts the RAM of the finished material.
+    pub fn estimate_surface(
+        &mut self,
+        network: &SurfaceNetwork,
+        plan: &TexturePlan,
+        colors: &[[f32; 3]],
+    ) -> Result<Field<{ SurfaceOutput::COUNT }>> {
+        let pixels = plan.size.0 as usize * plan.size.1 as usize;
+        self.runtime
+            .declare_host_bytes(Material::BYTES_PER_PIXEL * pixels);
+        let (width, height) = plan.surface_size;
+        let size = Size::image(height as usize, width as usize);
+        let graph = network.graph(size, plan.circular())?;
+        let mut session = self.runtime.bind(&graph, Vec::new())?;
+        let raster = Raster {
+            circular: plan.circular(),
+            monitor: self.monitor,
+        };
+        if self.runtime.is_dry_run() {
+            return raster.field((0, 0), |_, _| Default::default());
+        }
+        let input = Array::new(&size.dims(1, 3), SurfaceNetwork::input(colors));
+        let output = loop {
+            match session.call(0, &[&input]) {
+                Err(Error::Restart) => {}
+                result => break result?.check_finite("surface network")?,
+            }
+        };
+        let (raw, _) = output.data.as_chunks();
+        raster.field((width, height), |x, y| {
+            SurfaceNetwork::outputs(raw[(y * width + x) as usize])
+        })
     }
-    if circular.y {
-        image = RgbImage::from_fn(width, height, |x, y| {
-            let rolled = image[(x, (y + height / 2) % height)];
-            lerp(
-                rolled,
-                image[(x, y)],
-                center_weight(y, height, SEAM_BAND / 2.0),
-            )
-        });
-    }
-    image
 }

@@ -5,6 +5,7 @@ use std::f32::consts::FRAC_PI_2;
 use super::limits::in_range;
 use crate::error::Result;
 use crate::ops::{Array, Circular, Size};
+use crate::options::Options;
 
 const DEFAULT_TILE_SIZE: u32 = 32;
 
@@ -58,6 +59,21 @@ impl Tiling {
     /// The fraction by which tiles overlap, from 0 to 1. More than 0.5 counts as 0.5.
     pub fn overlap(self, overlap: f32) -> Self {
         Self { overlap, ..self }
+    }
+
+    pub(crate) fn add_to(&self, options: &mut Options) {
+        let Self { x, y, overlap } = self;
+        options.set(
+            "vae-tile-size",
+            format!("{}x{}", x.absolute.max(1), y.absolute.max(1)),
+        );
+        if x.relative > 0.0 || y.relative > 0.0 {
+            options.set(
+                "vae-relative-tile-size",
+                format!("{}x{}", x.relative, y.relative),
+            );
+        }
+        options.set("vae-tile-overlap", overlap);
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

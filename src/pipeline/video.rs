@@ -56,7 +56,10 @@ impl Pipeline<'_> {
         if video.latent_frames == 1 {
             let images = self.pass(request, &mut settings, held_bytes)?;
             let image = self.upscale_results(images, &settings)?.pop();
-            if let Some(image) = image.filter(|_| !self.runtime.is_dry_run()) {
+            if self.runtime.is_dry_run() {
+                self.plan_screening()?;
+            } else if let Some(image) = image {
+                self.check_picture(settings.seed, || Ok(image.clone()))?;
                 sink(0, image.into_rgb8(), &settings)?;
             }
             return Ok(settings);
@@ -82,6 +85,7 @@ impl Pipeline<'_> {
         self.declare_pixels(size.positions());
         if self.runtime.is_dry_run() {
             decoder.bind()?;
+            self.plan_screening()?;
             self.plan_upscaling(size, settings.upscale_repeats, request.circular)?;
             return Ok(settings);
         }
@@ -91,6 +95,7 @@ impl Pipeline<'_> {
                 let Some((index, frame)) = sequence.add(to_image(&pixels)) else {
                     return Ok(());
                 };
+                this.check_picture(settings.seed, || Ok(frame.clone().into()))?;
                 let frame = this.upscale(
                     frame.into(),
                     settings.upscale_repeats,

@@ -45,6 +45,15 @@ impl Prompt {
         }
     }
 
+    /// The words that a text encoder reads, if it takes brackets and weights for syntax.
+    pub fn strip_syntax(text: &str) -> String {
+        let text_of = |segment| match segment {
+            Segment::Text { text, .. } => text,
+            Segment::Break => " ".into(),
+        };
+        parse(text, true).into_iter().map(text_of).collect()
+    }
+
     pub(super) fn segments(&self, syntax: Syntax) -> Vec<Segment> {
         if self.literal || syntax == Syntax::Prose {
             vec![Segment::unweighted(self.text.clone())]

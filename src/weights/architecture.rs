@@ -135,6 +135,8 @@ pub(super) fn identify(prefix: &str, tensors: &TensorMap) -> Option<(Part, Namin
         Some((Part::Vae, Naming::Diffusers))
     } else if has("decoder.layers.2.conv.") || has("encoder.layers.1.conv.") {
         Some((Part::Taesd, Naming::Diffusers))
+    } else if has("concept_embeds") || has("vit.embeddings.") && has("classifier.") {
+        Some((Part::Classifier, Naming::Diffusers))
     } else if has("embeddings.patch_embedding.") {
         Some((Part::ClipVision, Naming::Diffusers))
     } else if has("text_model.encoder.") || has("encoder.layers.0.self_attn.") {

@@ -131,6 +131,12 @@ fn read_network(folder: &dyn Folder, subfolder: &str) -> Result<Option<Checkpoin
         if config.is_some() {
             component.config = config.clone();
         }
+        if component.part == Part::Classifier
+            && let Some(Value::Object(config)) = &mut component.config
+            && let Some(json) = read_json(folder, &format!("{subfolder}preprocessor_config.json"))?
+        {
+            config.insert("_preprocessor".into(), json);
+        }
         if component.part.encodes_text()
             && component.part != Part::LlmVision
             && let Some(vocabulary) = read_vocabulary(folder, subfolder)?

@@ -14,6 +14,7 @@ mod convert;
 #[cfg(feature = "demo")]
 mod demo;
 mod diffusers;
+mod embedded;
 mod encoding;
 mod fingerprint;
 mod folder;
@@ -48,6 +49,7 @@ pub(crate) use bytes::Bytes;
 pub(crate) use checkpoint::Checkpoint;
 pub(crate) use component::{Component, LoadOptions};
 pub(crate) use convert::Conversion;
+pub(crate) use embedded::SurfaceWeights;
 pub(crate) use encoding::Encoding;
 pub(crate) use fingerprint::fingerprints;
 #[cfg(fuzzing)]

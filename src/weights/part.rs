@@ -29,6 +29,8 @@ pub(crate) enum Part {
     ClipVision,
     #[strum(to_string = "super-resolution network")]
     Upscaler,
+    #[strum(to_string = "picture classifier")]
+    Classifier,
 }
 
 impl Part {
@@ -48,6 +50,7 @@ impl Part {
             Self::IpAdapter => "--ip-adapter",
             Self::ClipVision => "--clip_vision",
             Self::Upscaler => "--upscale-model",
+            Self::Classifier => "--filter",
         }
     }
 
@@ -67,6 +70,7 @@ impl Part {
             Self::IpAdapter => "image_prompt.",
             Self::ClipVision => "clip_vision.",
             Self::Upscaler => "upscaler.",
+            Self::Classifier => "",
         }
     }
 

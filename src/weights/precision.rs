@@ -53,7 +53,10 @@ pub(super) fn encoding_for(part: Part, weight: &Weight, target: Encoding) -> Res
     if target.block_size() == 1 {
         return Ok(target);
     }
-    if matches!(part, Part::Vae | Part::Taesd | Part::Upscaler) {
+    if matches!(
+        part,
+        Part::Vae | Part::Taesd | Part::Upscaler | Part::Classifier
+    ) {
         return Ok(half_precision);
     }
     let in_block = is_block_weight(weight.name());

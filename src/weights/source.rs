@@ -16,6 +16,7 @@ use super::part::Part;
 use super::vocabulary::Vocabulary;
 use super::{diffusers, formats};
 use crate::error::{Error, Result};
+use crate::options::stored_path;
 use crate::progress::Monitor;
 
 /// A model file or folder, a name on the Hugging Face hub, or bytes in memory.
@@ -72,6 +73,24 @@ impl ModelSource {
             Source::Bytes(bytes) => format!("{:?}", bytes.as_ptr_range()),
             #[cfg(feature = "demo")]
             Source::Demo(_) => self.name(),
+        }
+    }
+
+    /// Its path or hub name.
+    pub(crate) fn path(&self) -> Option<&Path> {
+        match &self.0 {
+            Source::Path(path) => Some(path),
+            _ => None,
+        }
+    }
+
+    /// How a result's settings name it, or `None` for a demo model.
+    pub(crate) fn stored_path(&self) -> Option<String> {
+        match &self.0 {
+            Source::Path(path) => Some(stored_path(path)),
+            Source::Bytes(_) => Some("(a model in memory)".into()),
+            #[cfg(feature = "demo")]
+            Source::Demo(_) => None,
         }
     }
 

@@ -127,9 +127,45 @@ TEST_CASE(texture_and_baked) {
 
     Job without_materials_model(core.create());
     without_materials_model.extras.base.next = &texture.base;
-    CHECK_ERROR(InvalidParameter, "materials_model", without_materials_model.run());
+    texture.utf8Name = "plain";
+    CHECK_OK(without_materials_model.run());
+    CHECK(without_materials_model.images.count("metallic"));
     texture.format = 7;
     CHECK_ERROR(InvalidParameter, "RushlightFormat", job.run());
+}
+
+TEST_CASE(filter_and_packed_material) {
+    Core core;
+    auto* instance = core.create(Creation("{00000000-0000-0000-0000-0000000000F1}"));
+    CHECK(Job(instance, "lava").start() == RushlightResultBlocked);
+    CHECK_ERROR(InvalidParameter, "was not baked", Job(instance, "sand").run());
+
+    NvigiRushlightTextureParameters texture = NVIGI_NEW_RushlightTextureParameters;
+    texture.preset = RushlightPresetUnreal;
+    texture.packing = RushlightPackingCompressed;
+    Job job(instance);
+    job.extras.base.next = &texture.base;
+    job.respond = [&](uint32_t state) {
+        auto& slot = job.context.outputs->items[job.context.outputs->count - 1];
+        CHECK(slot.key == std::string(RUSHLIGHT_SLOT_MATERIAL));
+        auto& material = *(const NvigiRushlightMaterial*)slot.data;
+        auto& normal = material.normalTexture;
+        CHECK(material.albedoTexture.srgb && !normal.srgb);
+        CHECK(normal.format == RushlightTextureFormatBc5);
+        CHECK(material.heightTexture.format == RushlightTextureFormatBc4);
+        write_file("normal.bc5", {(const char*)normal.data, normal.sizeInBytes});
+        size_t pixels = size_t(material.width) * material.height;
+        write_file("occlusion.raw", {(const char*)material.occlusion, pixels});
+        return state;
+    };
+    CHECK_OK(job.run());
+
+    // This card's classifier blocks every picture.
+    Job blocked(core.create(Creation("{00000000-0000-0000-0000-0000000000F2}")));
+    CHECK(blocked.run() == RushlightResultBlocked);
+    CHECK_OK(blocked.start());
+    blocked.wait();
+    CHECK(blocked.received({RushlightExecutionStateBlocked}));
 }
 
 // Collects a video's frames, and stops the job after `limit` of them.

@@ -304,7 +304,7 @@ private:
         }
         for (size_t i = 0; i < context.outputs->count; i++) {
             auto& slot = context.outputs->items[i];
-            if (slot.data) {
+            if (slot.data && std::strcmp(slot.key, RUSHLIGHT_SLOT_MATERIAL) != 0) {
                 images[slot.key].push_back(pixels_of(*(NvigiInferenceDataImage*)slot.data));
             }
         }

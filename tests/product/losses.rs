@@ -143,21 +143,16 @@ fn a_material_is_replaced_whole_and_the_users_files_stay() {
     assert_eq!(sandbox.list("out"), first);
 
     sandbox.run(&texture("--preset unreal"));
-    let unreal = [
-        "T_BaseColor.png",
-        "T_Height.png",
-        "T_Normal.png",
-        "T_ORM.png",
-    ];
     assert_eq!(
-        sandbox.list("out"),
-        [&unreal[..], &["albedo.png", "material.glb", "preview.png"]].concat()
+        sandbox.list("out").join(" "),
+        "M_Lava.glb T_Lava_BC.png T_Lava_H.png T_Lava_N.png T_Lava_ORM.png T_Lava_Preview.png albedo.png"
     );
     assert_eq!(sandbox.read("out/albedo.png"), b"mine");
 
     std::fs::remove_file(sandbox.path("out/albedo.png")).unwrap();
     let maps = |input: &str| format!("materials -i {input} --steps 1 --backend cpu -o out");
-    sandbox.assert_fails(&maps("out/T_BaseColor.png"), &["would replace the input"]);
+    sandbox.run(&texture(""));
+    sandbox.assert_fails(&maps("out/normal.png"), &["would replace the input"]);
     for _ in 0..2 {
         sandbox.run(&maps("input.png"));
         assert_eq!(
@@ -169,7 +164,7 @@ fn a_material_is_replaced_whole_and_the_users_files_stay() {
 
     sandbox.run(&texture("--preset unity"));
     sandbox.write(
-        "out/BaseMap.png",
+        "out/Lava_BaseMap.png",
         std::fs::read(data("demo/lava.png")).unwrap(),
     );
     sandbox.assert_fails(&texture("--preset unity"), &["BaseMap.png", "edited"]);

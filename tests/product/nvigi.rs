@@ -4,7 +4,8 @@ use std::process::Command;
 
 use rushlight::image::{DynamicImage, GrayImage, RgbImage, RgbaImage};
 use rushlight::{
-    Engine, MaterialRequest, ModelSource, Request, TemporalTiling, TextureRequest, Tiling,
+    Compression, Engine, MaterialRequest, ModelSource, Preset, Request, TemporalTiling,
+    TextureRequest, Tiling,
 };
 
 use crate::c_hosts::{case_command, compile, guid, host_command, repository};
@@ -323,11 +324,44 @@ fn one_call_generates_a_material_and_a_model_card_may_have_baked_prompts() {
         .unwrap();
     let request = TextureRequest::new(job_request(PROMPT));
     let albedo = engine.texture(&request).unwrap().albedo;
-    assert!(sandbox.image("bricks/BaseMap.png").into_rgb8() == albedo);
+    assert!(sandbox.image("bricks/RedBrickWall_BaseMap.png").into_rgb8() == albedo);
     assert_host_wrote(&sandbox, "albedo", &albedo.into());
 
     let circular_x = job_request(PROMPT).circular(true, false);
     assert_host_generated(&sandbox, "baked", &engine, circular_x);
+}
+
+#[test]
+fn a_card_takes_baked_prompts_map_models_and_a_filter_and_a_host_gets_textures() {
+    let guid = "00000000-0000-0000-0000-0000000000F1";
+    let sandbox = repository(&[]);
+    let classifier = Sandbox::with(&["vit"]);
+    let filter = |threshold: f32| {
+        let json = serde_json::json!({"classifier": classifier.path("vit"), "words": ["lava"], "threshold": threshold});
+        sandbox.write("filter.json", json.to_string());
+    };
+    sandbox.run("bake -p red+brick+wall -o baked.safetensors");
+    filter(1.0);
+    let flags = "--baked baked.safetensors --demo-materials --filter filter.json";
+    sandbox.run(&format!("card -o models --guid {guid} {flags}"));
+    filter(1e-9);
+    sandbox.run(&format!(
+        "card -o models --guid {} --filter filter.json",
+        guid.replace("F1", "F2")
+    ));
+    sandbox.assert_fails("card -o models --normals-model absent", &["absent"]);
+    drop(classifier);
+    run_case(&sandbox, "filter_and_packed_material");
+
+    let builder =
+        Engine::builder(ModelSource::demo()).materials_model(ModelSource::demo_materials());
+    let request = TextureRequest::new(job_request(PROMPT)).pack(Preset::Unreal, Compression::Block);
+    let material = builder.build().unwrap().texture(&request).unwrap();
+    assert_eq!(
+        sandbox.read("normal.bc5"),
+        material.textures.unwrap().normal.data
+    );
+    assert_eq!(sandbox.read("occlusion.raw"), *material.occlusion);
 }
 
 #[test]

@@ -57,18 +57,10 @@ fn cobblestone_is_seamless_in_every_map_and_metal_is_more_metallic() {
 
 #[test]
 fn a_photograph_and_a_large_size_tile_too() {
-    let guid = "00000000-0000-0000-0000-000000000001";
     let sandbox = Sandbox::new();
-    sandbox.run(&format!("card -o . --materials --guid {guid}"));
     sandbox.run("-p green+marble --steps 4 -s 3 -o photo.png");
-    sandbox.assert_fails(
-        "texture -i photo.png",
-        &["--materials-model", "prs-eth/marigold-iid-appearance-v1-1"],
-    );
-    sandbox.run(&format!(
-        "texture -i photo.png --steps 4 -o photo \
-         --materials-model nvigi.plugin.sd.ggml/{{{guid}}}/model.gguf"
-    ));
+    sandbox.run("texture -i photo.png -o photo");
+    sandbox.run("texture -i photo.png --strength 0.5 --steps 4 --demo-materials -o redrawn");
     sandbox.run("texture -p green+marble --steps 4 --size 330 -o large");
     let input_scores = SeamScores::of(&sandbox.image("photo.png"));
     assert!(input_scores.x > SeamScores::LIMIT);
@@ -77,6 +69,8 @@ fn a_photograph_and_a_large_size_tile_too() {
     for name in [
         "photo/albedo",
         "photo/normal",
+        "redrawn/albedo",
+        "redrawn/normal",
         "large/albedo",
         "large/roughness",
         "large/normal",
@@ -120,17 +114,32 @@ fn convert_to_normals_model(sandbox: &Sandbox) -> Result<()> {
 }
 
 #[test]
-fn a_normals_model_gives_the_normals() -> Result<()> {
+fn a_normals_or_depth_model_gives_the_relief() -> Result<()> {
     let sandbox = Sandbox::with(&["sd2", "sd1"]);
     convert_to_normals_model(&sandbox)?;
     sandbox.run(&format!("texture -p lava {SMALL} -o estimated"));
     sandbox.run(&format!(
         "texture -p lava {SMALL} -o predicted --normals-model sd2"
     ));
-    for (name, is_unchanged) in [("albedo", true), ("height", true), ("normal", false)] {
-        let estimated = open_map(&sandbox, &format!("estimated/{name}"));
-        let predicted = open_map(&sandbox, &format!("predicted/{name}"));
-        assert_eq!(estimated == predicted, is_unchanged, "{name}");
+    sandbox.assert_fails("texture -p lava --depth-model sd2", &["--depth-model"]);
+    sandbox.set_json(
+        "sd2/model_index.json",
+        serde_json::json!({"prediction_type": "depth"}),
+    );
+    sandbox.run(&format!(
+        "texture -p lava {SMALL} -o depth --depth-model sd2"
+    ));
+    for (name, is_unchanged) in [
+        ("albedo", true),
+        ("height", false),
+        ("normal", false),
+        ("ao", false),
+    ] {
+        let maps = ["estimated", "predicted", "depth"]
+            .map(|folder| open_map(&sandbox, &format!("{folder}/{name}")));
+        for index in 0..3 {
+            assert_eq!(maps[index] == maps[(index + 1) % 3], is_unchanged, "{name}");
+        }
     }
     sandbox.assert_fails(
         "texture -p lava --normals-model sd1",
@@ -145,23 +154,23 @@ fn presets_set_the_names_the_packing_and_the_normal_convention() {
     let sandbox = Sandbox::new();
     for preset in ["gltf", "unreal", "unity", "godot"] {
         sandbox.run(&format!(
-            "texture -p rusty+metal+plates {SMALL} --preset {preset} -o {preset}"
+            "texture -p rusty+metal {SMALL} --preset {preset} -o {preset}"
         ));
     }
     let map = |name: &str| open_map(&sandbox, name).into_rgba8();
     let y_up = map("gltf/normal");
-    let y_down = map("unreal/T_Normal");
+    let y_down = map("unreal/T_RustyMetal_N");
     for (&Rgba([x, y, z, _]), flipped) in y_up.pixels().zip(y_down.pixels()) {
         assert_eq!(*flipped, Rgba([x, 255 - y, z, 255]));
     }
     let orm = map("gltf/orm");
-    let mask_map = map("unity/MaskMap");
+    let mask_map = map("unity/RustyMetal_MaskMap");
     for (&Rgba([occlusion, roughness, metallic, _]), mask) in orm.pixels().zip(mask_map.pixels()) {
         assert_eq!(*mask, Rgba([metallic, occlusion, 0, 255 - roughness]));
     }
-    assert!(orm == map("unreal/T_ORM"));
-    assert!(y_up == map("godot/normal"));
-    assert!(map("gltf/albedo") == map("unity/BaseMap"));
+    assert!(orm == map("unreal/T_RustyMetal_ORM"));
+    assert!(y_up == map("godot/rusty_metal_normal"));
+    assert!(map("gltf/albedo") == map("unity/RustyMetal_BaseMap"));
 }
 
 /// Decodes a square image with an independent decoder. BC5 leaves blue at zero.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rushlight::Request;
 
 use crate::console::Console;
@@ -67,6 +67,10 @@ impl BakeArgs {
 }
 
 pub fn run(args: &BakeArgs, invocation: &Invocation, console: &Console) -> Result<()> {
+    ensure!(
+        args.engine.prompts.filter.is_none(),
+        "--filter checks prompts when they are used, not when they are baked"
+    );
     invocation.check_not_input(&args.output)?;
     let requests = args.requests()?;
     let count = requests.len();

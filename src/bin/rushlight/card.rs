@@ -4,11 +4,12 @@ use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rushlight::{Engine, ModelInfo, Task, WeightType};
+use rushlight::{Engine, Filter, Mode, ModelInfo, Request, Task, WeightType};
 use serde_json::{Map, Value, json};
 use uuid::Uuid;
 use walkdir::WalkDir;
 
+use crate::companion_args::{MapModelArgs, PromptArgs};
 use crate::console::Console;
 use crate::demo::DemoModel;
 use crate::invocation::is_hidden;
@@ -18,6 +19,7 @@ use crate::parsers::enum_parser;
 const PLUGIN_FOLDER: &str = "nvigi.plugin.sd.ggml";
 const CARD_FILE: &str = "nvigi.model.config.json";
 const PACKED_FILE: &str = "model.gguf";
+const FILTER_FILE: &str = "filter.json";
 const MARIGOLD_MODE: &str = "marigold_intrinsics";
 
 #[derive(clap::Args)]
@@ -48,6 +50,10 @@ pub struct CardArgs {
     materials: bool,
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    prompts: PromptArgs,
+    #[command(flatten)]
+    maps: MapModelArgs,
 }
 
 pub fn run(args: &CardArgs, console: &Console) -> Result<()> {
@@ -68,12 +74,20 @@ pub fn run(args: &CardArgs, console: &Console) -> Result<()> {
         DemoModel::Textures
     };
     let main_path = args.model.main_path();
-    let builder = args.model.builder(demo.unless_named(main_path)?);
+    let mut builder = args.model.builder(demo.unless_named(main_path)?);
+    if let Some(baked) = &args.prompts.baked {
+        builder = builder.baked(baked);
+    }
     let mut model = console.wait(builder.clone().inspect())?;
     let main_key = match model.task {
         Task::Materials => MARIGOLD_MODE,
         _ => "diffusion",
     };
+
+    // Planning opens every file, so a wrong one is found before any is copied.
+    let whole = args.maps.apply(args.prompts.apply(builder.clone()))?;
+    let smallest = Request::like(Mode::TextToPicture, 64, 64).guidance(1.0);
+    console.wait(whole.fit_on("cpu=1024", smallest.frames(1)))?;
 
     // The folder is moved into place only when it is complete.
     let temporary = std::fs::create_dir_all(&parent)
@@ -101,12 +115,72 @@ pub fn run(args: &CardArgs, console: &Console) -> Result<()> {
         files.insert(main_key.into(), PACKED_FILE.into());
     }
 
+    add_companions(args, &folder, &mut files, &mut model, console)?;
+
     let card = model_card(args, &model, files);
     console.check_signals()?;
     std::fs::write(folder.join(CARD_FILE), format!("{card:#}\n"))
         .and_then(|()| std::fs::rename(&folder, &target))
         .with_context(|| format!("cannot write {}", target.display()))?;
     writeln!(stdout(), "{guid}")?;
+    Ok(())
+}
+
+/// Copies or packs what the engine loads beside its model, and counts its weights among the model's.
+fn add_companions(
+    args: &CardArgs,
+    folder: &Path,
+    files: &mut Map<String, Value>,
+    model: &mut ModelInfo,
+    console: &Console,
+) -> Result<()> {
+    let mut count_weights = |name: &str| -> Result<()> {
+        let info = console.wait(Engine::builder(folder.join(name)).inspect())?;
+        model.parts.extend(info.parts);
+        Ok(())
+    };
+    let maps = &args.maps;
+    for (key, path, is_demo) in [
+        (
+            "materials_model",
+            maps.materials_model.as_deref(),
+            maps.demo_materials,
+        ),
+        ("normals_model", maps.normals_model.as_deref(), false),
+        ("depth_model", maps.depth_model.as_deref(), false),
+    ] {
+        let name = match (path, args.weight_type) {
+            (None, _) if !is_demo => continue,
+            (Some(path), None) => copy_part(key, path, folder)?,
+            (_, weight_type) => {
+                let name = format!("{key}.gguf");
+                let builder = Engine::builder(DemoModel::Materials.unless_named(path)?);
+                let weight_type = weight_type.unwrap_or(WeightType::F32);
+                console.wait(builder.convert(weight_type, folder.join(&name)))?;
+                name
+            }
+        };
+        count_weights(&name)?;
+        files.insert(key.into(), name.into());
+    }
+    if let Some(path) = &args.prompts.baked {
+        files.insert("baked".into(), copy_part("baked", path, folder)?.into());
+    }
+    if let Some(path) = &args.prompts.filter {
+        let mut filter = Filter::open(path)?;
+        if let Some(path) = filter.classifier_path() {
+            ensure!(
+                path.exists(),
+                "the classifier {} is not a local folder: download it",
+                path.display()
+            );
+            let name = copy_part("classifier", path, folder)?;
+            count_weights(&name)?;
+            filter = filter.classifier(name);
+        }
+        std::fs::write(folder.join(FILTER_FILE), filter.to_json()? + "\n")?;
+        files.insert("filter".into(), FILTER_FILE.into());
+    }
     Ok(())
 }
 

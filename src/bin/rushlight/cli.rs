@@ -53,7 +53,7 @@ pub enum Command {
     Card(CardArgs),
     /// Time whole requests
     Bench(BenchArgs),
-    /// Say what a model file is and its defaults, or print a PNG's settings
+    /// Say what a model file is and its defaults, or print a material's or a PNG's settings
     Info(InfoArgs),
     /// List the devices that models can run on
     Devices,

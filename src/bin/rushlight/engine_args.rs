@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use rushlight::{DeviceInfo, EngineBuilder, Prediction, Request, Tiling, WeightType};
 
+use crate::companion_args::PromptArgs;
 use crate::console::Console;
 use crate::demo::DemoModel;
 use crate::model_args::ModelArgs;
@@ -24,9 +25,8 @@ pub struct EngineArgs {
     /// The folder of the textual inversions that a prompt names
     #[arg(long, value_name = "DIR")]
     embd_dir: Option<PathBuf>,
-    /// Prompts from `rushlight bake`, in place of the text encoders
-    #[arg(long, value_name = "FILE")]
-    baked: Option<PathBuf>,
+    #[command(flatten)]
+    pub prompts: PromptArgs,
     /// What the denoiser predicts [default: what the file says]
     #[arg(long, value_name = "NAME", value_parser = enum_parser::<Prediction>())]
     prediction: Option<Prediction>,
@@ -126,7 +126,12 @@ impl EngineArgs {
     /// The upscaler, under either flag. Fails if anything else is named.
     pub fn only_upscaler(&self) -> Result<Option<&Path>> {
         let model = &self.model;
-        let others = [&self.lora_model_dir, &self.embd_dir, &self.baked];
+        let others = [
+            &self.lora_model_dir,
+            &self.embd_dir,
+            &self.prompts.baked,
+            &self.prompts.filter,
+        ];
         let named = model.parts().len() + usize::from(model.main_path().is_some());
         let upscaler = model.upscale_model.as_deref().or(model.main_path());
         ensure!(
@@ -151,17 +156,21 @@ impl EngineArgs {
 
     /// If no model is named, this uses `demo` and tells the user.
     pub fn builder(&self, demo: DemoModel, console: &Console) -> Result<EngineBuilder> {
-        let main_path = self.model.main_path();
-        let main = demo.unless_named(main_path)?;
-        if main_path.is_none() {
+        let builder = self.quiet_builder(demo)?;
+        if self.model.main_path().is_none() {
             console.note(demo.notice());
         }
+        Ok(builder)
+    }
+
+    pub fn quiet_builder(&self, demo: DemoModel) -> Result<EngineBuilder> {
+        let main = demo.unless_named(self.model.main_path())?;
         self.apply(self.model.builder(main))
     }
 
     /// All but the model's files.
     pub fn apply(&self, builder: EngineBuilder) -> Result<EngineBuilder> {
-        let mut builder = builder.threads(self.threads());
+        let mut builder = self.prompts.apply(builder).threads(self.threads());
         if let Some(prediction) = self.prediction {
             builder = builder.prediction(prediction);
         }
@@ -173,9 +182,6 @@ impl EngineArgs {
         }
         if let Some(weight_type) = self.weight_type {
             builder = builder.weight_type(weight_type);
-        }
-        if let Some(path) = &self.baked {
-            builder = builder.baked(path);
         }
         if let Some(tiling) = self.tiling() {
             builder = builder.vae_tiling(tiling);

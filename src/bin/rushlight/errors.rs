@@ -1,11 +1,21 @@
 //! Turning an error into a message.
 
+/// The exit status when the filter has withheld a result.
+pub const BLOCKED_STATUS: u8 = 3;
+
 pub fn describe(error: &anyhow::Error) -> String {
     match error.downcast_ref() {
         Some(rushlight::Error::Setting { name, problem, .. }) => {
             format!("error: {}: {problem}", flag_name(name))
         }
         _ => format!("error: {error:#}"),
+    }
+}
+
+pub fn blocked_of(error: &anyhow::Error) -> Option<&rushlight::Blocked> {
+    match error.downcast_ref()? {
+        rushlight::Error::Blocked(blocked) => Some(blocked),
+        _ => None,
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use rushlight::{Engine, Request, picture};
+use rushlight::{Engine, Error, Request, picture};
 
 use crate::console::Console;
 use crate::demo::DemoModel;
@@ -101,10 +101,11 @@ impl ListCommand for GenerateArgs {
         console: &Console,
     ) -> Result<()> {
         let result = console.wait(engine.spawn(request))?;
-        for (index, target) in self.batch_targets(target).enumerate() {
+        for (index, image) in result.images().iter().enumerate() {
+            let seed = result.seed(index);
+            let position = seed.wrapping_sub(result.settings().seed) as usize;
+            let target = batch_target(target, position, self.request.batch_count as usize);
             let path = target.write(|path| result.save(index, path))?;
-            let image = &result.images()[index];
-            let seed = result.settings().seed.wrapping_add(index as u64);
             print_status(&format!(
                 "wrote {} ({}x{}, seed {seed})",
                 path.display(),
@@ -112,7 +113,13 @@ impl ListCommand for GenerateArgs {
                 image.height()
             ));
         }
-        Ok(())
+        let Some((first, others)) = result.blocked().split_first() else {
+            return Ok(());
+        };
+        for blocked in others {
+            console.note(&format!("error: {blocked}"));
+        }
+        Err(Error::Blocked(first.clone()).into())
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use indicatif::HumanBytes;
 use rushlight::image::{ImageFormat, guess_format};
-use rushlight::{DeviceInfo, Error, ModelInfo, Task, picture};
+use rushlight::{DeviceInfo, Error, MaterialInfo, ModelInfo, Task, picture};
 
 use crate::console::Console;
 use crate::demo::DemoModel;
@@ -16,7 +16,7 @@ use crate::output::printable;
 
 #[derive(clap::Args)]
 pub struct InfoArgs {
-    /// A model, or a PNG
+    /// A model, a material's folder or one of its files, or a PNG
     #[arg(conflicts_with_all = ["model", "diffusion_model"])]
     file: Option<PathBuf>,
     #[command(flatten)]
@@ -25,6 +25,12 @@ pub struct InfoArgs {
 
 pub fn run(args: &InfoArgs, console: &Console) -> Result<()> {
     let file = args.file.as_deref().or(args.model.main_path());
+    if let Some(path) = file.filter(|path| may_be_material(path)) {
+        let materials = MaterialInfo::find(path)?;
+        if !materials.is_empty() {
+            return materials.iter().try_for_each(print_material);
+        }
+    }
     if let Some(path) = file
         && is_png(path)
     {
@@ -35,7 +41,7 @@ pub fn run(args: &InfoArgs, console: &Console) -> Result<()> {
         Ok(model) => {
             print_model(&model)?;
             match model.task {
-                Task::Upscaling => Ok(()),
+                Task::Upscaling | Task::Classifying => Ok(()),
                 _ => print_defaults(&model),
             }
         }
@@ -46,6 +52,44 @@ pub fn run(args: &InfoArgs, console: &Console) -> Result<()> {
         }
         Err(error) => Err(error),
     }
+}
+
+fn may_be_material(path: &Path) -> bool {
+    let extension = path.extension().unwrap_or_default();
+    let is_known = ["glb", "png", "dds", "ktx2"]
+        .iter()
+        .any(|known| extension == *known);
+    path.is_dir() || is_known && path.is_file()
+}
+
+fn print_material(material: &MaterialInfo) -> Result<()> {
+    let path = material.path.display();
+    if material.settings.is_empty() {
+        writeln!(stdout(), "{path} is a material with no settings in it")?;
+        return Ok(());
+    }
+    let MaterialInfo {
+        name,
+        width,
+        height,
+        height_scale,
+        ..
+    } = material;
+    let mut lines = vec![
+        format!("{name}: a material of {width}x{height}, in {path}"),
+        format!("  (its height spans {height_scale:.4} of its longer side)"),
+    ];
+    if material.settings.iter().all(|(name, _)| name != "model") {
+        lines.push("  (made with the demo model)".into());
+    }
+    for (name, value) in &material.settings {
+        lines.push(match value {
+            Some(value) => format!("  {name}: {value}"),
+            None => format!("  {name}"),
+        });
+    }
+    writeln!(stdout(), "{}", printable(&lines.join("\n")))?;
+    Ok(())
 }
 
 fn is_png(path: &Path) -> bool {
@@ -86,6 +130,9 @@ fn print_model(model: &ModelInfo) -> Result<()> {
         Task::Editing => writeln!(out, "  It also edits reference pictures (-r).")?,
         Task::Materials => writeln!(out, "  It estimates material maps (rushlight materials).")?,
         Task::Video => writeln!(out, "  It makes video (rushlight video).")?,
+        Task::Normals => writeln!(out, "  It estimates normals (--normals-model).")?,
+        Task::Depth => writeln!(out, "  It estimates depth (--depth-model).")?,
+        Task::Classifying => writeln!(out, "  It classifies pictures (--filter).")?,
         _ => {}
     }
     if let Some(factor) = model.upscale_factor {

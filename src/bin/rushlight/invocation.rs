@@ -10,8 +10,8 @@ use clap::{ArgMatches, Command};
 use sha2::{Digest, Sha256};
 use walkdir::WalkDir;
 
-/// The flags that name what is written.
-const OUTPUT_FLAGS: &[&str] = &["output", "repository"];
+/// The flags that name what is written, or a result that is read whole before anything is.
+const OUTPUT_FLAGS: &[&str] = &["output", "repository", "from"];
 /// With those under the heading "Placement", the flags that do not shape a list's results.
 const INCIDENTAL_FLAGS: &[&str] = &["list", "shard", "verbose", "threads", "mode", "_always_on"];
 /// The flags for folders of which only the files that a prompt names are read.

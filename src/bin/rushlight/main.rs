@@ -5,7 +5,9 @@ mod bench;
 mod card;
 mod circular_args;
 mod cli;
+mod companion_args;
 mod console;
+mod contact_sheet;
 mod convert;
 mod demo;
 mod doctor;
@@ -24,6 +26,7 @@ mod op_table;
 mod output;
 mod parsers;
 mod placement_args;
+mod remake;
 mod request_args;
 mod sd_cli;
 mod shortcut_args;
@@ -62,7 +65,8 @@ fn main() -> Result<ExitCode> {
             let status = console
                 .signals
                 .received()
-                .filter(|_| errors::is_cancelled(&error));
+                .filter(|_| errors::is_cancelled(&error))
+                .or(errors::blocked_of(&error).map(|_| errors::BLOCKED_STATUS));
             console.finish(Some(errors::describe(&error)));
             Ok(status.map_or(ExitCode::FAILURE, ExitCode::from))
         }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rushlight::MaterialMaps;
 
 use crate::console::Console;
@@ -26,6 +26,10 @@ pub struct MaterialsArgs {
 }
 
 pub fn run(args: &MaterialsArgs, invocation: &Invocation, console: &Console) -> Result<()> {
+    ensure!(
+        args.engine.prompts.filter.is_none(),
+        "--filter is for generated pictures, and materials makes none"
+    );
     let request = args.request.request()?;
     let target = Target::named_or(args.output.as_deref(), "materials");
     let folder = target.path();

@@ -67,7 +67,7 @@ pub struct RequestArgs {
     /// The denoising strength: how much of that picture to change, from 0 to 1 [default: the
     /// model's, usually 0.75]
     #[arg(long)]
-    strength: Option<f32>,
+    pub strength: Option<f32>,
     /// Inpaint only where this picture is white, or where a copy of the picture is erased
     #[arg(long, value_name = "FILE")]
     mask: Option<PathBuf>,
@@ -90,6 +90,12 @@ pub struct RequestArgs {
     /// Its weight beside the prompt [default: 1]
     #[arg(long, value_name = "STRENGTH")]
     ip_adapter_strength: Option<f32>,
+    /// A LoRA's file or hub name; it may be given several times
+    #[arg(long, value_name = "MODEL")]
+    lora: Vec<PathBuf>,
+    /// The strength of each --lora, in their order [default: 1]
+    #[arg(long, value_name = "STRENGTH")]
+    lora_strength: Vec<f32>,
     #[command(flatten)]
     pub circular: CircularArgs,
     #[command(flatten)]
@@ -212,6 +218,13 @@ impl RequestArgs {
             && layer > 0
         {
             request = request.clip_skip(layer.unsigned_abs());
+        }
+        ensure!(
+            self.lora_strength.len() <= self.lora.len(),
+            "each --lora-strength needs a --lora"
+        );
+        for (index, path) in self.lora.iter().enumerate() {
+            request = request.lora(path, self.lora_strength.get(index).copied().unwrap_or(1.0));
         }
         Ok(request)
     }

@@ -1,12 +1,15 @@
 //! Parsing the command line, including one that was written for stable-diffusion.cpp's `sd-cli`.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches};
 
 use crate::cli::{Cli, SD_CLI_COMMAND};
 use crate::invocation::Invocation;
+use crate::output::printable;
+use crate::{errors, remake};
 
 /// Parses the arguments, or prints the error and exits.
 pub fn parse(mut args: Vec<OsString>) -> (Cli, Invocation) {
@@ -53,7 +56,7 @@ fn take_mode(args: &mut Vec<OsString>) -> Option<&'static str> {
     None
 }
 
-fn try_parse(args: Vec<OsString>) -> Result<(Cli, Invocation), clap::Error> {
+fn try_parse(mut args: Vec<OsString>) -> Result<(Cli, Invocation), clap::Error> {
     // The mode is only checked, since `-i` already tells txt2img from img2img.
     let mode = clap::arg!(-M --mode <MODE>)
         .value_parser(["img_gen", "txt2img", "img2img"])
@@ -61,7 +64,19 @@ fn try_parse(args: Vec<OsString>) -> Result<(Cli, Invocation), clap::Error> {
     let mut command = Cli::command().mut_subcommand(SD_CLI_COMMAND, |subcommand| {
         subcommand.arg(mode).override_usage("rushlight [OPTIONS]")
     });
-    let matches = command.try_get_matches_from_mut(args)?;
+    let mut matches = command.try_get_matches_from_mut(&args)?;
+    if let Some((name, typed)) = matches.subcommand()
+        && let Ok(Some(from)) = typed.try_get_one::<PathBuf>("from")
+        && let Some(subcommand) = command.find_subcommand(name)
+    {
+        let stored = remake::stored_args(from, subcommand, typed).unwrap_or_else(|error| {
+            eprintln!("{}", printable(&errors::describe(&error)));
+            std::process::exit(1)
+        });
+        let start = args.iter().skip(1).take_while(|arg| *arg != name).count() + 2;
+        args.splice(start..start, stored);
+        matches = command.try_get_matches_from_mut(args)?;
+    }
     let (name, sub_matches) = matches.subcommand().unwrap_or(("", &matches));
     let invocation = Invocation::new(
         command.find_subcommand(name).unwrap_or(&command),

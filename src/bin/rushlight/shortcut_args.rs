@@ -24,7 +24,7 @@ pub struct ShortcutArgs {
     /// Cache steps. Every mode gives a UNet DeepCache, and a transformer first-block caching
     #[arg(long, value_name = "MODE", help_heading = "Less work")]
     cache_mode: Option<CacheMode>,
-    /// Its settings, as key=value,key=value: interval, threshold, start, end, warmup
+    /// Its settings, as key=value,key=value: interval, threshold, start, end, warmup, full
     #[arg(long, value_name = "PAIRS", help_heading = "Less work")]
     cache_option: Option<String>,
     /// A 1 for each step that has to run in full, and a 0 for each that may be cached
@@ -116,12 +116,16 @@ impl ShortcutArgs {
             "start" => cache.start(number(key, value)?),
             "end" | "stop" => cache.end(number(key, value)?),
             "warmup" => cache.warmup(number(key, value)?),
+            "full" => {
+                let steps = value.split('+').map(|step| number(key, step));
+                cache.full_steps(steps.collect::<Result<Vec<usize>>>()?)
+            }
             _ if FOREIGN_OPTIONS.contains(&key) => {
                 warn!("the cache option {key} has no effect on DeepCache or first-block caching");
                 cache
             }
             _ => bail!(
-                "--cache-option: {key:?} is not one of interval, threshold, start, end, warmup"
+                "--cache-option: {key:?} is not one of interval, threshold, start, end, warmup, full"
             ),
         })
     }

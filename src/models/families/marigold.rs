@@ -1,4 +1,4 @@
-//! Marigold (Ke et al. 2025): albedo, roughness and metallic from an image, or its normals.
+//! Marigold (Ke et al. 2025): albedo, roughness and metallic from an image, its normals, or its depth.
 
 use super::scheduler_config::unsupported;
 use super::sd1::{SCALING_FACTOR, load_clip};
@@ -15,10 +15,13 @@ use crate::ops::Array;
 use crate::sampling::{Ddim, DdimOptions, Prediction, Sampler, Scheduler};
 use crate::weights::{Checkpoint, Component};
 
-/// Whether a checkpoint is, or was named as, a normals model. Its shapes alone could be those of
-/// pix2pix or of depth.
-fn predicts_normals(checkpoint: &Checkpoint) -> bool {
-    checkpoint.index["prediction_type"] == "normals"
+/// What a checkpoint says, or was named as. Normals, depth and pix2pix have the same shapes.
+fn task_of(checkpoint: &Checkpoint) -> Task {
+    match checkpoint.index["prediction_type"].as_str() {
+        Some("normals") => Task::Normals,
+        Some("depth") => Task::Depth,
+        _ => Task::Materials,
+    }
 }
 
 /// It takes the image's latent and those of its targets, and gives the targets'.
@@ -27,17 +30,18 @@ pub(super) fn recognizes(checkpoint: &Checkpoint, denoiser: &Component) -> bool 
         config.out_channels > LATENT_CHANNELS
             && config.in_channels == config.out_channels + LATENT_CHANNELS
     };
-    predicts_normals(checkpoint) || UNetConfig::of(denoiser).is_ok_and(has_several_targets)
+    task_of(checkpoint) != Task::Materials
+        || UNetConfig::of(denoiser).is_ok_and(has_several_targets)
 }
 
 fn check_supported(checkpoint: &Checkpoint, model: &UNetModel) -> Result<()> {
     let config = &model.config;
     let error = |problem| Err(Error::model(&checkpoint.label, problem));
     let second_target = checkpoint.index["target_properties"]["target_names"][1].as_str();
-    if predicts_normals(checkpoint) {
+    if task_of(checkpoint) != Task::Materials {
         if config.in_channels != 2 * LATENT_CHANNELS || config.out_channels != LATENT_CHANNELS {
             return error(
-                "this is not a Marigold normals model, whose UNet takes 8 channels and gives 4",
+                "this is not a Marigold normals or depth model, whose UNet takes 8 channels and gives 4",
             );
         }
     } else if config.out_channels != 2 * LATENT_CHANNELS
@@ -74,11 +78,7 @@ pub(super) fn load(family: &'static str, checkpoint: &Checkpoint) -> Result<Mode
     let size = index["default_processing_resolution"].as_u64();
     let steps = index["default_denoising_steps"].as_u64();
     model.defaults = Defaults {
-        task: if predicts_normals(checkpoint) {
-            Task::Normals
-        } else {
-            Task::Materials
-        },
+        task: task_of(checkpoint),
         size: size.unwrap_or(768).clamp(64, 4096) as u32,
         steps: steps.unwrap_or(4).clamp(1, 1000) as u32,
         guidance: 1.0,

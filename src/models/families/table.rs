@@ -4,8 +4,8 @@ use super::unet_family::load_control_net;
 use super::{chroma, flux1, klein, ltx, marigold, qwen_image, sd1, sd2, sd3, sdxl, wan, z_image};
 use crate::error::{Error, Result};
 use crate::models::chroma::Chroma;
+use crate::models::classifier::Classifier;
 use crate::models::clip_encoder::{ClipEncoder, ClipOptions};
-use crate::models::clip_vision::ClipVision;
 use crate::models::config::Config;
 use crate::models::defaults::{Defaults, Task};
 use crate::models::flux::Flux;
@@ -23,6 +23,7 @@ use crate::models::unet_config::UNetConfig;
 use crate::models::upscaler::{Upscaler, UpscalerGraphs};
 use crate::models::vae::{Vae, VaeConfig};
 use crate::models::video_vae::{VideoVae, VideoVaeKind};
+use crate::models::vit::Vit;
 use crate::models::z_image::ZImage;
 use crate::weights::{Checkpoint, Component, Part};
 
@@ -214,6 +215,7 @@ pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Model> {
             task: Task::Upscaling,
             ..Defaults::new(upscaler.name(), 1, 3)
         }),
+        _ if checkpoint.parts.keys().eq([&Part::Classifier]) => load_classifier(checkpoint)?,
         _ => load_family(checkpoint)?,
     };
     model.upscaler = upscaler.map(UpscalerGraphs::new);
@@ -221,6 +223,16 @@ pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Model> {
         .parts
         .values()
         .try_for_each(Component::check_all_used)?;
+    Ok(model)
+}
+
+fn load_classifier(checkpoint: &Checkpoint) -> Result<Model> {
+    let classifier = Classifier::load(&checkpoint.parts[&Part::Classifier])?;
+    let mut model = Model::without_networks(Defaults {
+        task: Task::Classifying,
+        ..Defaults::new(classifier.name(), 1, 3)
+    });
+    model.classifier = Some(classifier);
     Ok(model)
 }
 
@@ -258,10 +270,11 @@ pub(crate) fn load_each_network(checkpoint: &Checkpoint) -> Result<()> {
                 None => drop(Vae::load(&VaeConfig::of(weights)?, params)?),
             },
             Part::Upscaler => drop(Upscaler::load(params)?),
+            Part::Classifier => drop(Classifier::load(weights)?),
             Part::Taesd => drop(Taesd::load(params)?),
             Part::ControlNet => drop(load_control_net(checkpoint)?),
             Part::IpAdapter => drop(IpAdapter::load(weights)?),
-            Part::ClipVision => drop(ClipVision::load(weights)?),
+            Part::ClipVision => drop(Vit::load_clip(weights)?),
         }
         weights.check_all_used()?;
     }

@@ -20,6 +20,9 @@ use crate::weights::{Checkpoint, ControlLora, Part};
 /// A UNet's further inputs and outputs are more latents, or a mask.
 pub(super) const LATENT_CHANNELS: usize = 4;
 
+/// A UNet that was trained on latents this small sees their edges from everywhere.
+const MAX_SMALL_LATENT_SIDE: usize = 32;
+
 /// From adversarial diffusion distillation (Sauer et al. 2023).
 pub(super) const TURBO: Variant = Variant {
     assumption: "nothing marks it as Turbo",
@@ -103,6 +106,7 @@ impl UNetModel {
         let mut defaults = Defaults {
             size: (config.sample_size.at(0) * vae_scale_factor).clamp(64, 4096) as u32,
             size_multiple: (vae_scale_factor << downsamplers.clamp(3, 8)) as u32,
+            needs_edges: config.sample_size.at(0) <= MAX_SMALL_LATENT_SIDE,
             has_control_net: control_net.is_some(),
             needs_control_type: control_net.as_ref().is_some_and(|net| net.union.is_some()),
             has_ip_adapter: image_prompt_encoder.is_some(),

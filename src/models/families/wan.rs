@@ -6,13 +6,13 @@ use serde::Deserialize;
 use super::scheduler_config::SchedulerConfig;
 use crate::error::Result;
 use crate::models::autoencoder::{Autoencoders, LatentFormat};
-use crate::models::clip_vision::{ClipVision, ImageFeatureEncoder};
 use crate::models::conditioning::Conditioning;
 use crate::models::defaults::{Defaults, StartFrame, Task, VideoDefaults};
 use crate::models::denoiser::{Denoiser, DenoiserNetwork};
 use crate::models::model::{Model, TextEncoder, text_encoder};
 use crate::models::t5::{Padding, T5PromptEncoder};
 use crate::models::video_vae::VideoVaeKind;
+use crate::models::vit::{ImageFeatureEncoder, Vit};
 use crate::models::wan::{TEXT_TOKENS, Wan};
 use crate::sampling::{NoiseModel, Prediction, Sampler};
 use crate::weights::{Checkpoint, Component, Part, Schema};
@@ -135,7 +135,7 @@ fn load_image_encoder(checkpoint: &Checkpoint, wan: &Wan) -> Result<Option<Image
     match (&wan.image_embedder, checkpoint.parts.get(&Part::ClipVision)) {
         (None, None) => Ok(None),
         (Some(embedder), Some(weights)) => {
-            let vision = ClipVision::load(weights)?;
+            let vision = Vit::load_clip(weights)?;
             weights.check_size("width", vision.hidden_size(), embedder.inputs())?;
             Ok(Some(ImageFeatureEncoder::new(
                 vision,

@@ -1,6 +1,6 @@
-//! CLIP's image encoder, a vision transformer (Dosovitskiy et al. 2021).
+//! The vision transformer (Dosovitskiy et al. 2021), as CLIP's image encoder and as a classifier.
 
-use super::clip::{ClipConfig, EncoderLayer};
+use super::clip::{ClipConfig, EncoderLayer, LayerNames};
 use super::config::Config;
 use crate::error::{Error, Result};
 use crate::ops::{Array, Linear, Norm, Ops};
@@ -11,24 +11,35 @@ use crate::weights::{Component, Params, Weight};
 pub(super) const MEAN: [f32; 3] = [0.481_454_66, 0.457_827_5, 0.408_210_73];
 pub(super) const STD: [f32; 3] = [0.268_629_54, 0.261_302_6, 0.275_777_1];
 
-pub(super) struct ClipVision {
+pub(super) struct Vit {
+    /// What its pixels are normalized by.
+    pub mean: [f32; 3],
+    pub std: [f32; 3],
     patch_size: usize,
     /// The patches along each side.
     grid: usize,
     patch_embedding: Linear,
     class_embedding: Weight,
     position_embedding: Weight,
-    pre_layernorm: Norm,
+    /// Only CLIP has it.
+    pre_layernorm: Option<Norm>,
     layers: Vec<EncoderLayer>,
     post_layernorm: Norm,
-    /// A file whose user needs only features may lack it.
-    visual_projection: Option<Linear>,
+    /// CLIP's projection, or a classifier's last layer. A file whose user needs only features may
+    /// lack it.
+    head: Option<Linear>,
 }
 
-impl ClipVision {
-    pub fn load(weights: &Component) -> Result<Self> {
-        let params = weights.params().at("vision_model");
-        let config = match ClipConfig::SCHEMA.read_config(weights)? {
+impl Vit {
+    pub fn load_clip(weights: &Component) -> Result<Self> {
+        let config = ClipConfig::SCHEMA.read_config(weights)?;
+        Self::load_clip_at(config, &weights.params(), "vision_model")
+    }
+
+    /// `root` has the projection, and the rest under `prefix`.
+    pub fn load_clip_at(config: Option<ClipConfig>, root: &Params, prefix: &str) -> Result<Self> {
+        let params = root.at(prefix);
+        let config = match config {
             Some(config) => config,
             None => config_from_shapes(&params)?,
         };
@@ -38,11 +49,14 @@ impl ClipVision {
         let grid = (embeddings.dim("position_embedding.weight", 0)? - 1).isqrt();
         let kernel = embeddings.get("patch_embedding.weight", &[dim, 3, patch_size, patch_size])?;
         let norm = |name| Norm::layer(&params.at(name), dim, config.layer_norm_eps);
-        let layer = |params: &Params, _| EncoderLayer::load(&config, params, false);
-        let projection = weights.params().at("visual_projection");
+        let layer =
+            |params: &Params, _| EncoderLayer::load(&config, params, &LayerNames::CLIP, false);
+        let projection = root.at("visual_projection");
         let load_projection =
             || Linear::load_no_bias(&projection, dim, projection.dim("weight", 0)?);
         Ok(Self {
+            mean: MEAN,
+            std: STD,
             patch_size,
             grid,
             patch_embedding: Linear {
@@ -53,13 +67,45 @@ impl ClipVision {
             position_embedding: embeddings
                 .get("position_embedding.weight", &[1 + grid.max(1).pow(2), dim])?,
             // The misspelling is transformers'.
-            pre_layernorm: norm("pre_layrnorm")?,
+            pre_layernorm: Some(norm("pre_layrnorm")?),
             layers: params.list("encoder.layers", config.num_hidden_layers.max(1), layer)?,
             post_layernorm: norm("post_layernorm")?,
-            visual_projection: projection
+            head: projection
                 .contains("weight")
                 .then(load_projection)
                 .transpose()?,
+        })
+    }
+
+    /// transformers' `ViTForImageClassification`, whose embedding is its logits.
+    pub fn load_classifier(config: &ClipConfig, weights: &Component) -> Result<Self> {
+        weights.skip("vit.pooler");
+        let params = weights.params().at("vit");
+        let dim = config.hidden_size;
+        let embeddings = params.at("embeddings");
+        let projection = embeddings.at("patch_embeddings.projection");
+        let patch_size = projection.dim("weight", 2)?;
+        let grid = (embeddings.dim("position_embeddings", 1)? - 1).isqrt();
+        let kernel = projection.get("weight", &[dim, 3, patch_size, patch_size])?;
+        let layer =
+            |params: &Params, _| EncoderLayer::load(config, params, &LayerNames::VIT, false);
+        let head = weights.params().at("classifier");
+        Ok(Self {
+            mean: [0.5; 3],
+            std: [0.5; 3],
+            patch_size,
+            grid,
+            patch_embedding: Linear {
+                weight: kernel.reshaped(&[dim, 3 * patch_size * patch_size]),
+                bias: Some(projection.get("bias", &[dim])?),
+            },
+            class_embedding: embeddings.get("cls_token", &[dim])?,
+            position_embedding: embeddings
+                .get("position_embeddings", &[1 + grid.max(1).pow(2), dim])?,
+            pre_layernorm: None,
+            layers: params.list("encoder.layer", config.num_hidden_layers.max(1), layer)?,
+            post_layernorm: Norm::layer(&params.at("layernorm"), dim, config.layer_norm_eps)?,
+            head: Some(Linear::load(&head, dim, head.dim("weight", 0)?)?),
         })
     }
 
@@ -73,7 +119,7 @@ impl ClipVision {
     }
 
     pub fn embedding_size(&self) -> usize {
-        self.visual_projection.as_ref().map_or(0, Linear::outputs)
+        self.head.as_ref().map_or(0, Linear::outputs)
     }
 
     /// The patches of a picture whose every colour is the mean, `[1, tokens, values]`. The first is
@@ -93,7 +139,8 @@ impl ClipVision {
             let token = 1 + y / size * self.grid + x / size;
             for (channel, value) in color.iter().enumerate() {
                 let column = (channel * size + y % size) * size + x % size;
-                patches.data[token * width + column] = (value - MEAN[channel]) / STD[channel];
+                patches.data[token * width + column] =
+                    (value - self.mean[channel]) / self.std[channel];
             }
         }
         patches
@@ -110,13 +157,22 @@ impl ClipVision {
         {
             *value += class;
         }
+        // The class token is no patch, so it does not keep their bias.
+        if let Some(bias) = &self.patch_embedding.bias {
+            for (value, bias) in positions.data.iter_mut().zip(bias.to_vec()?) {
+                *value -= bias;
+            }
+        }
         Ok(positions)
     }
 
     /// The output of the last layer but one, `[1, tokens, hidden size]`.
     pub fn penultimate<T: Ops>(&self, patches: &T, positions: &T) -> Result<T> {
-        let embedded = patches.linear_add(&self.patch_embedding, positions)?;
-        let mut x = embedded.norm(&self.pre_layernorm)?.keep_f32();
+        let mut x = patches.linear_add(&self.patch_embedding, positions)?;
+        if let Some(norm) = &self.pre_layernorm {
+            x = x.norm(norm)?;
+        }
+        x = x.keep_f32();
         for layer in &self.layers[..self.layers.len() - 1] {
             x = layer.forward(&x)?;
         }
@@ -128,20 +184,20 @@ impl ClipVision {
         let last = self.layers[self.layers.len() - 1].forward(penultimate)?;
         let class_token = last.narrow(1, 0..1)?.norm(&self.post_layernorm)?;
         let missing = || Error::Shape("the image encoder has no visual_projection".into());
-        class_token.linear(self.visual_projection.as_ref().ok_or_else(missing)?)
+        class_token.linear(self.head.as_ref().ok_or_else(missing)?)
     }
 }
 
 /// A picture's features from CLIP's last layer but one, which Wan 2.1 takes.
 pub(crate) struct ImageFeatureEncoder {
-    vision: ClipVision,
+    vision: Vit,
     graphs: GraphCache<()>,
     /// Whether a video's last frame is encoded as well as its first.
     pub takes_last_frame: bool,
 }
 
 impl ImageFeatureEncoder {
-    pub(super) fn new(vision: ClipVision, takes_last_frame: bool) -> Self {
+    pub(super) fn new(vision: Vit, takes_last_frame: bool) -> Self {
         Self {
             vision,
             graphs: GraphCache::default(),

@@ -1,0 +1,44 @@
+//! An engine's settings that shape its results, as the options of the command line that give them.
+
+use super::builder::EngineBuilder;
+use crate::options::{Options, stored_path};
+
+impl EngineBuilder {
+    pub(super) fn stored_options(&self) -> Options {
+        let mut options = Options::default();
+        options.set_some("model", self.model.stored_path());
+        for (part, source) in &self.parts {
+            options.set_some(part.flag().trim_start_matches('-'), source.stored_path());
+        }
+        for (name, source) in [
+            ("tokenizer", &self.tokenizer),
+            ("baked", &self.baked),
+            ("normals-model", &self.normals),
+            ("depth-model", &self.depth),
+        ] {
+            options.set_some(
+                name,
+                source.as_ref().and_then(|source| source.stored_path()),
+            );
+        }
+        if let Some(source) = &self.materials {
+            let path = source.stored_path();
+            options.switch("demo-materials", path.is_none());
+            options.set_some("materials-model", path);
+        }
+        let pipeline = &self.pipeline;
+        for (name, folder) in [
+            ("lora-model-dir", &pipeline.loras),
+            ("embd-dir", &pipeline.inversions),
+        ] {
+            options.set_some(name, folder.as_ref().map(|folder| stored_path(&folder.0)));
+        }
+        options.set_some("prediction", self.prediction);
+        options.set_some("type", self.weight_type);
+        options.set_some("upscale-tile-size", pipeline.upscale_tile_size);
+        if let Some(tiling) = &pipeline.tiling {
+            tiling.add_to(&mut options);
+        }
+        options
+    }
+}
