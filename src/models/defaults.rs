@@ -111,9 +111,9 @@ pub(crate) struct Defaults {
     /// Pixels to a latent pixel, along each side.
     pub vae_scale_factor: usize,
     pub latent_channels: usize,
-    /// Whether it lays a picture out by the zero padding at its edges, so that one that tiles has to
-    /// start without circular padding.
-    pub needs_edges: bool,
+    /// Whether it was trained on pictures so small that it knows its patterns at one size only, and
+    /// lays them out by the zero padding at the edges.
+    pub is_small: bool,
     pub concat: Option<Concat>,
     pub has_control_net: bool,
     /// Whether that is a union ControlNet.
@@ -156,7 +156,7 @@ impl Defaults {
             size_multiple: vae_scale_factor as u32,
             vae_scale_factor,
             latent_channels,
-            needs_edges: false,
+            is_small: false,
             concat: None,
             has_control_net: false,
             needs_control_type: false,

@@ -34,8 +34,10 @@ impl Pipeline<'_> {
             check_complete(request, self.defaults)?;
         }
         settings.warn_of_unused(request);
-        let defaults = settings.describe_defaults(request, self.defaults);
-        tracing::info!(target: DEFAULTS_LOG_TARGET, "{defaults}");
+        if settings.strength != Some(0.0) {
+            let defaults = settings.describe_defaults(request, self.defaults);
+            tracing::info!(target: DEFAULTS_LOG_TARGET, "{defaults}");
+        }
         Ok(settings)
     }
 

@@ -100,13 +100,13 @@ impl Sampling<'_> {
         (inputs.has_mask() && !inpaints).then(|| to_f64(&inputs.latent_mask().data))
     }
 
-    /// A model that needs its edges keeps them while it lays the picture out, but never in the last
+    /// A small model keeps its edges while it lays the picture out, but never in the last
     /// of several steps.
     fn circular_at(&self, step: usize) -> Circular {
         let sigmas = self.settings.sigmas_run();
         let is_last_of_several = step > 0 && step + 2 >= sigmas.len();
         let lays_out = !is_last_of_several && sigmas[step] > MIN_LAYOUT_SIGMA;
-        if self.pipeline.defaults.needs_edges && lays_out {
+        if self.pipeline.defaults.is_small && lays_out {
             Circular::default()
         } else {
             self.request.circular

@@ -99,7 +99,8 @@ impl TexturePlan {
         if let Some(side) = texture.size {
             let is_larger = side as usize > first.longest_side();
             size = with_longer_side(size, side);
-            if is_larger && request.upscale_repeats == 0 || request.hires.is_some() {
+            let is_refined = is_larger && request.upscale_repeats == 0 && !model.is_small;
+            if is_refined || request.hires.is_some() {
                 let limit = (MAX_DENOISING_SCALE * model.size).max(first.longest_side() as u32);
                 let (width, height) = limited(size, limit);
                 let hires = request.hires.unwrap_or_default();

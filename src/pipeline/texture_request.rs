@@ -40,7 +40,8 @@ impl TextureRequest {
     ///
     /// Above the model's own size, the picture is generated at that and refined by a
     /// [second pass](Request::hires) of at most four times that. The engine's upscaler, or else a
-    /// filter, does the rest. A request that [upscales](Request::upscale) has no second pass.
+    /// filter, does the rest. A request that [upscales](Request::upscale) has no second pass
+    /// unless it asks for one, and nor has a model as small as the demo, whose pattern it would spoil.
     pub fn size(mut self, side: u32) -> Self {
         self.size = Some(side);
         self

@@ -105,7 +105,7 @@ fn info_shows_the_settings_and_one_command_gives_another_size() {
     let albedo = |folder: &str| sandbox.image(&format!("{folder}/grey_cobblestone_albedo.png"));
     assert_eq!(albedo("large").width(), 512);
     let likeness = |folder| psnr(&albedo(folder).resize(256, 256, Triangle), &albedo("small"));
-    assert!(likeness("large") > likeness("other") + 2.0);
+    assert!(likeness("large") > 30.0 && likeness("other") < 20.0);
     sandbox.assert_fails("texture --from .", &["not a material"]);
 }
 

@@ -107,7 +107,7 @@ fn a_larger_texture_has_the_same_pattern() {
         image.resize_exact(256, 256, Triangle)
     };
     let small = albedo("--seed 1", "small");
-    let large = albedo("--seed 1 --size 512", "large");
+    let large = albedo("--seed 1 --size 512 --hires", "large");
     let redrawn = albedo("--seed 1 --size 512 --hires-upscaler latent", "redrawn");
     assert!(psnr(&large, &small) > psnr(&redrawn, &small) + 3.0);
 }

@@ -61,7 +61,7 @@ fn a_photograph_and_a_large_size_tile_too() {
     sandbox.run("-p green+marble --steps 4 -s 3 -o photo.png");
     sandbox.run("texture -i photo.png -o photo");
     sandbox.run("texture -i photo.png --strength 0.5 --steps 4 --demo-materials -o redrawn");
-    sandbox.run("texture -p green+marble --steps 4 --size 330 -o large");
+    sandbox.run("texture -p grey+cobblestone --steps 4 --size 330 --hires -o large");
     let input_scores = SeamScores::of(&sandbox.image("photo.png"));
     assert!(input_scores.x > SeamScores::LIMIT);
     assert!(input_scores.y > SeamScores::LIMIT);

@@ -65,7 +65,9 @@ def measure(rushlight: str, textures: list[Texture], is_lit: bool, work: Path) -
         picture = shade(texture.canvas, truth) if is_lit else truth.albedo
         save(picture, work / "input.png")
         flags = ["--no-circular", "--keep-lighting", "--backend", "cpu"]
-        subprocess.run([rushlight, "texture", "-i", work / "input.png", *flags, "-o", work], check=True, capture_output=True)
+        subprocess.run(
+            [rushlight, "texture", "-i", work / "input.png", *flags, "-o", work], check=True, capture_output=True
+        )
         by_kind[texture.spec.kind].append(correlation(load(work / "height.png"), truth.height))
         guesses.append(correlation(brightness_guess(texture, picture), truth.height))
         maps = {"albedo": truth.albedo.clamp(0, 1), "roughness": truth.roughness, "metallic": truth.metallic}

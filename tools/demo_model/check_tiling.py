@@ -50,7 +50,9 @@ def references() -> tuple[Tensor, list[str]]:
     rng = random.Random(0)
     torch.manual_seed(0)
     colours = sorted({kind.colour for kind in KINDS.values()})
-    finishes = {name: ("plain", "polished") if "polished" in kind.finishes else ("plain",) for name, kind in KINDS.items()}
+    finishes = {
+        name: ("plain", "polished") if "polished" in kind.finishes else ("plain",) for name, kind in KINDS.items()
+    }
     specs = [Spec(name, colour, 1, rng.choice(finishes[name])) for name in KINDS for colour in colours]
     return render(specs, torch.device("cpu"))[:, 0] / 255, [spec.kind for spec in specs]
 
@@ -83,7 +85,9 @@ def main(rushlight: str, work: Path) -> bool:
         nearest = ((features(judge, batch) @ known.T).argmax(1) for batch in (plain, tiling))
         right = [sum(kinds[index] == kind for index in indices) for indices in nearest]
         ratio = sharpness(tiling) / sharpness(plain)
-        print(f"{prompt}: {right[0]} plain, {right[1]} tiling; seam {seam(tiling):.2f}; sharpness {ratio:.2f}", flush=True)
+        print(
+            f"{prompt}: {right[0]} plain, {right[1]} tiling; seam {seam(tiling):.2f}; sharpness {ratio:.2f}", flush=True
+        )
         holds &= right[1] >= right[0] and seam(tiling) < MAX_SEAM and ratio > MIN_SHARPNESS
     return holds
 

@@ -73,9 +73,13 @@ def stains(canvas: Canvas, rng: random.Random) -> Tensor:
     return torch.exp(blotches + speckles)
 
 
-def training_example(rng: random.Random) -> Tensor:
+def training_example(rng: random.Random, more_gloss: bool) -> Tensor:
     """[9, SIDE, SIDE]: a picture, its albedo, and its height, roughness and metallic."""
     spec = random_spec(rng)
+    if more_gloss and rng.random() < 0.15:
+        spec = spec._replace(kind="plates", finish=rng.choice(("plain", "polished")))
+    elif more_gloss and "polished" in KINDS[spec.kind].finishes and rng.random() < 0.15:
+        spec = spec._replace(finish="polished")
     colour = training_colour(spec, rng)
     _, canvas, surface = draw(spec, colour, joint_colour(colour, rng) if rng.random() < 0.6 else None)
     style = rng.random()

@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
@@ -63,29 +63,35 @@ def losses(network: SurfaceNetwork, batch: Tensor) -> Tensor:
     return torch.stack(terms)
 
 
-def train(out: Path, textures: int, seconds: float) -> None:
-    rng = random.Random(0)
-    torch.manual_seed(0)
-    pool = [training_example(rng).half().contiguous() for _ in range(textures)]
+def train(out: Path, init: Path | None, textures: int, seconds: float) -> None:
+    """A second run, from `init`, dwells on gloss, which shows only in a whole texture."""
+    is_second = init is not None
+    rng = random.Random(int(is_second))
+    torch.manual_seed(int(is_second))
+    pool = [training_example(rng, is_second).half().contiguous() for _ in range(textures)]
     network = SurfaceNetwork()
+    if init is not None:
+        network.load_state_dict(load_file(init))
     trainer = Trainer(network)
+    emphasis = torch.tensor([1, 1, 2.5, 1, 2] if is_second else [1] * 5)
 
     def step() -> Tensor:
-        is_whole = rng.random() < 0.3
+        is_whole = rng.random() < (0.75 if is_second else 0.3)
         network.set_circular(is_whole and rng.random() < 0.7)
         terms = losses(network, whole(pool, rng, 4) if is_whole else crops(pool, rng, 10))
-        trainer.optimize(terms.sum())
+        trainer.optimize((emphasis * terms).sum())
         return terms.detach()
 
     trainer.prepare(step)
-    trainer.run("surface", seconds, 5e-3)
+    trainer.run("surface", seconds, 3e-3 if is_second else 5e-3)
     save_file({name: weight.bfloat16().contiguous() for name, weight in trainer.weights().items()}, out)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--init", type=Path, help="the weights of a first run")
     parser.add_argument("--textures", type=int, default=4000, help="how many to draw; each takes 1.2 MB")
-    parser.add_argument("--seconds", type=float, default=2100)
+    parser.add_argument("--seconds", type=float, default=2400)
     args = parser.parse_args()
-    train(args.out, args.textures, args.seconds)
+    train(args.out, args.init, args.textures, args.seconds)

@@ -49,7 +49,7 @@ fn request(prompt: &str, steps: u32) -> TextureRequest {
 fn an_entity_gets_the_material_of_its_last_request_and_keeps_its_settings() {
     let mut app = app(Engine::builder(ModelSource::demo()));
     let uv_transform = Affine2::from_scale(Vec2::splat(3.0));
-    let plain = app.world_mut().add_asset(StandardMaterial {
+    let plain: Handle<StandardMaterial> = app.world_mut().add_asset(StandardMaterial {
         uv_transform,
         ..default()
     });

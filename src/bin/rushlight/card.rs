@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rushlight::{Engine, Filter, Mode, ModelInfo, Request, Task, WeightType};
+use rushlight::{Engine, EngineBuilder, Filter, Mode, ModelInfo, Request, Task, WeightType};
 use serde_json::{Map, Value, json};
 use uuid::Uuid;
 use walkdir::WalkDir;
@@ -74,10 +74,11 @@ pub fn run(args: &CardArgs, console: &Console) -> Result<()> {
         DemoModel::Textures
     };
     let main_path = args.model.main_path();
-    let mut builder = args.model.builder(demo.unless_named(main_path)?);
-    if let Some(baked) = &args.prompts.baked {
-        builder = builder.baked(baked);
-    }
+    let with_baked = |builder: EngineBuilder| match &args.prompts.baked {
+        Some(baked) => builder.baked(baked),
+        None => builder,
+    };
+    let builder = with_baked(args.model.builder(demo.unless_named(main_path)?));
     let mut model = console.wait(builder.clone().inspect())?;
     let main_key = match model.task {
         Task::Materials => MARIGOLD_MODE,
@@ -111,7 +112,9 @@ pub fn run(args: &CardArgs, console: &Console) -> Result<()> {
         let packed = folder.join(PACKED_FILE);
         let weight_type = args.weight_type.unwrap_or(WeightType::F32);
         console.wait(builder.convert(weight_type, &packed))?;
-        model.parts = console.wait(Engine::builder(packed).inspect())?.parts;
+        model.parts = console
+            .wait(with_baked(Engine::builder(packed)).inspect())?
+            .parts;
         files.insert(main_key.into(), PACKED_FILE.into());
     }
 

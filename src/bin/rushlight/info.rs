@@ -79,7 +79,11 @@ fn print_material(material: &MaterialInfo) -> Result<()> {
         format!("{name}: a material of {width}x{height}, in {path}"),
         format!("  (its height spans {height_scale:.4} of its longer side)"),
     ];
-    if material.settings.iter().all(|(name, _)| name != "model") {
+    if material
+        .settings
+        .iter()
+        .all(|(name, _)| name != "model" && name != "init-img")
+    {
         lines.push("  (made with the demo model)".into());
     }
     for (name, value) in &material.settings {

@@ -37,7 +37,7 @@ pub struct TextureArgs {
     #[arg(long, value_name = "MATERIAL", conflicts_with = "list")]
     from: Option<PathBuf>,
     /// The longer side of the result. Above the model's own size it takes the upscaler, or without
-    /// one a second pass
+    /// one a second pass; the demo model's picture is only resized
     #[arg(long, value_name = "PIXELS")]
     size: Option<u32>,
     /// Whose names, packing and direction of normals to follow

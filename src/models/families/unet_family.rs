@@ -106,7 +106,7 @@ impl UNetModel {
         let mut defaults = Defaults {
             size: (config.sample_size.at(0) * vae_scale_factor).clamp(64, 4096) as u32,
             size_multiple: (vae_scale_factor << downsamplers.clamp(3, 8)) as u32,
-            needs_edges: config.sample_size.at(0) <= MAX_SMALL_LATENT_SIDE,
+            is_small: config.sample_size.at(0) <= MAX_SMALL_LATENT_SIDE,
             has_control_net: control_net.is_some(),
             needs_control_type: control_net.as_ref().is_some_and(|net| net.union.is_some()),
             has_ip_adapter: image_prompt_encoder.is_some(),
