@@ -1,6 +1,6 @@
-## godot --headless --script res://tests/ktx2.gd -- PNG_FOLDER KTX2_FOLDER
+## godot --headless --script res://tests/dds.gd -- PNG_FOLDER DDS_FOLDER
 ##
-## Godot reads a material's KTX2 files with Khronos's libktx, and they hold what its PNGs do.
+## Godot reads a material's DDS files, and they hold what its PNGs do.
 extends SceneTree
 
 
@@ -9,8 +9,8 @@ func _initialize() -> void:
 	var worst := 0.0
 	for map in ["albedo", "orm"]:
 		var image := Image.new()
-		var bytes := FileAccess.get_file_as_bytes("%s/%s.ktx2" % [folders[1], map])
-		if image.load_ktx_from_buffer(bytes) != OK or not image.has_mipmaps():
+		var bytes := FileAccess.get_file_as_bytes("%s/%s.dds" % [folders[1], map])
+		if image.load_dds_from_buffer(bytes) != OK or not image.has_mipmaps():
 			quit(1)
 			return
 		image.decompress()
