@@ -50,6 +50,14 @@ impl Options {
         self.0.insert(name.into(), value);
     }
 
+    /// The value of an option that has one.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        match self.0.get(name)? {
+            Value::One(value) => Some(value),
+            _ => None,
+        }
+    }
+
     pub fn extend(&mut self, other: &Self) {
         self.0.extend(other.0.clone());
     }

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
-use super::info::Record;
+use strum::IntoEnumIterator;
+
+use super::info::{MaterialSettings, Record};
 use super::name::Name;
+use super::presets::Preset;
 use crate::destination::NamedFile;
 use crate::picture;
 
@@ -37,18 +40,21 @@ pub(crate) fn earlier_files(folder: &Path) -> io::Result<Vec<String>> {
 pub(super) fn replaced_files(
     folder: &Path,
     glb_name: &str,
-    name: Option<&Name>,
+    settings: Option<&MaterialSettings>,
 ) -> io::Result<Vec<String>> {
     let mut names = Vec::new();
     if !folder.is_dir() {
         return Ok(names);
     }
     for (glb, record) in Record::read_all(folder)? {
-        let names_match = Name::given(&record.name)
-            .zip(name)
-            .is_some_and(|(earlier, name)| earlier.is_like(name));
-        if names_match || glb.ends_with(glb_name) {
-            names.push(glb.file_name().unwrap_or_default().display().to_string());
+        let file_name = glb.file_name().unwrap_or_default().display().to_string();
+        let is_replaced = match settings {
+            _ if file_name == PLAIN_GLB_NAME && glb_name == PLAIN_GLB_NAME => true,
+            Some(settings) => is_earlier_version(&file_name, &record, settings)?,
+            None => false,
+        };
+        if is_replaced {
+            names.push(file_name);
             names.extend(unedited_files(folder, &record)?);
         }
     }
@@ -64,10 +70,37 @@ pub(super) fn replaced_files(
         let maps = MAP_NAMES.into_iter().filter(is_earlier_map);
         names.extend(maps.map(String::from));
     }
-    // A copy of a glb lists the same files.
     names.sort();
     names.dedup();
     Ok(names)
+}
+
+/// Whether the glb `file_name` is that of a material with this one's name, and not the user's copy
+/// of one. Fails if two different prompts only happen to start alike.
+fn is_earlier_version(
+    file_name: &str,
+    record: &Record,
+    settings: &MaterialSettings,
+) -> io::Result<bool> {
+    let Some(earlier) = Name::given(&record.name).filter(|name| name.is_like(&settings.name))
+    else {
+        return Ok(false);
+    };
+    let is_its_own = |preset: Preset| preset.glb_name(&earlier) == file_name;
+    let is_plain = file_name == PLAIN_GLB_NAME;
+    if !is_plain && !Preset::iter().any(is_its_own) {
+        return Ok(false);
+    }
+    if settings.name.is_given || record.settings.get("prompt") == settings.options.get("prompt") {
+        return Ok(true);
+    }
+    if is_plain {
+        return Ok(false);
+    }
+    Err(io::Error::other(format!(
+        "{file_name} is the material of another prompt: give this one a name, or give that name to \
+         replace it"
+    )))
 }
 
 /// Fails if one of a material's files has been edited.

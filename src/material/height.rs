@@ -12,6 +12,8 @@ use super::poisson::integrate;
 use super::raster::{Dimensions, Field, Kernel, Raster, limited, to_byte, wrap};
 use crate::error::Result;
 
+type Gray16Image = ImageBuffer<Luma<u16>, Vec<u16>>;
+
 /// The least that a height map spans, so that a flat surface stays flat. As every height here, it
 /// is a fraction of the longer side.
 const MIN_RANGE: f32 = 0.004;
@@ -100,7 +102,7 @@ impl<'a> HeightField<'a> {
     }
 
     /// The map, and the height that its whole range stands for.
-    pub fn height_map(&self) -> Result<(ImageBuffer<Luma<u16>, Vec<u16>>, f32)> {
+    pub fn height_map(&self) -> Result<(Gray16Image, f32)> {
         let size = self.heights.dimensions();
         let mut low = f32::INFINITY;
         let mut high = f32::NEG_INFINITY;

@@ -13,6 +13,7 @@ use super::name::Name;
     Eq,
     Hash,
     strum::Display,
+    strum::EnumIter,
     strum::EnumString,
     strum::VariantNames,
 )]

@@ -43,7 +43,7 @@ impl FileNames {
     }
 
     fn replaced(&self, folder: &Path, settings: &MaterialSettings) -> io::Result<Vec<String>> {
-        replaced_files(folder, &self.glb, Some(&settings.name))
+        replaced_files(folder, &self.glb, Some(settings))
     }
 }
 

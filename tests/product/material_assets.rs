@@ -51,6 +51,19 @@ fn materials_of_different_names_share_a_folder() {
 }
 
 #[test]
+fn neither_a_prompt_that_starts_alike_nor_a_copy_of_a_glb_is_replaced() {
+    let sandbox = Sandbox::new();
+    let texture = |rest: &str| format!("texture {SMALL} --preset godot -o out -p a+b+c+d+e+{rest}");
+    sandbox.run(&texture("lava"));
+    let glb = sandbox.read("out/a_b_c_d_e_material.glb");
+    sandbox.write("out/backup.glb", &glb);
+    sandbox.assert_fails(&texture("sand"), &["another prompt"]);
+    sandbox.run(&texture("sand --name a_b_c_d_e"));
+    assert_ne!(sandbox.read("out/a_b_c_d_e_material.glb"), glb);
+    assert_eq!(sandbox.read("out/backup.glb"), glb);
+}
+
+#[test]
 fn a_material_is_made_again_from_its_settings_whatever_they_are() {
     let sandbox = Sandbox::with(&["esrgan-x2", "taesd"]);
     let choices = [
