@@ -57,11 +57,7 @@ fn prepare(
 ) -> Result<bool> {
     let mut changed = false;
     for component in checkpoint.parts.values_mut() {
-        let mut options = policy(module_of(component.part));
-        // Its verdicts lie within a thousandth of their thresholds.
-        if component.part == Part::Classifier {
-            options.target = None;
-        }
+        let options = policy(module_of(component.part));
         changed |= machine
             .cpu
             .install(|| component.prepare(options, monitor))?;

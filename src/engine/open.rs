@@ -21,17 +21,17 @@ impl EngineBuilder {
         for folder in self.pipeline.loras.iter().chain(&self.pipeline.inversions) {
             folder.list()?;
         }
-        let materials = |source| open_marigold("materials_model", source, Task::Materials, monitor);
-        let open_geometry = |setting, source, task| open_marigold(setting, source, task, monitor);
+        let open = |setting, source, task| open_marigold(setting, source, task, monitor);
         let geometry = match (&self.normals, &self.depth) {
             (None, None) => None,
-            (Some(source), None) => Some(open_geometry("normals_model", source, Task::Normals)?),
-            (None, Some(source)) => Some(open_geometry("depth_model", source, Task::Depth)?),
+            (Some(source), None) => Some(open("normals_model", source, Task::Normals)?),
+            (None, Some(source)) => Some(open("depth_model", source, Task::Depth)?),
             (Some(_), Some(_)) => {
                 let problem = "the relief comes from a normals model or a depth model: name one";
                 return Err(Error::setting("depth_model", problem));
             }
         };
+        let materials = |source| open("materials_model", source, Task::Materials);
         let filter = self.filter.clone().map(Filter::checked).transpose()?;
         let filter = filter.unwrap_or_default();
         let classifier = |source| open_classifier(source, &filter, monitor);

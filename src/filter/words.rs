@@ -78,9 +78,13 @@ impl WordList {
         Ok(Self { patterns })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.patterns.is_empty()
+    }
+
     /// Fails if `text` has one of the words.
     pub fn check(&self, text: &str) -> Result<()> {
-        if self.patterns.is_empty() {
+        if self.is_empty() {
             return Ok(());
         }
         let readings = [true, false].map(|splits| normalize(text, splits));

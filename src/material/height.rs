@@ -78,7 +78,6 @@ impl<'a> HeightField<'a> {
         let broad = broad_shape(raster, size, nearness)?;
         let broad = raster.resize(&broad, size)?;
         let relief = raster.field(size, |x, y| [nearness(x, y)[0] - broad[(x, y)][0]])?;
-
         let rms = mean(relief.data.iter().map(|[value]| value * value)).sqrt();
         // The floor keeps the noise on a flat surface from becoming relief.
         let scale = DEPTH_RMS / rms.max(0.02);
@@ -90,6 +89,9 @@ impl<'a> HeightField<'a> {
     pub fn upsampled(self, picture: &RgbImage) -> Result<Self> {
         let raster = self.raster;
         let size = self.heights.dimensions();
+        if size == picture.dimensions() {
+            return Ok(self);
+        }
         let detail_size = limited(picture.dimensions(), MAX_DETAIL * size.0.max(size.1));
         let detail = raster.resize_picture(picture, detail_size)?;
         let heights = Guide::new(raster, &detail, size)?.upsample(|x, y| self.at(x, y))?;

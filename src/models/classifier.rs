@@ -10,7 +10,7 @@ use super::config::Config;
 use super::vit::Vit;
 use crate::error::Result;
 use crate::ops::{Array, Ops};
-use crate::plan::{GraphCache, Module, Runtime, Tracer};
+use crate::plan::{GraphCache, Runtime, Traced};
 use crate::weights::{Component, Params};
 
 /// What the safety checker adds to every score once a concept of special care is present.
@@ -132,20 +132,8 @@ impl Classifier {
 
     /// `pixels` are `[1, side, side, 3]` in [0, 1].
     pub fn classify(&self, runtime: &dyn Runtime, pixels: &Array) -> Result<Scores> {
-        let positions = self.vit.positions(runtime)?;
-        let patches = self.vit.patches(pixels);
-        let graph = self.graphs.get_or_trace((), |()| {
-            let tracer = Tracer::new(Module::TEXT_ENCODER);
-            let positions = tracer.constant(&positions.dims).keep_f32();
-            let features = self
-                .vit
-                .penultimate(&tracer.input(&patches.dims), &positions)?;
-            tracer.end_entry_point(&[&self.vit.embedding(&features)?.keep_f32()]);
-            tracer.finish()
-        })?;
-        let output = runtime
-            .bind(&graph, vec![positions])?
-            .call(0, &[&patches])?;
+        let embed = |features: Traced| Ok(self.vit.embedding(&features)?.keep_f32());
+        let output = self.vit.run(runtime, &self.graphs, pixels, embed)?;
         let output = output.check_finite("classifier")?.data;
         Ok(match &self.head {
             Head::Labels { is_multi_label, .. } => {
@@ -189,12 +177,12 @@ fn load_vit(weights: &Component) -> Result<(Vit, Head)> {
         }
     }
     let sizes: ClipConfig = ClipConfig::SCHEMA.read(&weights.label, &json)?;
-    let mut vit = Vit::load_classifier(&sizes, weights)?;
     let preprocessor = config.preprocessor;
-    (vit.mean, vit.std) = match preprocessor.do_normalize {
+    let (mean, std) = match preprocessor.do_normalize {
         true => (preprocessor.image_mean, preprocessor.image_std),
         false => ([0.0; 3], [1.0; 3]),
     };
+    let vit = Vit::load_classifier(&sizes, weights, mean, std)?;
     if !config.id2label.keys().copied().eq(0..vit.embedding_size()) {
         return Err(weights.error("its config.json does not name each of its labels"));
     }

@@ -4,7 +4,7 @@ use super::clip::{ClipConfig, EncoderLayer, LayerNames};
 use super::config::Config;
 use crate::error::{Error, Result};
 use crate::ops::{Array, Linear, Norm, Ops};
-use crate::plan::{GraphCache, Module, Runtime, Tracer};
+use crate::plan::{GraphCache, Module, Runtime, Traced, Tracer};
 use crate::weights::{Component, Params, Weight};
 
 /// Of each colour in CLIP's training pictures, from 0 to 1.
@@ -13,8 +13,8 @@ pub(super) const STD: [f32; 3] = [0.268_629_54, 0.261_302_6, 0.275_777_1];
 
 pub(super) struct Vit {
     /// What its pixels are normalized by.
-    pub mean: [f32; 3],
-    pub std: [f32; 3],
+    mean: [f32; 3],
+    std: [f32; 3],
     patch_size: usize,
     /// The patches along each side.
     grid: usize,
@@ -78,7 +78,12 @@ impl Vit {
     }
 
     /// transformers' `ViTForImageClassification`, whose embedding is its logits.
-    pub fn load_classifier(config: &ClipConfig, weights: &Component) -> Result<Self> {
+    pub fn load_classifier(
+        config: &ClipConfig,
+        weights: &Component,
+        mean: [f32; 3],
+        std: [f32; 3],
+    ) -> Result<Self> {
         weights.skip("vit.pooler");
         let params = weights.params().at("vit");
         let dim = config.hidden_size;
@@ -91,8 +96,8 @@ impl Vit {
             |params: &Params, _| EncoderLayer::load(config, params, &LayerNames::VIT, false);
         let head = weights.params().at("classifier");
         Ok(Self {
-            mean: [0.5; 3],
-            std: [0.5; 3],
+            mean,
+            std,
             patch_size,
             grid,
             patch_embedding: Linear {
@@ -186,6 +191,26 @@ impl Vit {
         let missing = || Error::Shape("the image encoder has no visual_projection".into());
         class_token.linear(self.head.as_ref().ok_or_else(missing)?)
     }
+
+    /// What `finish` makes of the [features](Vit::penultimate) of `pixels`. `graphs` keeps its graph.
+    pub fn run(
+        &self,
+        runtime: &dyn Runtime,
+        graphs: &GraphCache<()>,
+        pixels: &Array,
+        finish: impl Fn(Traced) -> Result<Traced>,
+    ) -> Result<Array> {
+        let positions = self.positions(runtime)?;
+        let patches = self.patches(pixels);
+        let graph = graphs.get_or_trace((), |()| {
+            let tracer = Tracer::new(Module::TEXT_ENCODER);
+            let positions = tracer.constant(&positions.dims).keep_f32();
+            let features = self.penultimate(&tracer.input(&patches.dims), &positions)?;
+            tracer.end_entry_point(&[&finish(features)?]);
+            tracer.finish()
+        })?;
+        runtime.bind(&graph, vec![positions])?.call(0, &[&patches])
+    }
 }
 
 /// A picture's features from CLIP's last layer but one, which Wan 2.1 takes.
@@ -212,20 +237,7 @@ impl ImageFeatureEncoder {
 
     /// `pixels` are `[1, side, side, 3]` in [0, 1].
     pub fn encode(&self, runtime: &dyn Runtime, pixels: &Array) -> Result<Array> {
-        let positions = self.vision.positions(runtime)?;
-        let patches = self.vision.patches(pixels);
-        let graph = self.graphs.get_or_trace((), |()| {
-            let tracer = Tracer::new(Module::TEXT_ENCODER);
-            let positions = tracer.constant(&positions.dims).keep_f32();
-            let features = self
-                .vision
-                .penultimate(&tracer.input(&patches.dims), &positions)?;
-            tracer.end_entry_point(&[&features]);
-            tracer.finish()
-        })?;
-        let features = runtime
-            .bind(&graph, vec![positions])?
-            .call(0, &[&patches])?;
+        let features = self.vision.run(runtime, &self.graphs, pixels, Ok)?;
         features.check_finite("image encoder")
     }
 }

@@ -25,6 +25,7 @@ mod screen;
 mod settings;
 mod stages;
 mod step_cache;
+mod surface;
 mod temporal_tiling;
 #[cfg(test)]
 mod tests;

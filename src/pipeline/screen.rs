@@ -58,6 +58,9 @@ impl PictureFilter<'_> {
 impl Pipeline<'_> {
     /// `prompts` are all that the request's two texts become.
     pub(super) fn check_prompts(&self, prompts: &[Prompt], settings: &Settings) -> Result<()> {
+        if self.words.is_empty() {
+            return Ok(());
+        }
         // A negative prompt names what to avoid, unless the CFG scale turns it around.
         let high_noise = settings.high_noise().map(|part| part.guidance);
         let is_reversed = high_noise.is_some_and(|scale| scale < 1.0) || settings.guidance < 1.0;

@@ -1,5 +1,4 @@
-//! The picture that a material is made from, generated so that it tiles or cut from a photograph, and
-//! the surface network's estimate of it.
+//! The picture that a material is made from: generated so that it tiles, or cut from a photograph.
 
 use image::{DynamicImage, GenericImageView, Luma, Rgb, RgbImage};
 
@@ -8,15 +7,14 @@ use super::material_request::MaterialRequest;
 use super::pixels::dimensions;
 use super::request::Request;
 use super::settings::Settings;
-use super::stages::Pipeline;
 use super::texture_request::TextureRequest;
 use crate::error::{Error, Result};
 use crate::material::{
-    Dimensions, Field, Material, Raster, flatten_lighting, limited, make_tileable, resize_crop,
-    seams_of, to_byte, to_unit,
+    Dimensions, Raster, flatten_lighting, limited, make_tileable, resize_crop, seams_of, to_byte,
+    to_unit,
 };
-use crate::models::{Defaults, SurfaceNetwork, SurfaceOutput};
-use crate::ops::{Array, Circular, Size};
+use crate::models::{Defaults, SurfaceNetwork};
+use crate::ops::Circular;
 use crate::picture::MAX_SIDE;
 use crate::progress::Monitor;
 
@@ -269,41 +267,4 @@ fn seam_weight(image: &RgbImage, circular: Circular, x: u32, y: u32) -> f32 {
     let along_x = f32::from(circular.x) * edge_weight(x, image.width());
     let along_y = f32::from(circular.y) * edge_weight(y, image.height());
     along_x.max(along_y)
-}
-
-impl Pipeline<'_> {
-    /// Runs the surface network on `colors`, which have the plan's size for it. A dry run needs none,
-    /// and counts the RAM of the finished material.
-    pub fn estimate_surface(
-        &mut self,
-        network: &SurfaceNetwork,
-        plan: &TexturePlan,
-        colors: &[[f32; 3]],
-    ) -> Result<Field<{ SurfaceOutput::COUNT }>> {
-        let pixels = plan.size.0 as usize * plan.size.1 as usize;
-        self.runtime
-            .declare_host_bytes(Material::BYTES_PER_PIXEL * pixels);
-        let (width, height) = plan.surface_size;
-        let size = Size::image(height as usize, width as usize);
-        let graph = network.graph(size, plan.circular())?;
-        let mut session = self.runtime.bind(&graph, Vec::new())?;
-        let raster = Raster {
-            circular: plan.circular(),
-            monitor: self.monitor,
-        };
-        if self.runtime.is_dry_run() {
-            return raster.field((0, 0), |_, _| Default::default());
-        }
-        let input = Array::new(&size.dims(1, 3), SurfaceNetwork::input(colors));
-        let output = loop {
-            match session.call(0, &[&input]) {
-                Err(Error::Restart) => {}
-                result => break result?.check_finite("surface network")?,
-            }
-        };
-        let (raw, _) = output.data.as_chunks();
-        raster.field((width, height), |x, y| {
-            SurfaceNetwork::outputs(raw[(y * width + x) as usize])
-        })
-    }
 }

@@ -80,7 +80,8 @@ pub(super) fn conversion_on_load(
     if stored.block_size() > 1 && !can_quantize(weight, stored) {
         return Ok(Some(Encoding::F16));
     }
-    let Some(target) = target else {
+    // A classifier stays as it is stored, since a thousandth can change its verdict.
+    let Some(target) = target.filter(|_| part != Part::Classifier) else {
         return Ok(None);
     };
     let encoding = encoding_for(part, weight, target)?;

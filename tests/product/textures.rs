@@ -121,6 +121,24 @@ fn a_normals_or_depth_model_gives_the_relief() -> Result<()> {
     sandbox.run(&format!(
         "texture -p lava {SMALL} -o predicted --normals-model sd2"
     ));
+    for flags in ["", "--type f16"] {
+        let guid = sandbox
+            .run(&format!("card -o models --normals-model sd2 {flags}"))
+            .stdout;
+        let folder = format!("models/nvigi.plugin.sd.ggml/{}", guid.trim());
+        let card: serde_json::Value =
+            serde_json::from_slice(&sandbox.read(&format!("{folder}/nvigi.model.config.json")))?;
+        let name = card["model"]["normals_model"].as_str().unwrap();
+        sandbox.run(&format!(
+            "texture -p lava {SMALL} -o carded --normals-model {folder}/{name}"
+        ));
+        assert!(
+            psnr(
+                &open_map(&sandbox, "carded/normal"),
+                &open_map(&sandbox, "predicted/normal")
+            ) > 40.0
+        );
+    }
     sandbox.assert_fails("texture -p lava --depth-model sd2", &["--depth-model"]);
     sandbox.set_json(
         "sd2/model_index.json",

@@ -12,11 +12,8 @@ pub fn describe(error: &anyhow::Error) -> String {
     }
 }
 
-pub fn blocked_of(error: &anyhow::Error) -> Option<&rushlight::Blocked> {
-    match error.downcast_ref()? {
-        rushlight::Error::Blocked(blocked) => Some(blocked),
-        _ => None,
-    }
+pub fn is_blocked(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(rushlight::Error::Blocked(_)))
 }
 
 pub fn is_cancelled(error: &anyhow::Error) -> bool {

@@ -66,7 +66,7 @@ fn main() -> Result<ExitCode> {
                 .signals
                 .received()
                 .filter(|_| errors::is_cancelled(&error))
-                .or(errors::blocked_of(&error).map(|_| errors::BLOCKED_STATUS));
+                .or(errors::is_blocked(&error).then_some(errors::BLOCKED_STATUS));
             console.finish(Some(errors::describe(&error)));
             Ok(status.map_or(ExitCode::FAILURE, ExitCode::from))
         }

@@ -10,7 +10,7 @@ use crate::console::Console;
 use crate::contact_sheet::ContactSheet;
 use crate::demo::DemoModel;
 use crate::engine_args::EngineArgs;
-use crate::errors::{self, blocked_of};
+use crate::errors;
 use crate::invocation::Invocation;
 use crate::list::{ListArgs, ListCommand};
 use crate::output::{Target, print_status};
@@ -190,7 +190,7 @@ impl TextureArgs {
         for (request, target) in variations {
             match self.make(&engine, request, &target, console) {
                 Ok(material) => sheet.add(&material),
-                Err(error) if blocked_of(&error).is_some() => {
+                Err(error) if errors::is_blocked(&error) => {
                     if let Some(earlier) = blocked.replace(error) {
                         console.note(&errors::describe(&earlier));
                     }
