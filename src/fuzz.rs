@@ -89,6 +89,9 @@ fn png_settings(data: &[u8]) {
     let _ = picture::read_parameters(std::io::Cursor::new(with_checksums(data.to_vec())));
 
     let text = String::from_utf8_lossy(data).replace('\0', " ");
+    if let Ok(parameters) = text.parse::<crate::Parameters>() {
+        assert!(!parameters.options().is_empty());
+    }
     let mut png = Vec::new();
     picture::encode_png(&DynamicImage::new_rgb8(1, 1), Some(&text), &mut png).unwrap();
     let found = picture::read_parameters(std::io::Cursor::new(png)).unwrap();

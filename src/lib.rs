@@ -43,6 +43,7 @@ mod nvigi;
 mod ops;
 mod options;
 mod pace;
+mod parameters;
 pub mod picture;
 mod pipeline;
 mod placement;
@@ -71,9 +72,11 @@ pub use material::{
 };
 pub use models::{ControlType, Task, Workload};
 pub use pace::{FrameBudget, Scheduling};
+pub use parameters::{Parameters, PictureRole};
 pub use pipeline::{
-    DEFAULTS_LOG_TARGET, HighNoise, Hires, HiresUpscaler, MaterialRequest, Mode, Request, Settings,
-    StepCache, StepSettings, TemporalTiling, TextureRequest, Tiling, UpscaleRequest, VideoSettings,
+    DEFAULTS_LOG_TARGET, HighNoise, Hires, HiresUpscaler, Margins, MaterialRequest, Mode, Request,
+    Settings, StepCache, StepSettings, TemporalTiling, TextureRequest, Tiling, UpscaleRequest,
+    VideoSettings,
 };
 pub use placement::{DeviceFit, DeviceInfo, DeviceKind, Fit, ModuleFit, devices};
 pub use progress::{Progress, Stage};

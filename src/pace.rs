@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 /// A job that is being waited for stops expecting ticks after this long without one.
 const TICK_TIMEOUT: Duration = Duration::from_millis(250);
 /// How often a paused job checks for cancellation.
-const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(2);
+pub(crate) const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// How much of each frame a job may use. Clones share one budget, so any thread may tick or change
 /// it.
@@ -109,7 +109,6 @@ impl FrameBudget {
         self.set(Policy::Unlimited);
     }
 
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub(crate) fn is_unlimited(&self) -> bool {
         matches!(*self.lock_policy(), Policy::Unlimited)
     }

@@ -13,6 +13,9 @@ use crate::weights::{
     TextualInversion,
 };
 
+/// The part of a job's progress that merging its LoRAs is taken for.
+const MERGING_SHARE: f64 = 0.1;
+
 /// A model with some LoRAs.
 pub(super) struct AdaptedModel {
     pub model: Model,
@@ -113,7 +116,8 @@ impl Adapters {
         let Some((checkpoint, loras)) = &adapted.unmerged else {
             return Ok(adapted);
         };
-        monitor.begin(Stage::Loading, adapted.model.merged_bytes as usize);
+        let bytes = adapted.model.merged_bytes as usize;
+        monitor.begin_share(Stage::Loading, bytes, MERGING_SHARE);
         loras.start_merging();
         let mut files = SourceFiles::default();
         for lora in &loras.loras {

@@ -7,6 +7,7 @@ use super::handle::Engine;
 use super::runner::PipelineOptions;
 use super::weight_type::WeightType;
 use crate::filter::Filter;
+use crate::pace::FrameBudget;
 use crate::pipeline::{Request, TemporalTiling, Tiling};
 use crate::placement::MachineOptions;
 use crate::sampling::Prediction;
@@ -40,6 +41,7 @@ pub struct EngineBuilder {
     pub(super) pipeline: PipelineOptions,
     pub(super) placement: MachineOptions,
     pub(super) planned_request: Option<Request>,
+    pub(super) budget: FrameBudget,
     pub(super) eager_load: bool,
     pub(super) mmap: bool,
     pub(super) threads: Option<usize>,
@@ -62,6 +64,7 @@ impl Engine {
             pipeline: PipelineOptions::default(),
             placement: MachineOptions::default(),
             planned_request: None,
+            budget: FrameBudget::default(),
             eager_load: false,
             mmap: true,
             threads: None,
@@ -278,6 +281,12 @@ impl EngineBuilder {
     pub fn planned_for(mut self, request: Request) -> Self {
         self.planned_request = Some(request);
         self
+    }
+
+    /// Has [loading](Self::spawn) keep to `budget` from its start. The engine's jobs have
+    /// [their own](Engine::paced).
+    pub fn paced(self, budget: FrameBudget) -> Self {
+        Self { budget, ..self }
     }
 
     /// Runs on a renderer's own wgpu device.

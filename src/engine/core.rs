@@ -1,23 +1,22 @@
 //! What an engine's thread does for each kind of job.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::info::ModelInfo;
 use super::loaded::{LoadedModel, Models, base_bytes};
 use super::maps::MaterialMaps;
-use super::output::{Output, Report, Upscaled};
+use super::output::{Report, Upscaled};
 use super::runner::{PipelineOptions, Runner};
 use crate::error::{Error, Result};
 use crate::models::{self, SurfaceNetwork, Task};
-use crate::options::Options;
 use crate::pipeline::{
-    Inversions, MAX_STEPS, MaterialRequest, Pipeline, PromptSchedule, Request, Settings,
-    UpscaleRequest,
+    EngineRecord, Inversions, MAX_STEPS, MaterialRequest, Pipeline, PromptSchedule, Request,
+    Settings, UpscaleRequest,
 };
 use crate::placement::{BaseMemory, Fit, Machine, Router, Workloads};
 use crate::plan::DryRun;
-use crate::progress::{Monitor, Stage};
+use crate::progress::{Monitor, Phase, Stage};
 use crate::text::Prompt;
 use crate::weights::BakedHeader;
 
@@ -27,8 +26,9 @@ pub(super) struct Core {
     pub options: PipelineOptions,
     pub machine: Machine,
     pub surface: SurfaceNetwork,
-    /// What a material records of the engine.
-    pub stored_options: Options,
+    pub record: EngineRecord,
+    /// The FLOP/s of its last job, which the next one's progress starts from.
+    pub speed: Mutex<f64>,
     /// Whether the main model is the built-in one.
     pub is_demo: bool,
 }
@@ -57,12 +57,13 @@ impl Core {
                 loaded.release_pages();
             }
         }
-        let workloads = runner.workloads(&work);
+        let workloads = runner.workloads(monitor, &work);
         let release_pages = || self.models.iter().for_each(LoadedModel::release_pages);
         let base = runner.add_loras_to(self.base_memory());
         let mut router = Router::new(&self.machine, &workloads, base, monitor)?;
         router.adapter_strengths = runner.adapter_strengths();
         router.release_pages = &release_pages;
+        monitor.start(Phase::Device(router.planned_cost()));
         runner.run(&router, monitor, |pipeline| {
             let result = work(pipeline)?;
             let used = router.report();
@@ -85,22 +86,6 @@ impl Core {
             .merge_loras(request, &self.machine, self.base_memory(), monitor)
     }
 
-    pub fn generate(&self, request: &Request, monitor: &Arc<Monitor>) -> Result<Output> {
-        let request = &request.for_picture(&self.models.main.defaults);
-        let runner = self.adapted_runner(request, monitor)?;
-        let (generated, report) =
-            self.run(&runner, monitor, |pipeline| pipeline.generate(request))?;
-        let (batch_indices, images) = generated.images.into_iter().unzip();
-        Ok(Output {
-            images,
-            batch_indices,
-            blocked: generated.blocked,
-            settings: generated.settings,
-            model: self.info.name.clone(),
-            report,
-        })
-    }
-
     pub fn upscale(&self, request: &UpscaleRequest, monitor: &Monitor) -> Result<Upscaled> {
         let runner = self.runner(&self.models.main);
         let (image, report) = self.run(&runner, monitor, |pipeline| {
@@ -117,7 +102,10 @@ impl Core {
         let runner = self.runner(self.models.materials.as_ref().unwrap_or(&self.models.main));
         let work = |pipeline: &mut Pipeline| pipeline.estimate(request, Task::Materials);
         let (estimate, report) = self.run(&runner, monitor, work)?;
-        Ok(MaterialMaps::new(estimate.into_maps(request), report))
+        Ok(MaterialMaps::new(
+            estimate.into_maps(request, monitor)?,
+            report,
+        ))
     }
 
     pub fn fit(&self, request: &Request, monitor: &Arc<Monitor>) -> Result<Fit> {
@@ -125,13 +113,14 @@ impl Core {
             .runner(&self.models.main)
             .with_loras_of(request, monitor)?;
         let base = runner.add_loras_to(self.base_memory());
-        self.machine.fit(&runner.request_workloads(request), base)
+        self.machine
+            .fit(&runner.request_workloads(request, monitor), base)
     }
 
     /// Brings in what would stay for this request.
     pub fn preload(&self, request: &Request, monitor: &Monitor) -> Result<()> {
         let runner = self.runner(&self.models.main);
-        let workloads = runner.request_workloads(request);
+        let workloads = runner.request_workloads(request, monitor);
         Router::new(&self.machine, &workloads, self.base_memory(), monitor)?.preload()
     }
 
@@ -176,7 +165,7 @@ impl Core {
         });
         let router = Router::new(&self.machine, &workloads, self.base_memory(), monitor)?;
 
-        monitor.begin(Stage::EncodingText, prompts.len());
+        monitor.begin_share(Stage::EncodingText, prompts.len(), 1.0);
         let header = BakedHeader::new(
             models::family_name(&loaded.checkpoint)?,
             loaded.defaults.family,

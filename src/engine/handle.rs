@@ -55,7 +55,10 @@ impl Engine {
         let core = self.core.clone();
         let budget = self.budget.clone().unwrap_or_default();
         Job::queued(self.worker.clone(), budget, move |monitor| {
-            core.models.files().while_unchanged(|| work(&core, monitor))
+            let files = core.models.files();
+            monitor.measure(&core.speed, || {
+                files.while_unchanged(|| work(&core, monitor))
+            })
         })
     }
 

@@ -13,6 +13,8 @@ use crate::weights::{Checkpoint, Component, Part};
 pub struct ModelInfo {
     /// The name of its file or folder.
     pub name: String,
+    /// Eight hexadecimal digits that tell its weights from others. Only a loaded engine has read them.
+    pub hash: Option<String>,
     /// Its family, for people to read: "Stable Diffusion 1".
     pub family: String,
     /// What its family and defaults were told from, for people to read.
@@ -49,6 +51,7 @@ impl ModelInfo {
     pub(super) fn new(name: String, checkpoint: &Checkpoint, defaults: &Defaults) -> Result<Self> {
         Ok(Self {
             name,
+            hash: None,
             family: defaults.family.into(),
             reasons: defaults.reasons.clone(),
             task: defaults.task,

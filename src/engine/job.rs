@@ -91,7 +91,9 @@ impl<T> Shared<T> {
                     "it panicked, which is a bug in rushlight".into(),
                 ))
             };
-            self.end(result.unwrap_or_else(panicked));
+            let result = result.unwrap_or_else(panicked);
+            self.monitor.end(result.is_ok());
+            self.end(result);
         }
     }
 }
@@ -125,7 +127,14 @@ impl<T: Send + 'static> Job<T> {
     pub(super) fn on_new_thread(
         work: impl FnOnce(&Arc<Monitor>) -> Result<T> + Send + 'static,
     ) -> Self {
-        let shared = Shared::new(FrameBudget::default());
+        Self::paced_on_new_thread(FrameBudget::default(), work)
+    }
+
+    pub(super) fn paced_on_new_thread(
+        budget: FrameBudget,
+        work: impl FnOnce(&Arc<Monitor>) -> Result<T> + Send + 'static,
+    ) -> Self {
+        let shared = Shared::new(budget);
         let running = shared.clone();
         let spawned = worker::spawn(with_caller_logger(move || running.run(work)));
         let thread = spawned.map_err(|error| shared.end(Err(error))).ok();

@@ -30,6 +30,14 @@ enum Loras {
     Ignored,
 }
 
+/// The FLOP/s that the first job's progress starts from. It is measured from then on.
+fn assumed_speed(device: &DeviceInfo, threads: usize) -> f64 {
+    match device.kind {
+        DeviceKind::Cpu | DeviceKind::Candle => 50e9 * threads as f64,
+        _ => 10e12,
+    }
+}
+
 impl EngineBuilder {
     /// Loads the model, downloading it first if need be, and waits for it.
     pub fn build(self) -> Result<Engine> {
@@ -38,7 +46,7 @@ impl EngineBuilder {
 
     /// Loads the model in the background, with progress and cancelling.
     pub fn spawn(self) -> Job<Engine> {
-        Job::on_new_thread(move |monitor| self.load(monitor))
+        Job::paced_on_new_thread(self.budget.clone(), move |monitor| self.load(monitor))
     }
 
     /// Finds out in the background what the model is. Its files are downloaded, but only their
@@ -84,13 +92,13 @@ impl EngineBuilder {
         })
     }
 
-    fn machine(&self) -> Result<Machine> {
+    fn thread_count(&self) -> usize {
         let cores = DeviceInfo::cpu().cores;
-        let threads = in_range(
-            "threads",
-            self.threads.unwrap_or(cores - cores / 4),
-            1..=1024,
-        )?;
+        self.threads.unwrap_or(cores - cores / 4)
+    }
+
+    fn machine(&self) -> Result<Machine> {
+        let threads = in_range("threads", self.thread_count(), 1..=1024)?;
         if let Some(tiling) = &self.pipeline.tiling {
             tiling.validate()?;
         }
@@ -154,7 +162,7 @@ impl EngineBuilder {
             held_bytes: 0,
         };
         let base = runner.add_loras_to(base);
-        machine.fit(&runner.request_workloads(request), base)
+        machine.fit(&runner.request_workloads(request, monitor), base)
     }
 
     fn load(self, monitor: &Arc<Monitor>) -> Result<Engine> {
@@ -171,9 +179,11 @@ impl EngineBuilder {
             .check()?;
         machine.forget_dropped_graphs();
 
-        monitor.begin(
+        let bytes = models.iter().map(LoadedModel::weight_bytes).sum();
+        monitor.begin_share(
             Stage::Loading,
-            models.iter().map(LoadedModel::weight_bytes).sum(),
+            bytes,
+            if self.eager_load { 0.5 } else { 1.0 },
         );
         let policy = self.load_policy()?;
         models.files().while_unchanged(|| {
@@ -192,13 +202,16 @@ impl EngineBuilder {
         if self.pipeline.temporal_tiling.is_some() && main.defaults.video.is_none() {
             tracing::warn!("temporal tiling has no effect on a model that makes no video");
         }
-        let info = ModelInfo::new(self.model.name(), &main.checkpoint, &main.defaults)?;
+        let mut info = ModelInfo::new(self.model.name(), &main.checkpoint, &main.defaults)?;
+        let record = self.record(&main.checkpoint, machine.main_device());
+        info.hash = Some(record.model_hash.clone());
         tracing::info!("{} is {}", info.name, info.family);
         let core = Core {
             models,
             info,
             surface: SurfaceNetwork::load()?,
-            stored_options: self.stored_options(),
+            record,
+            speed: assumed_speed(machine.main_device(), self.thread_count()).into(),
             is_demo: self.model.stored_path().is_none(),
             options: self.pipeline,
             machine,

@@ -1,6 +1,7 @@
 //! The public face: an engine, how it is built, its jobs and their results.
 
 mod adapters;
+mod batch;
 mod builder;
 mod core;
 mod doctor;
@@ -12,10 +13,10 @@ mod loaded;
 mod maps;
 mod open;
 mod output;
-mod png_parameters;
 mod runner;
 mod stored_options;
 mod texture;
+mod texture_cost;
 mod video;
 mod weight_type;
 mod worker;

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use image::DynamicImage;
 
-use super::png_parameters::png_parameters;
 use crate::error::{Error, Result};
 use crate::exec::{Created, OpTime};
 use crate::filter::Blocked;
+use crate::parameters::Parameters;
 use crate::picture;
 use crate::pipeline::Settings;
 use crate::placement::Fit;
@@ -50,7 +50,8 @@ pub struct Output {
     pub(super) batch_indices: Vec<usize>,
     pub(super) blocked: Vec<Blocked>,
     pub(super) settings: Settings,
-    pub(super) model: String,
+    /// Those of each image.
+    pub(super) parameters: Vec<Parameters>,
     pub(super) report: Report,
 }
 
@@ -72,8 +73,12 @@ impl Output {
 
     /// The seed of picture `index`.
     pub fn seed(&self, index: usize) -> u64 {
-        let offset = self.batch_index(index) as u64;
-        self.settings.seed.wrapping_add(offset)
+        self.settings.seeds_of(self.batch_index(index)).0
+    }
+
+    /// The variation seed of picture `index`, if it is a [variation](crate::Request::variation_seed).
+    pub fn variation_seed(&self, index: usize) -> Option<u64> {
+        self.settings.seeds_of(self.batch_index(index)).1
     }
 
     fn batch_index(&self, index: usize) -> usize {
@@ -106,8 +111,9 @@ impl Output {
     }
 
     /// The settings of picture `index`, as the `parameters` text that AUTOMATIC1111 and its kin put
-    /// in a PNG.
+    /// in a PNG. It parses as [`Parameters`].
     pub fn parameters(&self, index: usize) -> String {
-        png_parameters(&self.settings, &self.model, self.batch_index(index))
+        let parameters = self.parameters.get(index);
+        parameters.map(Parameters::to_string).unwrap_or_default()
     }
 }

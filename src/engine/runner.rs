@@ -66,7 +66,10 @@ impl<'a> Runner<'a> {
     ) -> Result<Self> {
         if self.adapted.as_ref().is_some_and(Adapted::is_unmerged) {
             machine
-                .fit(&self.request_workloads(request), self.add_loras_to(base))?
+                .fit(
+                    &self.request_workloads(request, monitor),
+                    self.add_loras_to(base),
+                )?
                 .check()?;
             let loaded = self.loaded;
             let merge = |adapted| {
@@ -141,22 +144,30 @@ impl<'a> Runner<'a> {
     /// The dry runs of `work`, which report no progress.
     pub fn workloads<'b, T>(
         &'b self,
+        monitor: &Monitor,
         work: impl Fn(&mut Pipeline) -> Result<T> + 'b,
     ) -> Workloads<'b> {
-        Workloads::new(move |runtime| self.run(runtime, &Monitor::default(), &work).map(drop))
+        let monitor = monitor.for_dry_run();
+        Workloads::new(move |runtime| self.run(runtime, &monitor, &work).map(drop))
     }
 
     /// Those of a request, in whichever pipeline the model has.
-    pub fn request_workloads<'b>(&'b self, request: &'b Request) -> Workloads<'b> {
+    pub fn request_workloads<'b>(
+        &'b self,
+        request: &'b Request,
+        monitor: &Monitor,
+    ) -> Workloads<'b> {
         match self.loaded.defaults.task {
             Task::Pictures | Task::Editing | Task::Classifying => {
-                self.workloads(|pipeline| pipeline.generate(request))
+                self.workloads(monitor, |pipeline| pipeline.generate(request))
             }
-            Task::Video => self.workloads(|pipeline| pipeline.plan_video(request)),
-            Task::Upscaling => self.workloads(|pipeline| pipeline.plan_upscale_request(request)),
+            Task::Video => self.workloads(monitor, |pipeline| pipeline.plan_video(request)),
+            Task::Upscaling => {
+                self.workloads(monitor, |pipeline| pipeline.plan_upscale_request(request))
+            }
             task @ (Task::Materials | Task::Normals | Task::Depth) => {
                 let request = MaterialRequest::like(request);
-                self.workloads(move |pipeline| pipeline.estimate(&request, task))
+                self.workloads(monitor, move |pipeline| pipeline.estimate(&request, task))
             }
         }
     }

@@ -1,13 +1,40 @@
-//! An engine's settings that shape its results, as the options of the command line that give them.
+//! What results record of an engine: its weights, its device, and the options that shape them.
 
 use super::builder::EngineBuilder;
 use crate::options::{Options, stored_path};
+use crate::pipeline::EngineRecord;
+use crate::placement::DeviceInfo;
+use crate::weights::{Checkpoint, Part};
 
 impl EngineBuilder {
-    pub(super) fn stored_options(&self) -> Options {
+    /// `checkpoint` has been read.
+    pub(super) fn record(&self, checkpoint: &Checkpoint, device: &DeviceInfo) -> EngineRecord {
+        let mut crc = flate2::Crc::new();
+        for (&part, component) in &checkpoint.parts {
+            if self.shapes_results(part) {
+                crc.update(&component.checksum.to_le_bytes());
+            }
+        }
+        EngineRecord {
+            model: self.model.name(),
+            model_hash: format!("{:08x}", crc.sum()),
+            device: device.name.clone(),
+            options: self.stored_options(),
+        }
+    }
+
+    fn shapes_results(&self, part: Part) -> bool {
+        part != Part::Taesd || !self.pipeline.taesd_preview_only
+    }
+
+    fn stored_options(&self) -> Options {
         let mut options = Options::default();
         options.set_some("model", self.model.stored_path());
-        for (part, source) in &self.parts {
+        for (part, source) in self
+            .parts
+            .iter()
+            .filter(|(part, _)| self.shapes_results(*part))
+        {
             options.set_some(part.flag().trim_start_matches('-'), source.stored_path());
         }
         for (name, source) in [
@@ -39,6 +66,8 @@ impl EngineBuilder {
         if let Some(tiling) = &pipeline.tiling {
             tiling.add_to(&mut options);
         }
+        options.set_some("extra-tiling-args", pipeline.temporal_tiling);
+        options.switch("sequential-cfg", self.placement.sequential_cfg);
         options
     }
 }

@@ -1,42 +1,106 @@
-//! Making a whole material: its picture, each model's estimate of that, and the maps.
+//! Making a whole material: its picture, each model's estimate of that, the maps, and their files.
 
 use std::sync::Arc;
 
-use image::{Rgb32FImage, RgbImage};
+use image::RgbImage;
 
 use super::core::Core;
 use super::loaded::LoadedModel;
+use super::texture_cost::{HostPhases, photograph_phases};
 use crate::error::Result;
-use crate::material::{Appearance, Dimensions, Estimates, Geometry, Material, Raster};
+use crate::material::{
+    Appearance, Estimates, Geometry, Material, MaterialSettings, check_writable,
+};
 use crate::models::Task;
-use crate::pipeline::{Pipeline, TexturePlan, TextureRequest, UpscaleRequest};
-use crate::progress::{Monitor, Stage};
+use crate::picture::raster::Raster;
+use crate::pipeline::{Pipeline, Settings, TexturePlan, TextureRequest, UpscaleRequest};
+use crate::progress::{Monitor, Phase, Stage};
 
 impl Core {
     pub fn texture(&self, request: &TextureRequest, monitor: &Arc<Monitor>) -> Result<Material> {
-        let main = &self.models.main;
-        let plan = TexturePlan::new(request, &main.defaults, !self.is_demo, monitor)?;
-        self.check_maps_fit(&plan)?;
+        request.validate()?;
+        let mut settings = request.settings()?;
+        if let Some((folder, preset, format)) = &request.destination {
+            check_writable(folder, &settings, *preset, *format, monitor)?;
+        }
+        let photograph = photograph_phases(request);
+        monitor.plan(photograph);
+        monitor.start(photograph[0]);
+        let plan = TexturePlan::new(request, &self.models.main.defaults, !self.is_demo, monitor)?;
+        let host = HostPhases::new(request, &plan);
+        // The picture's cost is known once it starts.
+        let mut phases = vec![Phase::Device(0.0)];
+        phases.extend(self.phases_after_picture(&plan, monitor)?);
+        phases.extend([host.maps, host.packing, host.saving]);
+        monitor.plan(phases);
         let raster = Raster {
             circular: plan.circular(),
             monitor,
         };
 
         let output = self.generate(&plan.request, monitor)?;
-        let seed = output.settings.seed;
-        let mut settings = request.settings()?;
-        settings.options.extend(&self.stored_options);
-        settings.options.extend(&output.settings.main_options());
-        let repeats = main.defaults.upscale_factor.map(|_| plan.upscale_repeats);
-        settings.options.set_some("upscale-repeats", repeats);
+        let Settings {
+            seed,
+            variation_seed,
+            ..
+        } = output.settings;
+        self.record(&mut settings, &output.settings, &plan);
         let picture = output.into_images().swap_remove(0).into_rgb8();
         let picture = plan.feather(raster, picture)?;
+        let (picture, estimates) = self.estimate_maps(picture, &plan, seed, monitor)?;
 
+        monitor.begin(
+            Stage::MakingMaps,
+            1 + usize::from(request.packing.is_some()),
+        );
+        monitor.start(host.maps);
+        let mut material = Material::new(raster, picture, estimates, seed, settings)?;
+        material.variation_seed = variation_seed;
+        monitor.advance(1);
+        monitor.start(host.packing);
+        if let Some((preset, compression)) = request.packing {
+            material.textures = Some(material.pack(raster, preset, compression)?);
+            monitor.advance(1);
+        }
+        if let Some((folder, preset, format)) = &request.destination {
+            monitor.begin(Stage::Saving, 1);
+            monitor.start(host.saving);
+            self.models.files().check_unchanged()?;
+            let background = |task| self.machine.cpu.spawn(task);
+            material.files =
+                material.save_within(folder, *preset, *format, monitor, &background)?;
+            monitor.advance(1);
+        }
+        Ok(material)
+    }
+
+    /// Adds what the request left open, and the engine's own settings.
+    fn record(&self, settings: &mut MaterialSettings, picture: &Settings, plan: &TexturePlan) {
+        settings.options.extend(&picture.main_options());
+        settings.options.extend(&self.record.options);
+        let upscaler = self.models.main.defaults.upscale_factor;
+        let repeats = upscaler.map(|_| plan.upscale_repeats);
+        settings.options.set_some("upscale-repeats", repeats);
+        settings.model_hash = Some(self.record.model_hash.clone());
+    }
+
+    /// Gives the picture at the material's size, and what each model makes of it.
+    fn estimate_maps(
+        &self,
+        picture: RgbImage,
+        plan: &TexturePlan,
+        seed: u64,
+        monitor: &Arc<Monitor>,
+    ) -> Result<(RgbImage, Estimates)> {
+        let raster = Raster {
+            circular: plan.circular(),
+            monitor,
+        };
         let colors = raster.colors(&picture, plan.surface_size)?.data;
         let work =
-            |pipeline: &mut Pipeline| pipeline.estimate_surface(&self.surface, &plan, &colors);
-        let (surface, _) = self.run(&self.runner(main), monitor, work)?;
-        let picture = self.enlarge(raster, picture, &plan)?;
+            |pipeline: &mut Pipeline| pipeline.estimate_surface(&self.surface, plan, &colors);
+        let (surface, _) = self.run(&self.runner(&self.models.main), monitor, work)?;
+        let picture = self.enlarge(raster, picture, plan)?;
         let request_for = |loaded: &LoadedModel| -> Result<_> {
             let image = raster.resize_picture(&picture, plan.marigold_size())?;
             Ok(plan.maps_request(image, &loaded.defaults).seed(seed))
@@ -59,41 +123,13 @@ impl Core {
             let task = loaded.defaults.task;
             let work = |pipeline: &mut Pipeline| pipeline.estimate(&request, task);
             let (mut estimate, _) = self.run(&self.runner(loaded), monitor, work)?;
-            let geometry: fn(Rgb32FImage) -> Geometry = match task {
+            let geometry = match task {
                 Task::Depth => Geometry::Depth,
                 _ => Geometry::Normals,
             };
             estimates.geometry = estimate.targets.pop().map(geometry);
         }
-
-        monitor.begin(
-            Stage::MakingMaps,
-            1 + usize::from(request.packing.is_some()),
-        );
-        let mut material = Material::new(raster, picture, estimates, seed, settings)?;
-        monitor.advance(1);
-        if let Some((preset, compression)) = request.packing {
-            material.textures = Some(material.pack(raster, preset, compression)?);
-            monitor.advance(1);
-        }
-        Ok(material)
-    }
-
-    /// So that the maps are never refused after the picture is generated.
-    fn check_maps_fit(&self, plan: &TexturePlan) -> Result<()> {
-        let runner = self.runner(&self.models.main);
-        let workloads =
-            runner.workloads(|pipeline| pipeline.estimate_surface(&self.surface, plan, &[]));
-        self.machine.fit(&workloads, self.base_memory())?.check()?;
-        let (width, height) = plan.marigold_size();
-        for loaded in self.models.materials.iter().chain(&self.models.geometry) {
-            let request = plan.maps_request(RgbImage::new(width, height), &loaded.defaults);
-            let runner = self.runner(loaded);
-            let workloads =
-                runner.workloads(|pipeline| pipeline.estimate(&request, loaded.defaults.task));
-            self.machine.fit(&workloads, self.base_memory())?.check()?;
-        }
-        Ok(())
+        Ok((picture, estimates))
     }
 
     /// Brings the picture to the material's size, with the upscaler as far as that goes.
@@ -103,23 +139,17 @@ impl Core {
         mut picture: RgbImage,
         plan: &TexturePlan,
     ) -> Result<RgbImage> {
-        let scale = self.models.main.defaults.upscale_factor.unwrap_or(1);
-        let is_short = |(width, height): Dimensions| width < plan.size.0 || height < plan.size.1;
-        let mut repeats = 0;
-        while repeats < plan.upscale_repeats || scale > 1 && is_short(picture.dimensions()) {
-            // A run that was not asked for need not pass the size.
-            let enough = (plan.size.0.div_ceil(scale), plan.size.1.div_ceil(scale));
-            if repeats >= plan.upscale_repeats && picture.width() > enough.0 {
-                picture = raster.resize_picture(&picture, enough)?;
+        let resized = |picture: RgbImage, size| {
+            if picture.dimensions() == size {
+                return Ok(picture);
             }
-            let request =
-                UpscaleRequest::new(picture).circular(raster.circular.x, raster.circular.y);
+            raster.resize_picture(&picture, size)
+        };
+        for size in plan.upscaler_inputs(&self.models.main.defaults) {
+            let request = UpscaleRequest::new(resized(picture, size)?)
+                .circular(raster.circular.x, raster.circular.y);
             picture = self.upscale(&request, raster.monitor)?.image.into_rgb8();
-            repeats += 1;
         }
-        if picture.dimensions() == plan.size {
-            return Ok(picture);
-        }
-        raster.resize_picture(&picture, plan.size)
+        resized(picture, plan.size)
     }
 }

@@ -1,6 +1,6 @@
 //! Asking an engine for video, and what it gives back.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::sync::Arc;
 
 use image::RgbImage;
@@ -9,9 +9,8 @@ use super::core::Core;
 use super::handle::Engine;
 use super::job::Job;
 use super::output::Report;
-use super::png_parameters::png_parameters;
 use crate::error::Result;
-use crate::pipeline::{Request, Settings};
+use crate::pipeline::{Recorder, Request, Settings};
 use crate::progress::Monitor;
 use crate::video::{Frame, VideoWriter};
 
@@ -112,6 +111,19 @@ impl Core {
         monitor: &Arc<Monitor>,
     ) -> Result<Video> {
         let on_frame = RefCell::new(on_frame);
+        let pictures = request.picture_fields(monitor)?;
+        let record = |settings: &Settings| {
+            let recorder = Recorder {
+                request,
+                settings,
+                engine: &self.record,
+                pictures: &pictures,
+            };
+            let parameters = recorder.parameters(0);
+            request.warn_if_not_as_original(&parameters);
+            parameters.to_string()
+        };
+        let parameters = OnceCell::new();
         let sink = |index: usize, image: RgbImage, settings: &Settings| {
             let (count, fps) = settings
                 .video
@@ -122,7 +134,7 @@ impl Core {
                 index: index as u32,
                 count,
                 fps,
-                parameters: png_parameters(settings, &self.info.name, 0),
+                parameters: parameters.get_or_init(|| record(settings)).clone(),
             })
         };
         let runner = self.adapted_runner(request, monitor)?;

@@ -5,12 +5,13 @@ use ktx2::{Header, Index, LevelIndex, dfd};
 
 use super::format::Encoded;
 use super::textures::{MapTexture, TextureFormat};
+use crate::progress::Monitor;
 
 /// KTX2 aligns levels to the block size, which is the same for BC5 and BC7.
 const BLOCK_BYTES: usize = 16;
 
 /// `texture` is BC7 or BC5.
-pub(super) fn to_dds(texture: &MapTexture) -> Encoded {
+pub(super) fn to_dds(texture: &MapTexture, monitor: &Monitor) -> Encoded {
     let format = match texture.format {
         TextureFormat::Bc5 => DxgiFormat::BC5_UNORM,
         _ if texture.is_srgb => DxgiFormat::BC7_UNORM_SRGB,
@@ -22,13 +23,13 @@ pub(super) fn to_dds(texture: &MapTexture) -> Encoded {
     header
         .with_mipmap_count(texture.mip_levels)
         .write(&mut bytes)?;
-    bytes.extend(&texture.data);
+    monitor.append(&mut bytes, &texture.data)?;
     Ok(bytes)
 }
 
 /// The file is the header, the level index, the data format descriptor (DFD), and then the
 /// levels, the smallest first.
-pub(super) fn to_ktx2(texture: &MapTexture) -> Encoded {
+pub(super) fn to_ktx2(texture: &MapTexture, monitor: &Monitor) -> Encoded {
     let levels = texture.levels();
     let format = match texture.format {
         TextureFormat::Bc5 => ktx2::Format::BC5_UNORM_BLOCK,
@@ -74,7 +75,7 @@ pub(super) fn to_ktx2(texture: &MapTexture) -> Encoded {
     bytes.extend(dfd_block);
     bytes.resize(data_offset, 0);
     for level in levels.into_iter().rev() {
-        bytes.extend(&texture.data[level]);
+        monitor.append(&mut bytes, &texture.data[level])?;
     }
     Ok(bytes)
 }

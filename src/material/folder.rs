@@ -1,16 +1,17 @@
 //! Telling an earlier material's files from the user's own, in a folder that is to be written to.
 
-use std::collections::BTreeMap;
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 
+use flate2::CrcReader;
 use strum::IntoEnumIterator;
 
 use super::info::{MaterialSettings, Record};
 use super::name::Name;
 use super::presets::Preset;
-use crate::destination::NamedFile;
 use crate::picture;
+use crate::progress::{Monitor, PIECE_BYTES};
 
 /// That of a material whose files are not named after it.
 const PLAIN_GLB_NAME: &str = "material.glb";
@@ -19,21 +20,18 @@ const PLAIN_GLB_NAME: &str = "material.glb";
 pub(crate) const MAP_NAMES: [&str; 3] = ["albedo.png", "roughness.png", "metallic.png"];
 pub(crate) const MAPS_MARK: &str = "Maps: rushlight";
 
-fn checksum(bytes: &[u8]) -> u32 {
-    let mut crc = flate2::Crc::new();
-    crc.update(bytes);
-    crc.sum()
-}
-
-pub(super) fn checksums_of(files: &[NamedFile]) -> BTreeMap<String, u32> {
-    let entry = |file: &NamedFile| (file.name.clone(), checksum(&file.bytes));
-    files.iter().map(entry).collect()
+fn file_checksum(path: &Path, monitor: &Monitor) -> io::Result<u32> {
+    let mut file = CrcReader::new(File::open(path)?);
+    while io::copy(&mut (&mut file).take(PIECE_BYTES as u64), &mut io::sink())? > 0 {
+        monitor.pace().map_err(io::Error::other)?;
+    }
+    Ok(file.crc().sum())
 }
 
 /// The names of the files in `folder` that maps with plain names replace: earlier ones, or an
 /// earlier material with plain names.
 pub(crate) fn earlier_files(folder: &Path) -> io::Result<Vec<String>> {
-    replaced_files(folder, PLAIN_GLB_NAME, None)
+    replaced_files(folder, PLAIN_GLB_NAME, None, &Monitor::default())
 }
 
 /// The same for a material, which also replaces one of its own name. Other materials stay.
@@ -41,12 +39,13 @@ pub(super) fn replaced_files(
     folder: &Path,
     glb_name: &str,
     settings: Option<&MaterialSettings>,
+    monitor: &Monitor,
 ) -> io::Result<Vec<String>> {
     let mut names = Vec::new();
     if !folder.is_dir() {
         return Ok(names);
     }
-    for (glb, record) in Record::read_all(folder)? {
+    for (glb, record) in Record::read_all(folder, monitor)? {
         let file_name = glb.file_name().unwrap_or_default().display().to_string();
         let is_replaced = match settings {
             _ if file_name == PLAIN_GLB_NAME && glb_name == PLAIN_GLB_NAME => true,
@@ -55,7 +54,7 @@ pub(super) fn replaced_files(
         };
         if is_replaced {
             names.push(file_name);
-            names.extend(unedited_files(folder, &record)?);
+            names.extend(unedited_files(folder, &record, monitor)?);
         }
     }
     let is_earlier_map = |name: &&str| {
@@ -104,14 +103,14 @@ fn is_earlier_version(
 }
 
 /// Fails if one of a material's files has been edited.
-fn unedited_files(folder: &Path, record: &Record) -> io::Result<Vec<String>> {
+fn unedited_files(folder: &Path, record: &Record, monitor: &Monitor) -> io::Result<Vec<String>> {
     let mut names = Vec::new();
     // The names come from the folder, since the record could hold any path.
     for entry in folder.read_dir()? {
         let path = entry?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         if let Some(&expected) = record.files.get(&*name).filter(|_| path.is_file()) {
-            if checksum(&std::fs::read(&path)?) != expected {
+            if file_checksum(&path, monitor)? != expected {
                 return Err(io::Error::other(format!(
                     "{name} was edited after its material was made: move it, or name another folder"
                 )));

@@ -8,8 +8,8 @@ use png::{BitDepth, ColorType};
 use super::containers::{to_dds, to_ktx2};
 use super::export::MapKind;
 use super::maps::Material;
-use super::raster::{Dimensions, Raster};
 use super::textures::Compression;
+use crate::picture::raster::{Dimensions, Raster};
 
 /// A cancelled job's is this crate's error.
 pub(super) type Encoded = Result<Vec<u8>, Box<dyn Error>>;
@@ -52,9 +52,10 @@ impl MapFormat {
 impl Material {
     pub(super) fn encode_map(&self, raster: Raster, kind: MapKind, format: MapFormat) -> Encoded {
         let size = self.albedo.dimensions();
+        let compressed = || self.texture(raster, kind, Compression::Block);
         match format.of_map(kind) {
-            MapFormat::Ktx2 => to_ktx2(&self.texture(raster, kind, Compression::Block)?),
-            MapFormat::Dds => to_dds(&self.texture(raster, kind, Compression::Block)?),
+            MapFormat::Ktx2 => to_ktx2(&compressed()?, raster.monitor),
+            MapFormat::Dds => to_dds(&compressed()?, raster.monitor),
             MapFormat::Png if kind == MapKind::Height => {
                 let color = (ColorType::Grayscale, BitDepth::Sixteen);
                 encode_rows(raster, size, color, |x, y, row| {

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use super::export::MapKind;
 use super::format::{Encoded, MapFormat};
 use super::maps::Material;
-use super::raster::Raster;
+use crate::picture::raster::Raster;
+use crate::progress::Monitor;
 
 const HEADER_LEN: usize = 12;
 const CHUNK_HEADER_LEN: usize = 8;
@@ -34,17 +35,20 @@ const UVS: [[f32; 2]; 6] = [
 /// The file's binary buffer, and its buffer views.
 #[derive(Default)]
 struct Buffer {
-    data: Vec<u8>,
+    /// Each view's bytes, padded to four.
+    pieces: Vec<Vec<u8>>,
+    len: usize,
     views: Vec<Value>,
 }
 
 impl Buffer {
     /// Returns the index of the new view.
-    fn add_view(&mut self, bytes: &[u8]) -> usize {
-        let view = json!({"buffer": 0, "byteOffset": self.data.len(), "byteLength": bytes.len()});
+    fn add_view(&mut self, mut bytes: Vec<u8>) -> usize {
+        let view = json!({"buffer": 0, "byteOffset": self.len, "byteLength": bytes.len()});
         self.views.push(view);
-        self.data.extend(bytes);
-        self.data.resize(self.data.len().next_multiple_of(4), 0);
+        bytes.resize(bytes.len().next_multiple_of(4), 0);
+        self.len += bytes.len();
+        self.pieces.push(bytes);
         self.views.len() - 1
     }
 
@@ -52,7 +56,7 @@ impl Buffer {
     fn add_attribute<const N: usize>(&mut self, vertices: &[[f32; N]]) -> Value {
         let floats = vertices.as_flattened();
         let bytes: Vec<u8> = floats.iter().flat_map(|v| v.to_le_bytes()).collect();
-        let view = self.add_view(&bytes);
+        let view = self.add_view(bytes);
         self.views[view]["target"] = ARRAY_BUFFER.into();
         json!({
             "bufferView": view,
@@ -79,7 +83,7 @@ pub(super) fn encode_glb(raster: Raster, material: &Material, extras: Value) -> 
     let mut images = Vec::new();
     let mut textures = Vec::new();
     for kind in [MapKind::Albedo, MapKind::Normal, MapKind::Orm] {
-        let view = buffer.add_view(&material.encode_map(raster, kind, MapFormat::Png)?);
+        let view = buffer.add_view(material.encode_map(raster, kind, MapFormat::Png)?);
         textures.push(json!({"source": images.len(), "sampler": 0}));
         images.push(json!({"bufferView": view, "mimeType": "image/png"}));
     }
@@ -113,9 +117,9 @@ pub(super) fn encode_glb(raster: Raster, material: &Material, extras: Value) -> 
         }],
         "accessors": [position, normal, tangent, texcoord],
         "bufferViews": buffer.views,
-        "buffers": [{"byteLength": buffer.data.len()}],
+        "buffers": [{"byteLength": buffer.len}],
     });
-    Ok(glb_container(&document, &buffer.data))
+    glb_container(&document, &buffer, raster.monitor)
 }
 
 /// What [`encode_glb`] was given as `extras`, or `None` for a file that it did not write.
@@ -132,20 +136,23 @@ fn wrap_mode(circular: bool) -> u32 {
     if circular { REPEAT } else { CLAMP_TO_EDGE }
 }
 
-/// The header, the JSON chunk and the binary chunk. `data` must be padded to four bytes.
-fn glb_container(document: &Value, data: &[u8]) -> Vec<u8> {
+/// The header, the JSON chunk and the binary chunk.
+fn glb_container(document: &Value, buffer: &Buffer, monitor: &Monitor) -> Encoded {
     const VERSION: u32 = 2;
     let mut json = document.to_string().into_bytes();
     json.resize(json.len().next_multiple_of(4), b' ');
-    let file_len = HEADER_LEN + 2 * CHUNK_HEADER_LEN + json.len() + data.len();
+    let file_len = HEADER_LEN + 2 * CHUNK_HEADER_LEN + json.len() + buffer.len;
     let mut bytes = Vec::with_capacity(file_len);
     bytes.extend(b"glTF");
     bytes.extend(VERSION.to_le_bytes());
     bytes.extend((file_len as u32).to_le_bytes());
-    for (chunk_type, chunk) in [(b"JSON", &json[..]), (b"BIN\0", data)] {
-        bytes.extend((chunk.len() as u32).to_le_bytes());
-        bytes.extend(chunk_type);
-        bytes.extend(chunk);
+    bytes.extend((json.len() as u32).to_le_bytes());
+    bytes.extend(b"JSON");
+    bytes.extend(json);
+    bytes.extend((buffer.len as u32).to_le_bytes());
+    bytes.extend(b"BIN\0");
+    for piece in &buffer.pieces {
+        monitor.append(&mut bytes, piece)?;
     }
-    bytes
+    Ok(bytes)
 }

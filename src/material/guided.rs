@@ -6,8 +6,8 @@
 
 use image::RgbImage;
 
-use super::raster::{Dimensions, Field, Kernel, Raster, to_unit};
 use crate::error::Result;
+use crate::picture::raster::{Dimensions, Field, Kernel, Raster, to_unit};
 
 /// In pixels of the estimate.
 const WINDOW: Kernel = Kernel::Gaussian(1.5);

@@ -3,14 +3,14 @@
 
 use std::f32::consts::TAU;
 
-use image::{GrayImage, ImageBuffer, Luma, Rgb, Rgb32FImage, RgbImage};
+use image::{GrayImage, ImageBuffer, Luma, Rgb, RgbImage};
 
 use super::guided::Guide;
 use super::lighting::broad_shape;
 use super::normal::encode_normal;
 use super::poisson::integrate;
-use super::raster::{Dimensions, Field, Kernel, Raster, limited, to_byte, wrap};
 use crate::error::Result;
+use crate::picture::raster::{Dimensions, Field, Kernel, Raster, limited, to_byte, wrap};
 
 type Gray16Image = ImageBuffer<Luma<u16>, Vec<u16>>;
 
@@ -54,10 +54,10 @@ impl<'a> HeightField<'a> {
 
     /// From directions with X right and Y up, and channels from 0 to 1. A tilt of the whole surface
     /// is left out.
-    pub fn from_normals(raster: Raster<'a>, normals: &Rgb32FImage) -> Result<Self> {
+    pub fn from_normals(raster: Raster<'a>, normals: &Field<3>) -> Result<Self> {
         let size = normals.dimensions();
         let slopes = raster.field(size, |x, y| {
-            let [right, up, out] = normals[(x, y)].0.map(|channel| 2.0 * channel - 1.0);
+            let [right, up, out] = normals[(x, y)].map(|channel| 2.0 * channel - 1.0);
             let length = (right * right + up * up + out * out).sqrt();
             let out = out.max(MIN_NORMAL_Z * length).max(f32::EPSILON);
             [-right / out, up / out]
@@ -72,9 +72,9 @@ impl<'a> HeightField<'a> {
 
     /// From a grey image in which farther is lighter. Its broad shape is left out, since that is the
     /// camera's perspective.
-    pub fn from_depth(raster: Raster<'a>, depth: &Rgb32FImage) -> Result<Self> {
+    pub fn from_depth(raster: Raster<'a>, depth: &Field<3>) -> Result<Self> {
         let size = depth.dimensions();
-        let nearness = |x, y| [-depth[(x, y)].0.iter().sum::<f32>() / 3.0];
+        let nearness = |x, y| [-depth[(x, y)].iter().sum::<f32>() / 3.0];
         let broad = broad_shape(raster, size, nearness)?;
         let broad = raster.resize(&broad, size)?;
         let relief = raster.field(size, |x, y| [nearness(x, y)[0] - broad[(x, y)][0]])?;
@@ -192,9 +192,9 @@ mod tests {
 
     #[test]
     fn normals_integrate_to_their_height_which_gives_them_back() -> Result<()> {
-        let normals = Rgb32FImage::from_fn(64, 64, |x, y| {
-            Rgb(bump(x, y).1.map(|channel| (channel + 1.0) / 2.0))
-        });
+        let normals = Raster::unpaced(true, true).field((64, 64), |x, y| {
+            bump(x, y).1.map(|channel| (channel + 1.0) / 2.0)
+        })?;
         let field = HeightField::from_normals(Raster::unpaced(true, true), &normals)?;
         let (heights, range) = field.height_map()?;
         assert!((64.0 * range - 4.0).abs() < 0.05, "{range}");
@@ -210,9 +210,9 @@ mod tests {
 
     #[test]
     fn what_is_nearer_is_higher_and_the_cameras_tilt_is_not_relief() -> Result<()> {
-        let depth = Rgb32FImage::from_fn(64, 64, |x, y| {
-            Rgb([0.3 + x as f32 / 128.0 - 0.05 * bump(x + 32, y + 32).0; 3])
-        });
+        let depth = Raster::unpaced(false, false).field((64, 64), |x, y| {
+            [0.3 + x as f32 / 128.0 - 0.05 * bump(x + 32, y + 32).0; 3]
+        })?;
         let field = HeightField::from_depth(Raster::unpaced(false, false), &depth)?;
         let rise = field.at(32, 32) - field.at(2, 32);
         assert!(rise > 0.0);

@@ -12,6 +12,7 @@ use super::gltf::read_extras;
 use super::name::Name;
 use crate::error::{Error, Result};
 use crate::options::Options;
+use crate::progress::Monitor;
 
 /// That of the record's format. A glb from before there were settings has none.
 pub(super) const VERSION: u32 = 1;
@@ -24,6 +25,7 @@ pub(crate) struct MaterialSettings {
     /// The pictures that it was made from, which are saved with it: each one's option, and the end
     /// of its file's name.
     pub inputs: Vec<(&'static str, String, Arc<DynamicImage>)>,
+    pub model_hash: Option<String>,
 }
 
 /// The glb's `extras.rushlight`.
@@ -36,6 +38,7 @@ pub(super) struct Record {
     pub height: u32,
     pub height_scale: f32,
     pub settings: Options,
+    pub model_hash: Option<String>,
     /// The CRC-32 of each of the material's other files, by name.
     pub files: BTreeMap<String, u32>,
 }
@@ -47,9 +50,10 @@ impl Record {
     }
 
     /// Those of the materials in `folder`, with their glbs' paths, in order.
-    pub fn read_all(folder: &Path) -> io::Result<Vec<(PathBuf, Self)>> {
+    pub fn read_all(folder: &Path, monitor: &Monitor) -> io::Result<Vec<(PathBuf, Self)>> {
         let mut records = Vec::new();
         for entry in folder.read_dir()? {
+            monitor.pace().map_err(io::Error::other)?;
             let path = entry?.path();
             if path.extension().is_some_and(|extension| extension == "glb")
                 && path.is_file()
@@ -80,6 +84,8 @@ pub struct MaterialInfo {
     /// The options of `rushlight texture` that make it: each one's long name, and its value unless
     /// it is a switch. A material from a release that kept none has none.
     pub settings: Vec<(String, Option<String>)>,
+    /// See [`ModelInfo::hash`](crate::ModelInfo::hash). A material from a release that kept none has none.
+    pub model_hash: Option<String>,
 }
 
 impl MaterialInfo {
@@ -87,13 +93,14 @@ impl MaterialInfo {
     /// folder or file.
     pub fn find(path: impl AsRef<Path>) -> Result<Vec<Self>> {
         let path = path.as_ref();
+        let monitor = Monitor::default();
         let read = || -> io::Result<_> {
             if path.metadata()?.is_dir() {
-                return Record::read_all(path);
+                return Record::read_all(path, &monitor);
             }
             let folder = std::path::absolute(path)?.with_file_name("");
             let name = path.file_name().unwrap_or_default();
-            let mut records = Record::read_all(&folder)?;
+            let mut records = Record::read_all(&folder, &monitor)?;
             records.retain(|(glb, record)| {
                 glb.ends_with(name) || record.files.contains_key(&*name.to_string_lossy())
             });
@@ -115,6 +122,7 @@ impl MaterialInfo {
             height: record.height,
             height_scale: record.height_scale,
             settings: record.settings.pairs(),
+            model_hash: record.model_hash,
         })
     }
 }

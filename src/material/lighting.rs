@@ -2,8 +2,8 @@
 
 use image::{Rgb, RgbImage};
 
-use super::raster::{Dimensions, Field, Kernel, Raster};
 use crate::error::Result;
+use crate::picture::raster::{Dimensions, Field, Kernel, Raster};
 use crate::picture::{to_linear, to_srgb};
 
 /// The side at which broad shapes are worked on, and the blur that keeps only them.

@@ -1,16 +1,18 @@
 //! The maps of a material, from what the models estimate.
 
-use image::{GrayImage, ImageBuffer, Luma, Rgb, Rgb32FImage, RgbImage};
+use std::path::PathBuf;
+
+use image::{GrayImage, ImageBuffer, Luma, Rgb, RgbImage};
 
 use super::export::MapKind;
 use super::guided::Guide;
 use super::height::HeightField;
 use super::info::MaterialSettings;
-use super::raster::{Field, Raster, to_byte, to_unit};
 use super::textures::MaterialTextures;
 use crate::error::Result;
 use crate::models::SurfaceOutput;
 use crate::ops::Circular;
+use crate::picture::raster::{Field, Raster, to_byte, to_unit};
 use crate::progress::Monitor;
 
 /// The maps of a material, all of one size.
@@ -54,6 +56,10 @@ pub struct Material {
     pub seed: u64,
     /// The maps for a GPU, if the request asked to [pack](crate::TextureRequest::pack) them.
     pub textures: Option<MaterialTextures>,
+    /// The picture's variation seed, if it is a variation.
+    pub variation_seed: Option<u64>,
+    /// The files that its job wrote, if the request asked to [save](crate::TextureRequest::save_to) it.
+    pub files: Vec<PathBuf>,
     pub(super) circular: Circular,
     pub(super) settings: MaterialSettings,
 }
@@ -75,8 +81,8 @@ pub(crate) struct Appearance {
 
 /// With channels from 0 to 1.
 pub(crate) enum Geometry {
-    Normals(Rgb32FImage),
-    Depth(Rgb32FImage),
+    Normals(Field<3>),
+    Depth(Field<3>),
 }
 
 fn to_gray(raster: Raster, field: Field<1>) -> Result<GrayImage> {
@@ -163,6 +169,8 @@ impl Material {
             occlusion: relief.occlusion_map()?,
             seed,
             textures: None,
+            variation_seed: None,
+            files: Vec::new(),
             circular: raster.circular,
             settings,
         })

@@ -16,7 +16,6 @@ mod poisson;
 mod presets;
 mod preview;
 mod quilting;
-mod raster;
 mod save;
 mod textures;
 
@@ -32,5 +31,4 @@ pub(crate) use lighting::flatten_lighting;
 pub(crate) use maps::{Appearance, Estimates, Geometry};
 pub(crate) use name::Name;
 pub(crate) use quilting::{make_tileable, seams_of};
-pub(crate) use raster::{Dimensions, Field, Raster, limited, resize_crop, to_byte, to_unit};
 pub(crate) use save::check_writable;

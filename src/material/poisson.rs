@@ -9,8 +9,8 @@ use std::sync::Arc;
 use rustfft::num_complex::Complex32;
 use rustfft::{Fft, FftPlanner};
 
-use super::raster::{Field, Raster};
 use crate::error::Result;
+use crate::picture::raster::{Field, Raster};
 
 /// The transform along one axis.
 struct Transform {

@@ -7,8 +7,8 @@ use image::{Rgb, RgbImage};
 use super::export::MapKind;
 use super::guided::dot;
 use super::maps::Material;
-use super::raster::{Kernel, Raster, limited, to_unit};
 use crate::error::Result;
+use crate::picture::raster::{Kernel, Raster, limited, to_unit};
 use crate::picture::{to_linear, to_srgb};
 use crate::progress::Monitor;
 

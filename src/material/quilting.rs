@@ -8,9 +8,9 @@ use std::ops::RangeInclusive;
 
 use image::{Rgb, RgbImage};
 
-use super::raster::Raster;
 use crate::error::Result;
 use crate::ops::Circular;
+use crate::picture::raster::Raster;
 
 /// The width of the overlap, as a share of the axis.
 const OVERLAP: f32 = 0.125;

@@ -1,20 +1,21 @@
 //! Writing a material's files.
 
+use std::collections::BTreeMap;
 use std::error::Error as StdError;
-use std::io;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use image::GenericImageView;
 
-use super::folder::{checksums_of, replaced_files};
+use super::folder::replaced_files;
 use super::format::{MapFormat, encode_png};
 use super::gltf::encode_glb;
 use super::info::{MaterialSettings, Record, VERSION};
 use super::maps::Material;
 use super::presets::Preset;
-use super::raster::Raster;
-use crate::destination::{NamedFile, check_folder, write_folder};
+use crate::destination::{AT_ONCE, Background, NamedFile, check_folder, write_folder};
 use crate::error::{Error, Result};
+use crate::picture::raster::Raster;
 use crate::progress::Monitor;
 
 /// The names of a material's files.
@@ -41,9 +42,15 @@ impl FileNames {
             preview: name("preview", MapFormat::Png),
         }
     }
+}
 
-    fn replaced(&self, folder: &Path, settings: &MaterialSettings) -> io::Result<Vec<String>> {
-        replaced_files(folder, &self.glb, Some(settings))
+/// A cancel stays one, whatever it interrupted.
+fn write_error<P: Display>(folder: &Path, monitor: &Monitor) -> impl FnOnce(P) -> Error {
+    move |problem| {
+        monitor
+            .check()
+            .err()
+            .unwrap_or_else(|| Error::write(folder)(problem))
     }
 }
 
@@ -53,11 +60,11 @@ pub(crate) fn check_writable(
     settings: &MaterialSettings,
     preset: Preset,
     format: MapFormat,
+    monitor: &Monitor,
 ) -> Result<Vec<PathBuf>> {
     let names = FileNames::new(settings, preset, format);
-    let replaced = names
-        .replaced(folder, settings)
-        .map_err(Error::write(folder))?;
+    let replaced = replaced_files(folder, &names.glb, Some(settings), monitor)
+        .map_err(write_error(folder, monitor))?;
     let all = [names.maps, names.inputs, vec![names.glb, names.preview]].concat();
     check_folder(folder, &all, &replaced).map_err(Error::write(folder))?;
     Ok(replaced.iter().map(|name| folder.join(name)).collect())
@@ -75,7 +82,24 @@ impl Material {
         preset: Preset,
         format: MapFormat,
     ) -> Result<Vec<PathBuf>> {
-        let folder = folder.as_ref();
+        self.save_within(
+            folder.as_ref(),
+            preset,
+            format,
+            &Monitor::default(),
+            AT_ONCE,
+        )
+    }
+
+    /// The same as a part of a job.
+    pub(crate) fn save_within(
+        &self,
+        folder: &Path,
+        preset: Preset,
+        format: MapFormat,
+        monitor: &Monitor,
+        background: Background,
+    ) -> Result<Vec<PathBuf>> {
         let sizes = [
             self.roughness.dimensions(),
             self.metallic.dimensions(),
@@ -89,15 +113,14 @@ impl Material {
         if self.albedo.is_empty() {
             return Err(Error::write(folder)("the material's maps are empty"));
         }
-        let monitor = Monitor::default();
         let names = FileNames::new(&self.settings, preset, format);
         let files = self
-            .encode(self.raster(&monitor), &names, preset, format)
-            .map_err(Error::write(folder))?;
-        let replaced = names
-            .replaced(folder, &self.settings)
-            .map_err(Error::write(folder))?;
-        write_folder(folder, &files, &replaced).map_err(Error::write(folder))?;
+            .encode(self.raster(monitor), &names, preset, format)
+            .map_err(write_error(folder, monitor))?;
+        let replaced = replaced_files(folder, &names.glb, Some(&self.settings), monitor)
+            .map_err(write_error(folder, monitor))?;
+        write_folder(folder, &files, &replaced, monitor, background)
+            .map_err(write_error(folder, monitor))?;
         Ok(files.iter().map(|file| folder.join(&file.name)).collect())
     }
 
@@ -130,6 +153,10 @@ impl Material {
         let bytes = encode_png(raster, preview.dimensions(), 3, |x, y| preview[(x, y)].0)?;
         files.push(file(&names.preview, bytes));
 
+        let mut checksums = BTreeMap::new();
+        for file in &files {
+            checksums.insert(file.name.clone(), raster.monitor.checksum(&file.bytes)?);
+        }
         let record = Record {
             version: VERSION,
             name: self.name(),
@@ -137,7 +164,8 @@ impl Material {
             height: self.albedo.height(),
             height_scale: self.height_scale,
             settings,
-            files: checksums_of(&files),
+            model_hash: self.settings.model_hash.clone(),
+            files: checksums,
         };
         let glb = encode_glb(raster, self, serde_json::to_value(record)?)?;
         files.insert(files.len() - 1, file(&names.glb, glb));

@@ -9,8 +9,8 @@ use super::export::MapKind;
 use super::maps::Material;
 use super::normal::encode_normal;
 use super::presets::Preset;
-use super::raster::{Dimensions, Field, Kernel, Raster, to_byte, to_unit};
 use crate::error::Result;
+use crate::picture::raster::{Dimensions, Field, Kernel, Raster, to_byte, to_unit};
 use crate::picture::{to_linear, to_srgb};
 
 /// So many blocks are compressed at once, which takes well under a millisecond.

@@ -183,6 +183,21 @@ impl<'a> BoundDenoiser<'a> {
         self.bind()
     }
 
+    /// On a dry run, counts so many predictions in full, and so many from the step cache.
+    pub fn declare_runs(&mut self, full: f64, cached: f64) {
+        let Some(session) = &mut self.session else {
+            return;
+        };
+        for batch in 0..self.caches.len() {
+            if self.inputs.caches_steps {
+                session.declare_runs(2 * batch, full);
+                session.declare_runs(2 * batch + 1, cached);
+            } else {
+                session.declare_runs(batch, full + cached);
+            }
+        }
+    }
+
     /// The network's prediction for each branch, as a batch.
     pub fn predict(&mut self, latent: &Array, timestep: f64) -> Result<Array> {
         self.predict_with(latent, timestep, None)

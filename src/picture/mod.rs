@@ -1,21 +1,20 @@
 //! Image files: reading the common formats, resizing, and writing atomically.
 
-mod circular;
 mod color;
 mod decoded;
 mod gpu_texture;
 mod jpeg;
+pub(crate) mod raster;
 mod read;
 mod resize;
 mod srgb;
 mod write;
 
 pub use decoded::MAX_SIDE;
-pub use read::{open, open_data, parameters};
+pub use read::{PictureFile, open, open_data, parameters};
 pub use resize::crop_and_resize;
-pub use write::{check_writable, save};
+pub use write::{check_writable, png_bytes, save};
 
-pub(crate) use circular::resize_circular;
 #[cfg(fuzzing)]
 pub(crate) use read::read_parameters;
 pub(crate) use srgb::{to_linear, to_srgb};

@@ -2,8 +2,8 @@
 
 use std::error::Error as StdError;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
-use std::path::Path;
+use std::io::{BufRead, BufReader, Cursor, Read, Seek};
+use std::path::{Path, PathBuf};
 
 use image::metadata::Orientation;
 use image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageFormat, ImageReader, Limits};
@@ -25,42 +25,72 @@ pub(super) const PARAMETERS_KEYWORD: &str = "parameters";
 ///
 /// The format is detected from the contents. TGA has no signature, so it needs its extension.
 pub fn open(path: impl AsRef<Path>) -> Result<DynamicImage> {
-    open_as(path.as_ref(), |decoded| {
-        let unusable = |error| format!("its colour profile cannot be used: {error}").into();
-        decoded.into_srgb().map_err(unusable)
-    })
+    PictureFile::open(path)?.into_image()
 }
 
 /// [`open`] for a picture whose values are data and not colours, such as a mask, a depth map or a
 /// normal map. Its ICC profile is not applied.
 pub fn open_data(path: impl AsRef<Path>) -> Result<DynamicImage> {
-    open_as(path.as_ref(), |decoded| Ok(decoded.into_raw()))
+    PictureFile::open(path)?.into_data()
 }
 
-fn open_as(
-    path: &Path,
-    interpret: impl FnOnce(Decoded) -> DecodeResult<DynamicImage>,
-) -> Result<DynamicImage> {
-    let bytes = read_file(path).map_err(Error::read(path))?;
-    let image = decode(bytes, path).and_then(|decoded| {
-        let orientation = decoded.orientation;
-        let mut image = interpret(decoded)?;
-        image.apply_orientation(orientation);
-        Ok(image)
-    });
-    image.map_err(|error| decode_error(path, error))
+/// A picture's bytes, still to be decoded. It serves for one that comes from a stream.
+#[derive(Clone, Debug)]
+pub struct PictureFile {
+    name: PathBuf,
+    bytes: Vec<u8>,
 }
 
-/// Only the start of a file that is no picture, which may be very long.
-fn read_file(path: &Path) -> io::Result<Vec<u8>> {
-    let mut file = File::open(path)?.take(SIGNATURE_BYTES);
-    let mut bytes = Vec::new();
-    file.read_to_end(&mut bytes)?;
-    if bytes.starts_with(gpu_texture::KTX2_MAGIC) || format_of(&bytes, path).is_ok() {
-        file.set_limit(MAX_BYTES);
-        file.read_to_end(&mut bytes)?;
+impl PictureFile {
+    /// Reads a file.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::read(path, File::open(path).map_err(Error::read(path))?)
     }
-    Ok(bytes)
+
+    /// Reads a stream to its end, unless its start shows that it is no picture. Errors call it `name`.
+    pub fn read(name: impl Into<PathBuf>, stream: impl Read) -> Result<Self> {
+        let name = name.into();
+        let mut stream = stream.take(SIGNATURE_BYTES);
+        let mut bytes = Vec::new();
+        stream.read_to_end(&mut bytes).map_err(Error::read(&name))?;
+        if bytes.starts_with(gpu_texture::KTX2_MAGIC) || format_of(&bytes, &name).is_ok() {
+            stream.set_limit(MAX_BYTES);
+            stream.read_to_end(&mut bytes).map_err(Error::read(&name))?;
+        }
+        Ok(Self { name, bytes })
+    }
+
+    /// See [`open`].
+    pub fn into_image(self) -> Result<DynamicImage> {
+        self.decode(|decoded| {
+            let unusable = |error| format!("its colour profile cannot be used: {error}").into();
+            decoded.into_srgb().map_err(unusable)
+        })
+    }
+
+    /// See [`open_data`].
+    pub fn into_data(self) -> Result<DynamicImage> {
+        self.decode(|decoded| Ok(decoded.into_raw()))
+    }
+
+    /// See [`parameters`].
+    pub fn parameters(&self) -> Result<Option<String>> {
+        read_parameters(Cursor::new(&self.bytes)).map_err(|error| decode_error(&self.name, error))
+    }
+
+    fn decode(
+        self,
+        interpret: impl FnOnce(Decoded) -> DecodeResult<DynamicImage>,
+    ) -> Result<DynamicImage> {
+        let image = decode(self.bytes, &self.name).and_then(|decoded| {
+            let orientation = decoded.orientation;
+            let mut image = interpret(decoded)?;
+            image.apply_orientation(orientation);
+            Ok(image)
+        });
+        image.map_err(|error| decode_error(&self.name, error))
+    }
 }
 
 fn format_of(bytes: &[u8], path: &Path) -> image::ImageResult<ImageFormat> {

@@ -33,6 +33,11 @@ pub fn save(image: &DynamicImage, path: impl AsRef<Path>, parameters: Option<&st
     write_atomically(path, &bytes).map_err(Error::write(path))
 }
 
+/// The bytes of the PNG that [`save`] would write.
+pub fn png_bytes(image: &DynamicImage, parameters: Option<&str>) -> Result<Vec<u8>> {
+    encode(image, ImageFormat::Png, parameters).map_err(Error::write("a PNG"))
+}
+
 fn format_of(path: &Path) -> Result<ImageFormat> {
     let Some(extension) = path.extension() else {
         return Ok(ImageFormat::Png);

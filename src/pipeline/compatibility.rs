@@ -119,11 +119,7 @@ fn check_video(request: &Request, model: &Defaults) -> Result<()> {
             is_video && request.strength.is_some(),
             "takes its first frame as it is",
         ),
-        (
-            "mask",
-            is_video && request.mask.is_some(),
-            "does not inpaint",
-        ),
+        ("mask", is_video && request.has_mask(), "does not inpaint"),
         (
             "hires",
             is_video && request.hires.is_some(),
@@ -180,6 +176,12 @@ impl Settings {
         }
         if request.strength.is_some() && self.strength.is_none() {
             warn!("strength has no effect without a picture");
+        }
+        if request.variation_seed.is_some() && self.variation_seed.is_none() {
+            warn!("the variation seed has no effect at a variation strength of 0");
+        }
+        if request.vae_seed.is_some() && !request.has_encoded_pictures() {
+            warn!("the VAE's seed has no effect without a picture");
         }
         if !self.literal && !self.has_prompt_syntax && has_explicit_weight(&self.prompt) {
             warn!("this model reads brackets as prose, so the numbers in them weight nothing");

@@ -1,9 +1,10 @@
 //! Sampling a batch: seeds, CFG, inpainting, and the scaling around the network.
 
 use super::settings::Settings;
+use super::variation::slerp;
 use super::video_settings::StepSettings;
 use crate::error::Result;
-use crate::ops::Array;
+use crate::ops::{Array, Size};
 use crate::sampling::{
     Denoised, Latent, NoiseGenerator, SamplingLoop, linear_combination, to_f32, to_f64,
 };
@@ -12,11 +13,11 @@ use crate::sampling::{
 /// if CFG needs it, and then that without the image to edit. All are channels-first.
 pub(super) type Network<'a> = &'a mut dyn FnMut(&[f32], f64) -> Result<Vec<Vec<f32>>>;
 
-/// Draws a latent from the encoder's means and log-variances. The noise equals the first image's
-/// initial noise.
+/// Draws a latent from the encoder's means and log-variances. By default the noise equals the
+/// first image's initial noise.
 pub(super) fn sample_posterior(moments: &[f32], settings: &Settings) -> Vec<f32> {
     let (means, log_variances) = moments.split_at(moments.len() / 2);
-    let noise = NoiseGenerator::new(settings.rng, settings.seed).draw(means.len());
+    let noise = NoiseGenerator::new(settings.rng, settings.vae_seed).draw(means.len());
     let mut latent = Vec::with_capacity(means.len());
     for ((&mean, &log_variance), noise) in means.iter().zip(log_variances).zip(noise) {
         let std = (0.5 * f64::from(log_variance).clamp(-30.0, 20.0)).exp();
@@ -75,16 +76,24 @@ pub(super) struct Trajectory {
 }
 
 impl Trajectory {
-    /// That of item `index`, at the first sigma.
-    pub fn start(settings: &Settings, init_latent: &[f64], index: u64) -> Self {
-        let seed = settings.seed.wrapping_add(index);
+    /// That of item `index`, at the first sigma. The latent has this `size`.
+    pub fn start(settings: &Settings, init_latent: &[f64], size: Size, index: usize) -> Self {
+        let (seed, variation_seed) = settings.seeds_of(index);
         let mut noise = NoiseGenerator::new(settings.rng, seed);
+        let mut first_noise = noise.draw(init_latent.len());
+        if let Some(seed) = variation_seed {
+            let other = NoiseGenerator::new(settings.rng, seed).draw(init_latent.len());
+            slerp(
+                &mut first_noise,
+                &other,
+                size,
+                settings.variation_strength.into(),
+            );
+        }
         let first_sigma = settings.sigmas_run()[0];
-        let x = settings.noise_model.add_noise(
-            init_latent,
-            &noise.draw(init_latent.len()),
-            first_sigma,
-        );
+        let x = settings
+            .noise_model
+            .add_noise(init_latent, &first_noise, first_sigma);
         if settings.sampler_rng != settings.rng {
             noise = NoiseGenerator::new(settings.sampler_rng, seed);
         }

@@ -1,20 +1,20 @@
 //! Running a Marigold model: material maps, normals or depth from an image, whole or in tiles.
 
-use image::imageops::FilterType;
-use image::{DynamicImage, GrayImage, Luma, Rgb, Rgb32FImage, RgbImage};
+use image::{DynamicImage, GrayImage, Luma, Rgb};
 
 use super::denoise::posterior_mean;
 use super::material_request::MaterialRequest;
 use super::pixels::{dimensions, size_of_image, with_alpha_of};
-use super::settings::random_seed;
+use super::request_seeds::random_seed;
 use super::stages::Pipeline;
 use super::tiled_vae::Source;
 use super::tiling::{TileGrid, Tiling};
 use crate::error::{Error, Result};
 use crate::models::{Branch, Conditioning, DenoiserInputs, Task};
 use crate::ops::{Array, Circular, Size};
-use crate::picture::{resize_circular, to_srgb};
-use crate::progress::Stage;
+use crate::picture::raster::{Field, Kernel, Raster};
+use crate::picture::to_srgb;
+use crate::progress::{Monitor, Stage};
 use crate::sampling::{Ddim, NoiseGenerator, to_f32, to_f64};
 use crate::text::Prompt;
 
@@ -22,7 +22,7 @@ use crate::text::Prompt;
 pub(crate) struct Estimate {
     /// In [0, 1], at the input's size. A normals model gives one: directions with X right and Y up,
     /// not yet of unit length. So does a depth model, in which farther is lighter.
-    pub targets: Vec<Rgb32FImage>,
+    pub targets: Vec<Field<3>>,
     linear_albedo: bool,
     processing_size: Size,
     steps: u32,
@@ -40,32 +40,47 @@ pub(crate) struct Maps {
 
 impl Estimate {
     /// An appearance model's two targets as 8-bit maps.
-    pub fn into_maps(self, request: &MaterialRequest) -> Maps {
-        let (width, height) = self.targets[0].dimensions();
+    pub fn into_maps(self, request: &MaterialRequest, monitor: &Monitor) -> Result<Maps> {
+        let circular = request.circular;
+        let raster = Raster { circular, monitor };
+        let size = self.targets[0].dimensions();
         let to_level = |value: f32| (255.0 * value).round() as u8;
         let albedo_level = if self.linear_albedo {
             to_srgb
         } else {
             to_level
         };
-        let albedo = RgbImage::from_fn(width, height, |x, y| {
-            let Rgb(color) = self.targets[0][(x, y)];
-            Rgb(color.map(albedo_level))
-        });
+        let albedo = raster.image(size, |x, y| Rgb(self.targets[0][(x, y)].map(albedo_level)))?;
         let material = |channel: usize| {
-            GrayImage::from_fn(width, height, |x, y| {
+            raster.image(size, |x, y| {
                 Luma([to_level(self.targets[1][(x, y)][channel])])
             })
         };
-        Maps {
-            albedo: with_alpha_of(albedo, &request.image),
-            roughness: material(0),
-            metallic: material(1),
+        Ok(Maps {
+            albedo: with_alpha_of(raster, albedo, &request.image)?,
+            roughness: material(0)?,
+            metallic: material(1)?,
             processing_size: dimensions(self.processing_size),
             steps: self.steps,
             seed: self.seed,
-        }
+        })
     }
+}
+
+/// From 0 to 1, with all the precision that the image has.
+fn float_colors(raster: Raster, image: &DynamicImage) -> Result<Field<3>> {
+    let (width, height) = (image.width(), image.height());
+    let mut data = Vec::with_capacity(width as usize * height as usize);
+    for y in 0..height {
+        raster.pace()?;
+        let row = image.crop_imm(0, y, width, 1).into_rgb32f();
+        data.extend(row.pixels().map(|&Rgb(color)| color));
+    }
+    Ok(Field {
+        width,
+        height,
+        data,
+    })
 }
 
 /// What every tile of one request has in common.
@@ -160,20 +175,24 @@ impl<'a> Pipeline<'a> {
         if self.runtime.is_dry_run() {
             let image = Source::on_host(tile_size, || Ok(Array::placeholder(&[])));
             let noise = Array::placeholder(&grid.tile_size(1).dims(1, 0));
-            self.estimate_tile(&estimator, image, &noise)?;
+            self.standing_for(grid.count(), |this| {
+                this.estimate_tile(&estimator, image, &noise)
+            })?;
             return Ok(estimate);
         }
 
         // Bilinear, and averaging where it shrinks, as in the model's training.
-        let resize = |image: &Rgb32FImage, size| {
-            resize_circular(
-                image,
-                dimensions(size),
-                request.circular,
-                FilterType::Triangle,
-            )
-        };
-        let pixels = resize(&request.image.to_rgb32f(), size).into_raw();
+        let raster = self.raster(request.circular);
+        let colors = float_colors(raster, &request.image)?;
+        let source = |x, y| colors[(x, y)];
+        let resized = raster.filtered(
+            Kernel::Triangle,
+            colors.dimensions(),
+            source,
+            dimensions(size),
+        )?;
+        drop(colors);
+        let pixels = resized.data.into_flattened();
         let image = Array::new(&size.dims(1, 3), pixels).map(|value| 2.0 * value - 1.0);
         // One field of noise for all the tiles, so that they agree where they overlap.
         let noise_len = targets * model.latent_channels * grid.size().positions();
@@ -184,13 +203,12 @@ impl<'a> Pipeline<'a> {
             self.estimate_tile(&estimator, source, &grid.crop(&noise, tile))
         })?;
 
-        let (width, height) = dimensions(size);
         let (colors, _) = blended.data.as_chunks();
         for target in 0..targets {
-            let pixel =
-                |x, y| Rgb(colors[(y as usize * size.width + x as usize) * targets + target]);
-            let map = Rgb32FImage::from_fn(width, height, pixel);
-            estimate.targets.push(resize(&map, input_size));
+            let pixel = |x, y| colors[(y as usize * size.width + x as usize) * targets + target];
+            let [from, to] = [size, input_size].map(dimensions);
+            let map = raster.filtered(Kernel::Triangle, from, pixel, to)?;
+            estimate.targets.push(map);
         }
         Ok(estimate)
     }
@@ -217,6 +235,7 @@ impl<'a> Pipeline<'a> {
                     .denoiser()?
                     .bind(this.runtime, branches, &inputs, circular)?;
             if this.runtime.is_dry_run() {
+                denoiser.declare_runs(estimator.steps as f64, 0.0);
                 return Ok(Vec::new());
             }
             let network = |latents: &[f64], timestep| {
@@ -235,7 +254,8 @@ impl<'a> Pipeline<'a> {
         self.declare_pixels(pixels);
         let mut decoder = self.vae(self.autoencoder()?, size, circular);
         if self.runtime.is_dry_run() {
-            return decoder.bind(None).map(|()| Array::placeholder(&[]));
+            self.standing_for(estimator.targets, |_| decoder.bind(None))?;
+            return Ok(Array::placeholder(&[]));
         }
         self.stage(
             Stage::Decoding,

@@ -3,19 +3,18 @@
 use std::sync::Arc;
 
 use image::DynamicImage;
-use image::imageops::FilterType;
 
 use super::compatibility::check_complete;
 use super::hires::{Hires, HiresUpscaler, enlarge_latent};
 use super::inputs::Inputs;
-use super::pixels::{dimensions, resize_nearest, to_image, with_alpha_of};
+use super::pixels::{dimensions, resample, to_image};
 use super::request::Request;
 use super::settings::Settings;
 use super::stages::Pipeline;
 use crate::error::{Error, Result};
 use crate::models::Task;
 use crate::ops::{Array, Size};
-use crate::picture::resize_circular;
+use crate::plan::Strategy;
 use crate::progress::Stage;
 
 /// The `tracing` target of the line in which each request says which defaults it took, and why.
@@ -26,12 +25,13 @@ fn placeholder_image() -> DynamicImage {
     DynamicImage::new_rgb8(1, 1)
 }
 
-impl Pipeline<'_> {
+impl<'a> Pipeline<'a> {
     /// Checks a request, and tells the user what it makes of it.
     pub(super) fn settings(&self, request: &Request) -> Result<Settings> {
-        let settings = Settings::checked(request, self.defaults)?;
+        let mut settings = Settings::checked(request, self.defaults)?;
         if !self.runtime.is_dry_run() {
             check_complete(request, self.defaults)?;
+            settings.strategy = self.strategy();
         }
         settings.warn_of_unused(request);
         if settings.strength != Some(0.0) {
@@ -41,11 +41,24 @@ impl Pipeline<'_> {
         Ok(settings)
     }
 
+    /// The fit planner's choices, where the engine has none of its own.
+    fn strategy(&self) -> Strategy {
+        let runtime = self.runtime;
+        let upscale_tile_size = runtime.upscale_tile_size(0);
+        Strategy {
+            vae_tile_size: runtime.vae_tile_size(0).filter(|_| self.tiling.is_none()),
+            temporal_tiling: runtime.temporal_tiling() && self.temporal_tiling.is_none(),
+            upscale_tile_size: upscale_tile_size.filter(|_| self.upscale_tile_size.is_none()),
+            sequential_cfg: runtime.sequential_cfg(),
+        }
+    }
+
     /// See [`Pipeline::generate`].
     pub(super) fn generate_unscreened(
         &mut self,
         request: &Request,
     ) -> Result<(Vec<DynamicImage>, Settings)> {
+        let request = &request.on_canvas(self.defaults, self.monitor)?;
         let mut settings = self.settings(request)?;
         if settings
             .video
@@ -63,7 +76,7 @@ impl Pipeline<'_> {
         let mut images = match request.hires {
             Some(hires) => self.two_passes(request, hires, &mut settings)?,
             None => {
-                let held_bytes = 4 * settings.size().positions() * settings.batch as usize;
+                let held_bytes = 4 * settings.result_size.positions() * settings.batch as usize;
                 self.pass(request, &mut settings, held_bytes)?
             }
         };
@@ -84,9 +97,11 @@ impl Pipeline<'_> {
         let upscaler = hires.upscaler_for(self.defaults);
         let second = self.second_pass(request, hires, settings, size);
         let held_bytes = 4 * settings.size().positions() * batch;
+        // A dry run has one result of the first pass, which stands for them all.
+        let stands_for = if self.runtime.is_dry_run() { batch } else { 1 };
         let mut requests = Vec::new();
         if upscaler.enlarges_latent() {
-            let inputs = Inputs::new(request, settings, self.defaults)?;
+            let inputs = self.inputs(request, settings);
             let patch_size = self.autoencoder()?.patch_size();
             let latent_size = size.map_sides(|side| side / self.defaults.vae_scale_factor);
             for latent in self.latents(request, settings, &inputs, held_bytes)? {
@@ -103,21 +118,27 @@ impl Pipeline<'_> {
         } else {
             for mut image in self.pass(request, settings, held_bytes)? {
                 if upscaler == HiresUpscaler::Model {
-                    image = self.upscale_past(image, settings.size(), size, request)?;
+                    image = self.standing_for(stands_for, |this| {
+                        this.upscale_past(image, settings.size(), size, request)
+                    })?;
                 }
                 if !self.runtime.is_dry_run() {
-                    image = resample(&image, size, request);
+                    image = resample(self.raster(request.circular), &image, size)?;
                 }
                 requests.push(second.clone().image(image));
             }
         }
 
         let mut images = Vec::new();
-        for (index, second) in (0..).zip(requests) {
-            let second = second.seed(settings.seed.wrapping_add(index));
+        for (index, mut second) in requests.into_iter().enumerate() {
+            let (seed, variation_seed) = settings.seeds_of(index);
+            second.seed = Some(seed);
+            second.variation_seed = variation_seed;
             let mut second_settings = Settings::checked(&second, self.defaults)?;
             let held_bytes = 4 * size.positions() * (2 * batch - 1);
-            images.extend(self.pass(&second, &mut second_settings, held_bytes)?);
+            images.extend(self.standing_for(stands_for, |this| {
+                this.pass(&second, &mut second_settings, held_bytes)
+            })?);
             settings.vae_tiled |= second_settings.vae_tiled;
             settings.hires = Some(Box::new(second_settings));
         }
@@ -165,6 +186,8 @@ impl Pipeline<'_> {
             steps: hires.steps.or(request.steps),
             sigmas: request.sigmas.clone().filter(|_| hires.steps.is_none()),
             hires: None,
+            vae_seed: None,
+            shared_latents: None,
             first_pass_steps: Some(first.steps_run()),
             force_img2img: true,
             ..request.clone()
@@ -173,6 +196,13 @@ impl Pipeline<'_> {
             .size(width, height)
             .strength(hires.strength_for(self.defaults))
             .batch(1)
+    }
+
+    pub(super) fn inputs<'b>(&self, request: &'b Request, settings: &Settings) -> Inputs<'b>
+    where
+        'a: 'b,
+    {
+        Inputs::new(request, settings, self.defaults, self.monitor)
     }
 
     /// Samples the batch. `held_bytes` is the most RAM that the job's results take at once.
@@ -207,7 +237,7 @@ impl Pipeline<'_> {
         settings: &mut Settings,
         held_bytes: usize,
     ) -> Result<Vec<DynamicImage>> {
-        let inputs = Inputs::new(request, settings, self.defaults)?;
+        let inputs = self.inputs(request, settings);
         let is_dry_run = self.runtime.is_dry_run();
         if settings.strength == Some(0.0)
             && request.target.is_none()
@@ -216,7 +246,7 @@ impl Pipeline<'_> {
             if is_dry_run {
                 return Ok(vec![placeholder_image()]);
             }
-            if let Some(unchanged) = inputs.unchanged() {
+            if let Some(unchanged) = inputs.unchanged()? {
                 return Ok(vec![unchanged; settings.batch as usize]);
             }
         }
@@ -226,7 +256,9 @@ impl Pipeline<'_> {
         let latent_size = settings.latent_size(self.defaults).with_frames(None);
         let mut decoder = self.vae(self.autoencoder()?, latent_size, request.circular);
         if is_dry_run {
-            decoder.bind(request.target.as_ref())?;
+            self.standing_for(settings.batch as usize, |_| {
+                decoder.bind(request.target.as_ref())
+            })?;
             if request.target.is_some() {
                 self.plan_screening()?;
             }
@@ -237,18 +269,22 @@ impl Pipeline<'_> {
             decoder.tile_count() * latents.len(),
             |this| {
                 let advance = &|| this.monitor.advance(1);
+                let raster = this.plain_raster();
                 let mut images = Vec::new();
                 for mut latent in latents {
                     // A video model's has one frame.
                     latent.dims = latent_size.dims(1, latent.width());
                     match &request.target {
                         Some(target) => {
-                            let decode = || Ok(to_image(&decoder.decode(&latent, &|| ())?).into());
+                            let decode =
+                                || Ok(to_image(raster, &decoder.decode(&latent, &|| ())?)?.into());
                             this.check_picture(settings.seed, decode)?;
                             decoder.decode_into(&latent, target, advance)?;
                         }
-                        None => images
-                            .push(inputs.composite(to_image(&decoder.decode(&latent, advance)?))),
+                        None => {
+                            let decoded = to_image(raster, &decoder.decode(&latent, advance)?)?;
+                            images.push(inputs.composite(decoded)?);
+                        }
                     }
                 }
                 Ok(images)
@@ -257,10 +293,4 @@ impl Pipeline<'_> {
         settings.vae_tiled |= decoder.tile_count() > 1;
         Ok(images)
     }
-}
-
-fn resample(image: &DynamicImage, size: Size, request: &Request) -> DynamicImage {
-    let filter = FilterType::Lanczos3;
-    let colors = resize_circular(&image.to_rgb8(), dimensions(size), request.circular, filter);
-    with_alpha_of(colors, &resize_nearest(image, size))
 }

@@ -7,6 +7,8 @@ use crate::ops::{Array, Circular, Size};
 use crate::options::Options;
 use crate::picture::MAX_SIDE;
 
+const DEFAULT_SCALE: f32 = 2.0;
+
 /// What enlarges the first pass for the second.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantNames,
@@ -109,6 +111,12 @@ impl Hires {
         options.set_some("hires-upscaler", self.upscaler);
     }
 
+    /// `None` if a width or a height takes its place.
+    pub(super) fn scale_in_use(&self) -> Option<f32> {
+        let is_sized = self.width.is_some() || self.height.is_some();
+        (!is_sized).then_some(self.scale.unwrap_or(DEFAULT_SCALE))
+    }
+
     pub(super) fn has_size(&self) -> bool {
         self.scale.is_some() || self.width.is_some() || self.height.is_some()
     }
@@ -126,7 +134,7 @@ impl Hires {
         let scale = match (self.width, self.height) {
             (Some(width), _) => width as f32 / first.width as f32,
             (None, Some(height)) => height as f32 / first.height as f32,
-            (None, None) => self.scale.unwrap_or(2.0),
+            (None, None) => self.scale.unwrap_or(DEFAULT_SCALE),
         };
         let side = |requested: Option<u32>, first: usize| -> Result<usize> {
             let side = requested.unwrap_or((first as f32 * scale).round() as u32);

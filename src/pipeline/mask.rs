@@ -2,10 +2,9 @@
 
 use image::{DynamicImage, GenericImageView, GrayImage, Luma, Rgba};
 
-use super::pixels::{dimensions, nearest};
-use super::request::Request;
+use super::pixels::nearest;
 use crate::error::{Error, Result};
-use crate::ops::Size;
+use crate::picture::raster::Raster;
 
 /// The mean difference in levels up to which a mask is a copy of its picture: saved without loss,
 /// and after a lossy format or a colour profile.
@@ -16,55 +15,20 @@ const PAINT_TOLERANCE: u8 = 16;
 /// About how many pixels tell what kind of mask it is.
 const SAMPLES: usize = 1 << 14;
 
-#[derive(Clone, Copy)]
-pub(super) struct Mask<'a> {
-    image: &'a DynamicImage,
-    /// It marks where it is transparent, and not where it is bright.
-    marks_hole: bool,
-    /// It reaches where the picture is wholly transparent, so what is drawn has to become opaque.
-    pub outpaints: bool,
-}
-
-impl<'a> Mask<'a> {
-    pub fn of(request: &'a Request) -> Result<Option<Self>> {
-        let (Some(image), Some(picture)) = (request.mask.as_deref(), request.image.as_deref())
-        else {
-            return Ok(None);
-        };
-        let mut mask = Self {
-            image,
-            marks_hole: marks_hole(image, picture)?,
-            outpaints: false,
-        };
-        mask.outpaints = picture.color().has_alpha()
-            && picture.pixels().any(|(x, y, pixel)| {
-                pixel[3] == 0 && mask.level(stretched(image, picture.dimensions(), x, y)) > 0
-            });
-        Ok(Some(mask))
-    }
-
-    fn level(&self, pixel: Rgba<u8>) -> u8 {
-        if self.marks_hole {
-            return 255 - pixel[3];
+/// How much of each pixel a mask for `picture` marks, from 0 to 255, at the mask's own size.
+pub(super) fn read_levels(
+    raster: Raster,
+    mask: &DynamicImage,
+    picture: &DynamicImage,
+) -> Result<GrayImage> {
+    let marks_hole = mask.color().has_alpha() && marks_hole(raster, mask, picture)?;
+    raster.image(mask.dimensions(), |x, y| {
+        let pixel = mask.get_pixel(x, y);
+        if marks_hole {
+            return Luma([255 - pixel[3]]);
         }
-        (u16::from(brightness(pixel)) * u16::from(pixel[3]) / 255) as u8
-    }
-
-    /// How much of each pixel is redrawn, from 0 to 255, with the mask stretched to `size`.
-    pub fn levels(&self, size: Size) -> GrayImage {
-        let (width, height) = dimensions(size);
-        GrayImage::from_fn(width, height, |x, y| {
-            Luma([self.level(stretched(self.image, (width, height), x, y))])
-        })
-    }
-}
-
-/// A pixel of `image`, stretched to a width and a height.
-fn stretched(image: &DynamicImage, (width, height): (u32, u32), x: u32, y: u32) -> Rgba<u8> {
-    image.get_pixel(
-        nearest(x, image.width(), width),
-        nearest(y, image.height(), height),
-    )
+        Luma([(u16::from(brightness(pixel)) * u16::from(pixel[3]) / 255) as u8])
+    })
 }
 
 fn brightness(Rgba([red, green, blue, _]): Rgba<u8>) -> u8 {
@@ -73,21 +37,34 @@ fn brightness(Rgba([red, green, blue, _]): Rgba<u8>) -> u8 {
 
 /// Whether a mask is a copy of `picture`, or a black sheet, with a hole erased in it. Otherwise it
 /// is paint, on black or on nothing.
-fn marks_hole(mask: &DynamicImage, picture: &DynamicImage) -> Result<bool> {
-    if !mask.color().has_alpha() || mask.pixels().all(|(_, _, pixel)| pixel[3] == 255) {
+fn marks_hole(raster: Raster, mask: &DynamicImage, picture: &DynamicImage) -> Result<bool> {
+    let size = mask.dimensions();
+    let mut counts_by_alpha = [0; 256];
+    raster.for_each(size, |x, y| {
+        counts_by_alpha[usize::from(mask.get_pixel(x, y)[3])] += 1;
+    })?;
+    let count: usize = counts_by_alpha.iter().sum();
+    if counts_by_alpha[255] == count {
         return Ok(false);
     }
-    let visible = || mask.pixels().filter(|(_, _, pixel)| pixel[3] >= 128);
-    let stride = (visible().count() / SAMPLES) | 1;
+    let stride = (counts_by_alpha[128..].iter().sum::<usize>() / SAMPLES) | 1;
+    let mut visible = 0_usize;
     let mut colors = Vec::new();
     let mut difference = 0;
-    for (x, y, pixel) in visible().step_by(stride) {
-        colors.push(pixel);
-        difference += u32::from(distance(pixel, stretched(picture, mask.dimensions(), x, y)));
-    }
+    raster.for_each(size, |x, y| {
+        let pixel = mask.get_pixel(x, y);
+        if pixel[3] < 128 {
+            return;
+        }
+        if visible.is_multiple_of(stride) {
+            colors.push(pixel);
+            difference += u32::from(distance(pixel, nearest(picture, size, x, y)));
+        }
+        visible += 1;
+    })?;
     let Some(&first) = colors.first() else {
         // It is faint paint, or else erased all over.
-        return Ok(mask.pixels().all(|(_, _, pixel)| pixel[3] == 0));
+        return Ok(counts_by_alpha[0] == count);
     };
     let difference = difference / colors.len() as u32;
     let all_near = |color| {

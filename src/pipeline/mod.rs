@@ -3,11 +3,13 @@
 //! The fit planner runs this same code on a [dry run](crate::plan::DryRun), where it binds every
 //! graph and skips the work on pixels and latents.
 
+mod canvas;
 mod compatibility;
 mod denoise;
 mod estimate;
 mod generate;
 mod hires;
+mod inpaint;
 mod inputs;
 mod limits;
 mod mask;
@@ -16,9 +18,13 @@ mod pixels;
 mod prepare;
 mod prompt_cache;
 mod prompts;
+mod region;
 mod request;
+mod request_mask;
 mod request_options;
+mod request_parameters;
 mod request_pictures;
+mod request_seeds;
 mod request_video;
 mod sample;
 mod screen;
@@ -37,6 +43,7 @@ mod tiling;
 mod upscale;
 mod upscale_tiles;
 mod validate;
+mod variation;
 mod video;
 mod video_settings;
 
@@ -44,6 +51,7 @@ pub use generate::DEFAULTS_LOG_TARGET;
 pub use hires::{Hires, HiresUpscaler};
 pub use material_request::MaterialRequest;
 pub use request::{Mode, Request};
+pub use request_mask::Margins;
 pub use request_video::HighNoise;
 pub use settings::Settings;
 pub use step_cache::StepCache;
@@ -57,6 +65,7 @@ pub(crate) use estimate::Maps;
 pub(crate) use limits::{MAX_STEPS, in_range};
 pub(crate) use prompt_cache::PromptCache;
 pub(crate) use prompts::{Inversions, PromptSchedule};
+pub(crate) use request_parameters::{EngineRecord, Recorder};
 pub(crate) use screen::PictureFilter;
 pub(crate) use stages::Pipeline;
 pub(crate) use texture::TexturePlan;

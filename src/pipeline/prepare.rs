@@ -1,6 +1,6 @@
 //! Encoding a request's prompts and images into what sampling starts from.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::denoise::{posterior_mean, sample_posterior};
 use super::inputs::{Inputs, clip_pixels};
@@ -56,7 +56,7 @@ impl Pipeline<'_> {
                 .negative
                 .filter(|_| guided.contains(&index) && settings.uses_cfg_at(index));
         }
-        let images = inputs.prompt_images(self.runtime.is_dry_run());
+        let images = inputs.prompt_images(self.runtime.is_dry_run())?;
         for prompt in &mut schedule.prompts {
             prompt.images.clone_from(&images);
         }
@@ -78,7 +78,16 @@ impl Pipeline<'_> {
                 sample_posterior(moments, settings)
             }
         };
-        let encoded = self.encode_images(&sources, request.circular, sample)?;
+        let shared = request.shared_latents.as_deref();
+        let encoded = match shared.and_then(OnceLock::get) {
+            Some(encoded) if !self.runtime.is_dry_run() => encoded.clone(),
+            known => self.standing_for(usize::from(known.is_none()), |this| {
+                this.encode_images(&sources, request.circular, sample)
+            })?,
+        };
+        if let Some(shared) = shared.filter(|_| !self.runtime.is_dry_run()) {
+            shared.get_or_init(|| encoded.clone());
+        }
         settings.vae_tiled = encoded.is_tiled;
 
         let mut latents = encoded.latents;
@@ -134,8 +143,8 @@ impl Pipeline<'_> {
         }
         let latent = latent.map_or_else(|| Array::zeros(&size.dims(1, channels)), Ok)?;
         Ok(Some(match concat {
-            Concat::Inpaint => Array::concat([&inputs.latent_mask(), &latent], 3),
-            Concat::Fill => Array::concat([&latent, &inputs.pixel_mask()], 3),
+            Concat::Inpaint => Array::concat([&inputs.latent_mask()?, &latent], 3),
+            Concat::Fill => Array::concat([&latent, &inputs.pixel_mask()?], 3),
             Concat::Edit | Concat::Control => latent,
         }))
     }
@@ -158,7 +167,7 @@ impl Pipeline<'_> {
             let pixels = if this.runtime.is_dry_run() {
                 Array::placeholder(&[1, side, side, 3])
             } else {
-                clip_pixels(image, side as u32)?
+                clip_pixels(this.plain_raster(), image, side as u32)?
             };
             let image_prompt = encoder.encode(this.runtime, &pixels, strength)?;
             this.monitor.advance(1);

@@ -33,6 +33,10 @@ impl PromptCache {
         Ok(conditioning)
     }
 
+    pub(super) fn contains(&self, prompt: &Prompt) -> bool {
+        lock(&self.entries).iter().any(|(known, _)| known == prompt)
+    }
+
     fn take(&self, prompt: &Prompt) -> Option<Arc<Conditioning>> {
         let mut entries = lock(&self.entries);
         let index = entries.iter().position(|(known, _)| known == prompt)?;

@@ -1,16 +1,19 @@
 //! What a caller asks for.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use image::DynamicImage;
 
+use super::canvas::Canvas;
 use super::hires::Hires;
+use super::request_mask::MaskOptions;
 use super::request_video::HighNoise;
 use super::step_cache::StepCache;
 use crate::error::Result;
 use crate::models::{ControlType, Defaults};
 use crate::ops::{Array, Circular};
+use crate::parameters::{Parameters, PictureRole};
 use crate::plan::Surface;
 use crate::sampling::{Rng, Sampler, Scheduler};
 use crate::text::{LoraTag, take_loras};
@@ -41,6 +44,9 @@ pub struct Request {
     pub(super) steps: Option<u32>,
     pub(super) guidance: Option<f32>,
     pub(super) seed: Option<u64>,
+    pub(super) variation_seed: Option<u64>,
+    pub(super) variation_strength: Option<f32>,
+    pub(super) vae_seed: Option<u64>,
     pub(super) batch: Option<u32>,
     pub(super) image: Option<Arc<DynamicImage>>,
     pub(super) strength: Option<f32>,
@@ -56,6 +62,7 @@ pub struct Request {
     pub(super) flow_shift: Option<f32>,
     pub(super) references: Vec<Arc<DynamicImage>>,
     pub(super) mask: Option<Arc<DynamicImage>>,
+    pub(super) mask_options: MaskOptions,
     pub(super) control_image: Option<Arc<DynamicImage>>,
     pub(super) control_strength: Option<f32>,
     pub(super) control_type: Option<ControlType>,
@@ -75,6 +82,14 @@ pub struct Request {
     pub(super) looping: bool,
     pub(super) high_noise: HighNoise,
     pub(super) upscale_repeats: u32,
+    /// The files of its pictures, as a result stores them.
+    pub(super) picture_paths: Vec<(PictureRole, String)>,
+    /// The settings of the picture that it is to make again.
+    pub(super) original: Option<Arc<Parameters>>,
+    /// What the mask and its options come to, once they have been [read](Request::on_canvas).
+    pub(super) canvas: Option<Arc<Canvas>>,
+    /// The latents of its pictures, which the [items](Request::split) of a batch share.
+    pub(super) shared_latents: Option<Arc<OnceLock<Encoded>>>,
     /// What a second pass starts from, in place of the image, which then only gives its alpha.
     pub(super) init_latent: Option<Arc<Array>>,
     /// In a second pass, the steps that the first ran.
@@ -84,6 +99,13 @@ pub struct Request {
     /// Textures of the host's, to read the image from and to write the result to.
     pub(super) source: Option<Surface>,
     pub(super) target: Option<Surface>,
+}
+
+/// The latents of some images.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Encoded {
+    pub latents: Vec<Array>,
+    pub is_tiled: bool,
 }
 
 /// A kind of request, for planning one that is not yet at hand. See [`Request::like`].
@@ -181,23 +203,6 @@ impl Request {
     pub fn guidance(self, guidance: f32) -> Self {
         Self {
             guidance: Some(guidance),
-            ..self
-        }
-    }
-
-    /// The seed. Without one it is random, and [`Settings::seed`](crate::Settings::seed) reports
-    /// it.
-    pub fn seed(self, seed: u64) -> Self {
-        Self {
-            seed: Some(seed),
-            ..self
-        }
-    }
-
-    /// How many pictures to make, from 1 to 1,000. Picture `i` has the seed plus `i`.
-    pub fn batch(self, count: u32) -> Self {
-        Self {
-            batch: Some(count),
             ..self
         }
     }

@@ -6,7 +6,7 @@ use crate::options::Options;
 use crate::sampling::Rng;
 
 impl Request {
-    /// What it sets, but for its pictures, its batch and its upscaling.
+    /// What it sets, but for its pictures, its batch, its variation and its upscaling.
     pub(super) fn options(&self) -> Options {
         let mut options = Options::default();
         options.set("prompt", &self.prompt);
@@ -17,6 +17,7 @@ impl Request {
         options.set_some("steps", self.steps);
         options.set_some("cfg-scale", self.guidance);
         options.set_some("seed", self.seed);
+        options.set_some("vae-seed", self.vae_seed);
         options.set_some("strength", self.strength);
         options.set_some("sampling-method", self.sampler);
         options.set_some("scheduler", self.scheduler);
@@ -54,10 +55,27 @@ impl Request {
 }
 
 impl Settings {
-    /// The seed, and the defaults of the model that a reader would look for.
+    /// What the fit planner chose that changes the pixels.
+    pub(super) fn planned_options(&self) -> Options {
+        let strategy = self.strategy;
+        let mut options = Options::default();
+        let tile_size = strategy.vae_tile_size.map(|side| format!("{side}x{side}"));
+        options.set_some("vae-tile-size", tile_size);
+        options.set_some("upscale-tile-size", strategy.upscale_tile_size);
+        options.switch("temporal-tiling", strategy.temporal_tiling);
+        options.switch("sequential-cfg", strategy.sequential_cfg);
+        options
+    }
+
+    /// The seeds, the planner's choices, and the defaults of the model that a reader would look for.
     pub(crate) fn main_options(&self) -> Options {
         let mut options = Options::default();
         options.set("seed", self.seed);
+        if let Some(seed) = self.variation_seed {
+            options.set("variation-seed", seed);
+            options.set("variation-strength", self.variation_strength);
+        }
+        options.extend(&self.planned_options());
         if self.strength != Some(0.0) {
             options.set_some("steps", self.scheduler.map(|_| self.steps));
             options.set_some("scheduler", self.scheduler);

@@ -44,19 +44,6 @@ impl Request {
         }
     }
 
-    /// Inpaints the [starting picture](Request::image) where `mask`, stretched over it, is white,
-    /// and blends the two where it is grey. A copy of the picture with a hole erased in it marks
-    /// the hole.
-    ///
-    /// The other pixels come back exact, and unless a size is set the result has the picture's own.
-    /// If the mask reaches a wholly transparent part of the picture, what is drawn is opaque.
-    pub fn mask(self, mask: impl Into<DynamicImage>) -> Self {
-        Self {
-            mask: Some(Arc::new(mask.into())),
-            ..self
-        }
-    }
-
     /// The edges, depth or pose to follow, stretched to the result's size. The engine needs a
     /// ControlNet, or FLUX.1 Canny or Depth as its model or as a LoRA.
     pub fn control_image(self, image: impl Into<DynamicImage>) -> Self {
@@ -97,5 +84,13 @@ impl Request {
             ip_adapter_strength: Some(strength),
             ..self
         }
+    }
+
+    /// Whether it has pictures that the VAE may have to encode.
+    pub(super) fn has_encoded_pictures(&self) -> bool {
+        self.image.is_some()
+            || self.source.is_some()
+            || self.control_image.is_some()
+            || !self.references.is_empty()
     }
 }

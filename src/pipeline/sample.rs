@@ -21,6 +21,9 @@ use crate::sampling::{to_f32, to_f64};
 /// the demo model draws no metal plates at all, and from a sigma of 4 it loses a third of them.
 const MIN_LAYOUT_SIGMA: f64 = 1.7;
 
+/// About the share of the steps that may come from a step cache that do.
+const CACHED_SHARE: f64 = 0.6;
+
 /// One request's sampling.
 struct Sampling<'a> {
     pipeline: &'a Pipeline<'a>,
@@ -60,7 +63,7 @@ impl Pipeline<'_> {
                 init_latent.data[..given.data.len()].copy_from_slice(&given.data);
             }
             sampling.init_latent = to_f64(&init_latent.to_channels_first()[0]);
-            sampling.mask = sampling.mask(inputs);
+            sampling.mask = sampling.mask(inputs)?;
         }
 
         let high_noise = settings
@@ -89,15 +92,18 @@ impl Pipeline<'_> {
 
 impl Sampling<'_> {
     /// For each latent pixel, 1 if it is sampled and 0 if it is given.
-    fn mask(&self, inputs: &Inputs) -> Option<Vec<f64>> {
+    fn mask(&self, inputs: &Inputs) -> Result<Option<Vec<f64>>> {
         if self.prepared.denoiser_inputs.has_clean_first_frame {
             let mut mask = vec![1.0; self.size.positions()];
             mask[..self.size.height * self.size.width].fill(0.0);
-            return Some(mask);
+            return Ok(Some(mask));
         }
         // A denoiser that was trained to inpaint keeps the rest of the image by itself.
         let inpaints = self.pipeline.defaults.concat.is_some_and(Concat::inpaints);
-        (inputs.has_mask() && !inpaints).then(|| to_f64(&inputs.latent_mask().data))
+        if !inputs.has_mask() || inpaints {
+            return Ok(None);
+        }
+        Ok(Some(to_f64(&inputs.latent_mask()?.data)))
     }
 
     /// A small model keeps its edges while it lays the picture out, but never in the last
@@ -121,7 +127,7 @@ impl Sampling<'_> {
         }
         let pipeline = self.pipeline;
         let seed = self.settings.seed;
-        let mut decode = || Ok(to_image(&decoder.decode(&latent, &|| ())?));
+        let mut decode = || to_image(pipeline.plain_raster(), &decoder.decode(&latent, &|| ())?);
         if let Some(target) = &self.request.target {
             if pipeline
                 .screen(seed, || decode().map(Into::into))?
@@ -139,6 +145,27 @@ impl Sampling<'_> {
             }
         }
         Ok(())
+    }
+
+    /// About how often `steps` run the denoiser in full, and how often from the step cache.
+    fn evaluations(&self, part: StepSettings, steps: impl Iterator<Item = usize>) -> (f64, f64) {
+        let count = self.prepared.steps.len();
+        let cache = self.settings.step_cache.as_ref();
+        let mut all = 0.0;
+        let mut cached = 0.0;
+        for step in steps {
+            let is_last = step + 1 == count;
+            let runs = f64::from(if is_last {
+                1
+            } else {
+                part.sampler.evaluations()
+            });
+            all += runs;
+            if cache.is_some_and(|cache| cache.reuse_at(step, count).is_some()) {
+                cached += CACHED_SHARE * runs;
+            }
+        }
+        (all - cached, cached)
     }
 
     /// Takes each item of the batch through `steps`, and starts those that `trajectories` lacks.
@@ -177,11 +204,14 @@ impl Sampling<'_> {
         let mut preview =
             previewer.map(|vae| pipeline.vae(vae, size.with_frames(None), request.circular));
         if pipeline.runtime.is_dry_run() {
+            let batch = settings.batch as usize;
             if let Some(preview) = &mut preview {
+                let start = pipeline.runtime.cost();
                 preview.bind(request.target.as_ref())?;
+                pipeline.runtime.declare_repeats(start, batch * steps.len());
             }
             let mut planned = Vec::new();
-            for &step in &prepared.steps[steps] {
+            for &step in &prepared.steps[steps.clone()] {
                 if !planned.contains(&step) {
                     planned.push(step);
                     for circular in [circular, request.circular] {
@@ -190,6 +220,9 @@ impl Sampling<'_> {
                             pipeline.plan_screening()?;
                         }
                     }
+                    let alike = steps.clone().filter(|&index| prepared.steps[index] == step);
+                    let (full, cached) = self.evaluations(part, alike);
+                    denoiser.declare_runs(batch as f64 * full, batch as f64 * cached);
                 }
             }
             return Ok(());
@@ -230,7 +263,7 @@ impl Sampling<'_> {
         };
         for index in 0..settings.batch as usize {
             if index == trajectories.len() {
-                trajectories.push(Trajectory::start(settings, &self.init_latent, index as u64));
+                trajectories.push(Trajectory::start(settings, &self.init_latent, size, index));
             }
             step.set(steps.start);
             sampler.advance(

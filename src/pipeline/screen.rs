@@ -1,7 +1,6 @@
 //! Applying an engine's filter to a request's prompts, and to each picture before it is handed over.
 
-use image::imageops::FilterType;
-use image::{DynamicImage, GenericImageView};
+use image::{DynamicImage, GenericImageView, RgbImage};
 
 use super::inputs::unit_pixels;
 use super::request::Request;
@@ -11,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::filter::{Blocked, LabelRule};
 use crate::models::Classifier;
 use crate::ops::Array;
+use crate::picture::raster::{Kernel, Raster};
 use crate::text::Prompt;
 
 /// A very long picture is squeezed into this many squares.
@@ -33,10 +33,14 @@ pub(crate) struct Screened {
 impl PictureFilter<'_> {
     /// What the classifier is shown. A ViT was trained on pictures that were stretched to a square.
     /// The safety checker takes squares, so they are cut to cover all of the picture.
-    fn views(self, image: &DynamicImage) -> Vec<DynamicImage> {
+    fn views(self, raster: Raster, image: &DynamicImage) -> Result<Vec<RgbImage>> {
         let side = self.classifier.image_size() as u32;
         if self.classifier.labels().is_some() {
-            return vec![image.resize_exact(side, side, FilterType::Triangle)];
+            return Ok(vec![raster.resample(
+                Kernel::Triangle,
+                image,
+                (side, side),
+            )?]);
         }
         let (width, height) = image.dimensions();
         let longer = width.max(height);
@@ -45,11 +49,11 @@ impl PictureFilter<'_> {
         let crop = |index| {
             let start = (longer - len) * index / (count - 1).max(1);
             let crop = if width > height {
-                image.crop_imm(start, 0, len, height)
+                image.view(start, 0, len, height)
             } else {
-                image.crop_imm(0, start, width, len)
+                image.view(0, start, width, len)
             };
-            crop.resize_exact(side, side, FilterType::CatmullRom)
+            raster.resample(Kernel::CatmullRom, &*crop, (side, side))
         };
         (0..count).map(crop).collect()
     }
@@ -90,10 +94,10 @@ impl Pipeline<'_> {
         let Some(filter) = self.picture_filter else {
             return Ok(None);
         };
-        for view in filter.views(&image()?) {
-            let scores = filter
-                .classifier
-                .classify(self.runtime, &unit_pixels(&view)?)?;
+        let raster = self.plain_raster();
+        for view in filter.views(raster, &image()?)? {
+            let pixels = unit_pixels(raster, &view.into())?;
+            let scores = filter.classifier.classify(self.runtime, &pixels)?;
             if let Some(blocked) = filter.rule.judge(&scores, seed) {
                 return Ok(Some(blocked));
             }
@@ -121,10 +125,11 @@ impl Pipeline<'_> {
             settings,
         };
         if self.runtime.is_dry_run() {
-            return self.plan_screening().map(|()| batch);
+            self.standing_for(images.len(), |this| this.plan_screening())?;
+            return Ok(batch);
         }
         for (index, image) in images.into_iter().enumerate() {
-            let seed = batch.settings.seed.wrapping_add(index as u64);
+            let (seed, _) = batch.settings.seeds_of(index);
             match self.screen(seed, || Ok(image.clone()))? {
                 Some(blocked) => batch.blocked.push(blocked),
                 None => batch.images.push((index, image)),

@@ -1,19 +1,19 @@
 //! A request, checked and with its gaps filled from the model.
 
-use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
 use super::compatibility::check_model;
 use super::hires::HiresUpscaler;
 use super::limits::in_range;
-use super::mask::Mask;
 use super::pixels::{dimensions, size_of_image};
 use super::request::Request;
+use super::request_seeds::{random_seed, seeds_of};
 use super::step_cache::{StepCache, steps_in};
 use super::video_settings::{StepSettings, VideoSettings};
 use crate::error::{Error, Result};
 use crate::models::{ControlType, Defaults, Task};
 use crate::ops::Size;
+use crate::plan::Strategy;
 use crate::sampling::{
     ExtraSampleArgs, NoiseModel, Prediction, Rng, Sampler, Schedule, Scheduler, first_step,
 };
@@ -44,6 +44,12 @@ pub struct Settings {
     pub guidance: f32,
     /// The first picture's seed.
     pub seed: u64,
+    /// The first picture's variation seed, if it is a variation.
+    pub variation_seed: Option<u64>,
+    /// How far it is varied, or 0.
+    pub variation_strength: f32,
+    /// The seed with which the latents of the request's pictures were drawn.
+    pub vae_seed: u64,
     /// The number of pictures.
     pub batch: u32,
     /// The strength, if there was a starting picture.
@@ -96,15 +102,14 @@ pub struct Settings {
     pub upscale_repeats: u32,
     /// What a video model adds.
     pub video: Option<VideoSettings>,
+    /// That of one pass's result. With a mask it may not be the one that the networks generate.
+    pub(super) result_size: Size,
+    /// What the fit planner chose, and the engine's own settings did not.
+    pub(super) strategy: Strategy,
     /// Whether brackets in the prompts are syntax.
     pub(super) has_prompt_syntax: bool,
     pub(super) extra: ExtraSampleArgs,
     pub(super) noise_model: NoiseModel,
-}
-
-/// 31 bits, so that every other program accepts it.
-pub(super) fn random_seed() -> u64 {
-    RandomState::new().hash_one(()) >> 33
 }
 
 /// The size of the texture or the image that a request starts from.
@@ -151,7 +156,10 @@ impl Settings {
                 && (model.task == Task::Pictures
                     || request.force_img2img
                     || request.strength.is_some());
-        let outpaints = Mask::of(request)?.is_some_and(|mask| mask.outpaints);
+        let canvas = request.canvas.as_deref();
+        let outpaints = canvas.is_some_and(|canvas| canvas.outpaints);
+        let seed = request.seed.unwrap_or_else(random_seed);
+        let variation_strength = request.variation_strength_or_default();
         let default_strength = if outpaints { 1.0 } else { model.strength };
         let guidance = request.guidance.unwrap_or(model.guidance);
         let has_control = model.has_control_net && request.control_image.is_some();
@@ -175,6 +183,8 @@ impl Settings {
             };
             (format!("{expert}{}", source.name()), strength.denoiser)
         };
+        let whole = canvas.and_then(|canvas| canvas.whole.as_ref());
+        let circular = whole.map_or(request.circular, |whole| whole.circular);
         let mut settings = Self {
             prompt: request.prompt.clone(),
             negative_prompt: request.negative_prompt.clone(),
@@ -192,7 +202,11 @@ impl Settings {
                 None => request.steps.unwrap_or(model.steps),
             },
             guidance,
-            seed: request.seed.unwrap_or_else(random_seed),
+            seed,
+            variation_seed: (variation_strength > 0.0)
+                .then(|| request.variation_seed.unwrap_or_else(random_seed)),
+            variation_strength,
+            vae_seed: request.vae_seed.unwrap_or(seed),
             batch: request.batch.unwrap_or(1),
             strength: is_img2img.then_some(request.strength.unwrap_or(default_strength)),
             sampler,
@@ -229,7 +243,9 @@ impl Settings {
             noise_model: model.noise_model.clone().with_flow_shift_unchecked(shift),
             prediction,
             vae_tiled: false,
-            circular: (request.circular.x, request.circular.y),
+            circular: (circular.x, circular.y),
+            result_size: Size::image(0, 0),
+            strategy: Strategy::default(),
             step_cache: request.step_cache.clone(),
             guidance_interval: request.guidance_interval.clone(),
             hires: None,
@@ -240,6 +256,13 @@ impl Settings {
                 .as_ref()
                 .map(|video| VideoSettings::fill(request, video)),
             extra: ExtraSampleArgs::parse(&request.extra_sample_args)?,
+        };
+        // What a mask keeps can be exact only at the picture's own size.
+        let keeps_size = request.has_mask() && request.width.or(request.height).is_none();
+        settings.result_size = match (whole, input_size) {
+            (Some(whole), _) => size_of_image(&*whole.picture),
+            (None, Some(size)) if keeps_size => size,
+            _ => settings.size(),
         };
         let schedule = Schedule {
             model: &settings.noise_model,
@@ -297,6 +320,11 @@ impl Settings {
             video.check_size(self.width, self.height)?;
         }
         Ok(())
+    }
+
+    /// The seed and the variation seed of picture `index` of the batch.
+    pub(crate) fn seeds_of(&self, index: usize) -> (u64, Option<u64>) {
+        seeds_of(self.seed, self.variation_seed, index)
     }
 
     pub(super) fn size(&self) -> Size {

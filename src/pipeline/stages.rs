@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::prompt_cache::PromptCache;
 use super::prompts::Inversions;
+use super::request::Encoded;
 use super::screen::PictureFilter;
 use super::temporal_tiling::TemporalTiling;
 use super::tiled_vae::{Pixels, Source, TiledVae};
@@ -13,6 +14,7 @@ use crate::error::Result;
 use crate::filter::WordList;
 use crate::models::{Autoencoder, Conditioning, Defaults, Model};
 use crate::ops::{Array, Circular, Size};
+use crate::picture::raster::Raster;
 use crate::plan::Runtime;
 use crate::progress::{Monitor, Stage};
 use crate::text::Prompt;
@@ -45,12 +47,6 @@ pub(crate) struct Pipeline<'a> {
     pub held_bytes: usize,
 }
 
-/// The latents of some images.
-pub(super) struct Encoded {
-    pub latents: Vec<Array>,
-    pub is_tiled: bool,
-}
-
 impl<'a> Pipeline<'a> {
     /// The one that decodes the results and, if it has an encoder, encodes the inputs.
     pub(super) fn autoencoder(&self) -> Result<&'a Autoencoder> {
@@ -59,6 +55,26 @@ impl<'a> Pipeline<'a> {
         } else {
             self.model.autoencoders.fastest()
         }
+    }
+
+    pub(super) fn raster(&self, circular: Circular) -> Raster<'a> {
+        Raster {
+            circular,
+            monitor: self.monitor,
+        }
+    }
+
+    /// For images that do not tile, and for work in which that makes no difference.
+    pub(super) fn plain_raster(&self) -> Raster<'a> {
+        self.raster(Circular::default())
+    }
+
+    /// Runs `work` once. On a dry run, that stands for `count` times.
+    pub(super) fn standing_for<T>(&mut self, count: usize, work: impl FnOnce(&mut Self) -> T) -> T {
+        let start = self.runtime.cost();
+        let result = work(self);
+        self.runtime.declare_repeats(start, count);
+        result
     }
 
     pub(super) fn stage<T>(
@@ -101,7 +117,10 @@ impl<'a> Pipeline<'a> {
                 let encode = || this.model.encode_prompt(this.runtime, prompt);
                 // A plan has room for the text encoders whether or not the prompt is cached.
                 if this.runtime.is_dry_run() {
+                    let start = this.runtime.cost();
                     encoded.push(Arc::new(encode()?));
+                    let count = usize::from(!this.prompt_cache.contains(prompt));
+                    this.runtime.declare_repeats(start, count);
                 } else {
                     encoded.push(this.prompt_cache.get_or_encode(prompt, encode)?);
                 }
@@ -123,10 +142,7 @@ impl<'a> Pipeline<'a> {
         circular: Circular,
         sample: impl Fn(usize, &[f32]) -> Vec<f32>,
     ) -> Result<Encoded> {
-        let mut encoded = Encoded {
-            latents: Vec::new(),
-            is_tiled: false,
-        };
+        let mut encoded = Encoded::default();
         if sources.is_empty() {
             return Ok(encoded);
         }

@@ -3,9 +3,10 @@
 use super::stages::Pipeline;
 use super::texture::TexturePlan;
 use crate::error::{Error, Result};
-use crate::material::{Field, Material, Raster};
+use crate::material::Material;
 use crate::models::{SurfaceNetwork, SurfaceOutput};
 use crate::ops::{Array, Size};
+use crate::picture::raster::Field;
 
 impl Pipeline<'_> {
     /// Runs the surface network on `colors`, which have the plan's size for it. A dry run needs none,
@@ -23,11 +24,9 @@ impl Pipeline<'_> {
         let size = Size::image(height as usize, width as usize);
         let graph = network.graph(size, plan.circular())?;
         let mut session = self.runtime.bind(&graph, Vec::new())?;
-        let raster = Raster {
-            circular: plan.circular(),
-            monitor: self.monitor,
-        };
+        let raster = self.raster(plan.circular());
         if self.runtime.is_dry_run() {
+            session.declare_runs(0, 1.0);
             return raster.field((0, 0), |_, _| Default::default());
         }
         let input = Array::new(&size.dims(1, 3), SurfaceNetwork::input(colors));

@@ -1,6 +1,7 @@
 //! Cutting a video's latent into overlapping runs of frames, and fading between their pixels.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::str::FromStr;
 
 use super::limits::in_range;
@@ -47,6 +48,17 @@ impl TemporalTiling {
         check()
             .map(drop)
             .map_err(|error| Error::setting("extra_tiling_args", error))
+    }
+}
+
+/// As it parses.
+impl fmt::Display for TemporalTiling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { frames, overlap } = self;
+        write!(
+            f,
+            "temporal_tile_frames={frames},temporal_tile_overlap={overlap}"
+        )
     }
 }
 

@@ -116,7 +116,7 @@ fn check_request(case: &Value, defaults: &Defaults) -> Result<()> {
     };
     assert_eq!(settings.batch as usize, list(&case["latents"]).len());
     for (index, expected) in (0..).zip(list(&case["latents"])) {
-        let mut trajectory = Trajectory::start(&settings, &init_latent, index);
+        let mut trajectory = Trajectory::start(&settings, &init_latent, Size::image(1, 1), index);
         sampler.advance(&mut trajectory, settings.sigmas_run())?;
         let latent = trajectory.finish(&settings);
         assert_close(&latent[..12], &expected["head"], LOOSE_TOLERANCE, case);
@@ -160,7 +160,8 @@ fn sizes_round_up_and_images_stretch_to_them() -> Result<()> {
     for case in list(&golden["nearest"]) {
         let from = integer(&case["src"]) as u32;
         let to = integer(&case["dst"]) as u32;
-        let indices: Vec<u32> = (0..to).map(|index| nearest(index, from, to)).collect();
+        let ramp = image::ImageBuffer::from_fn(from, 1, |x, _| image::Luma([x]));
+        let indices = Vec::from_iter((0..to).map(|x| nearest(&ramp, (to, 1), x, 0)[0]));
         assert_close(&indices, &case["index"], 0.0, case);
     }
     Ok(())

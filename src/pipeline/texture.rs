@@ -9,13 +9,11 @@ use super::request::Request;
 use super::settings::Settings;
 use super::texture_request::TextureRequest;
 use crate::error::{Error, Result};
-use crate::material::{
-    Dimensions, Raster, flatten_lighting, limited, make_tileable, resize_crop, seams_of, to_byte,
-    to_unit,
-};
+use crate::material::{flatten_lighting, make_tileable, seams_of};
 use crate::models::{Defaults, SurfaceNetwork};
 use crate::ops::Circular;
 use crate::picture::MAX_SIDE;
+use crate::picture::raster::{Dimensions, Raster, limited, resize_crop, to_byte, to_unit};
 use crate::progress::Monitor;
 
 /// A photograph is scaled down to this longer side, unless a size is given.
@@ -40,6 +38,8 @@ pub(crate) struct TexturePlan {
     photograph: Option<RgbImage>,
     /// How often the upscaler runs whatever the size.
     pub upscale_repeats: u32,
+    /// That of what is generated.
+    generated_size: Dimensions,
     /// That of the material.
     pub size: Dimensions,
     /// That at which the surface network sees it.
@@ -56,14 +56,13 @@ fn with_longer_side(size: Dimensions, side: u32) -> Dimensions {
 }
 
 impl TexturePlan {
-    /// `redraws_seams` says whether the model can be trusted with a photograph.
+    /// `texture` is valid. `redraws_seams` says whether the model can be trusted with a photograph.
     pub fn new(
         texture: &TextureRequest,
         model: &Defaults,
         redraws_seams: bool,
         monitor: &Monitor,
     ) -> Result<Self> {
-        texture.validate()?;
         let repeats = texture.picture.upscale_repeats;
         let mut plan = match &texture.picture.image {
             Some(image) => Self::for_photograph(texture, image, model, redraws_seams, monitor)?,
@@ -108,8 +107,12 @@ impl TexturePlan {
             size = dimensions(hires.size_after(first, model.size_multiple)?);
         }
         request.hires = request.hires.map(|hires| hires.keeping_pattern(model));
+        let second = request
+            .hires
+            .map(|hires| hires.size_after(first, model.size_multiple));
         let scale = SurfaceNetwork::SIZE as f32 / model.size as f32;
         Ok(Self {
+            generated_size: dimensions(second.transpose()?.unwrap_or(first)),
             upscale_repeats: request.upscale_repeats,
             request,
             photograph: None,
@@ -172,6 +175,7 @@ impl TexturePlan {
             upscale_repeats: request.upscale_repeats,
             request,
             photograph: Some(photograph),
+            generated_size: (width, height),
             size,
             surface_size: scaled(own_size, (PHOTOGRAPH_SURFACE_SIDE / side).min(1.0)),
         })
@@ -191,6 +195,27 @@ impl TexturePlan {
             let [from, to] = [photograph, &generated].map(|image| image[(x, y)].0.map(to_unit));
             Rgb([0, 1, 2].map(|i| to_byte(from[i] + weight * (to[i] - from[i]))))
         })
+    }
+
+    /// The size of the picture that goes into each run of the upscaler.
+    pub fn upscaler_inputs(&self, model: &Defaults) -> Vec<Dimensions> {
+        let scale = model.upscale_factor.unwrap_or(1);
+        let enough = (self.size.0.div_ceil(scale), self.size.1.div_ceil(scale));
+        let mut inputs = Vec::new();
+        let mut size = self.generated_size;
+        loop {
+            let is_asked_for = inputs.len() < self.upscale_repeats as usize;
+            let is_short = size.0 < self.size.0 || size.1 < self.size.1;
+            if !(is_asked_for || is_short && scale > 1) {
+                return inputs;
+            }
+            // A run that was not asked for need not pass the size.
+            if !is_asked_for && size.0 > enough.0 {
+                size = enough;
+            }
+            inputs.push(size);
+            size = (size.0.saturating_mul(scale), size.1.saturating_mul(scale));
+        }
     }
 
     /// That of the picture that a Marigold model is given.
@@ -236,10 +261,7 @@ fn tile_from(
     size: Dimensions,
     keeps_lighting: bool,
 ) -> Result<RgbImage> {
-    let plain = Raster {
-        circular: Circular::default(),
-        ..raster
-    };
+    let plain = raster.plain();
     let mut picture = resize_crop(plain, image, size)?;
     let seams = seams_of(&picture);
     if !keeps_lighting && seams != Circular::default() {

@@ -7,6 +7,7 @@ use super::request::Request;
 use crate::error::{Error, Result};
 use crate::material::{self, Compression, MapFormat, MaterialSettings, Name, Preset};
 use crate::picture::MAX_SIDE;
+use crate::progress::Monitor;
 use crate::text::{Prompt, take_loras};
 
 /// A game material to make. See [`Engine::texture`](crate::Engine::texture).
@@ -19,6 +20,7 @@ pub struct TextureRequest {
     fallback_name: String,
     pub(super) keeps_lighting: bool,
     pub(crate) packing: Option<(Preset, Compression)>,
+    pub(crate) destination: Option<(PathBuf, Preset, MapFormat)>,
 }
 
 impl TextureRequest {
@@ -32,6 +34,7 @@ impl TextureRequest {
             fallback_name: String::new(),
             keeps_lighting: false,
             packing: None,
+            destination: None,
         }
     }
 
@@ -80,6 +83,18 @@ impl TextureRequest {
         self
     }
 
+    /// Has the job also [save](crate::Material::save) the material, within its frame budget. A job
+    /// that fails or is cancelled writes nothing.
+    pub fn save_to(
+        mut self,
+        folder: impl Into<PathBuf>,
+        preset: Preset,
+        format: MapFormat,
+    ) -> Self {
+        self.destination = Some((folder.into(), preset, format));
+        self
+    }
+
     /// Checks every limit that does not depend on the models.
     pub fn validate(&self) -> Result<()> {
         let picture = &self.picture;
@@ -91,7 +106,7 @@ impl TextureRequest {
                 "a request makes one material: give each seed its own",
             );
         }
-        if picture.mask.is_some() {
+        if picture.has_mask() {
             return error("mask", "a texture's seams are masked by themselves");
         }
         if self.size.is_some() && picture.hires.is_some_and(|hires| hires.has_size()) {
@@ -133,7 +148,16 @@ impl TextureRequest {
         preset: Preset,
         format: MapFormat,
     ) -> Result<Vec<PathBuf>> {
-        material::check_writable(folder.as_ref(), &self.settings()?, preset, format)
+        let monitor = Monitor::default();
+        material::check_writable(folder.as_ref(), &self.settings()?, preset, format, &monitor)
+    }
+
+    /// The number of pixels in its photograph, or 0.
+    pub(crate) fn photograph_pixels(&self) -> u64 {
+        let image = self.picture.image.as_ref();
+        image.map_or(0, |image| {
+            u64::from(image.width()) * u64::from(image.height())
+        })
     }
 
     /// As far as the request gives them.
@@ -166,6 +190,7 @@ impl TextureRequest {
             name: name.unwrap_or_else(|| Name::derived([&*prompt, &self.fallback_name])),
             options,
             inputs,
+            model_hash: None,
         })
     }
 }

@@ -125,8 +125,18 @@ impl<'a> TiledVae<'a> {
 
     /// In place of decoding, on a dry run.
     pub fn bind(&mut self, target: Option<&Surface>) -> Result<()> {
-        self.session(&self.grid(), self.latent_size.frames, target)
-            .map(drop)
+        let grid = self.grid();
+        let frames = self.latent_size.frames;
+        let later_runs = match frames {
+            Some(frames) if self.autoencoder.is_causal() => frames - 1,
+            _ => 0,
+        };
+        let session = self.session(&grid, frames, target)?;
+        session.declare_runs(0, grid.count() as f64);
+        if later_runs > 0 {
+            session.declare_runs(1, (later_runs * grid.count()) as f64);
+        }
+        Ok(())
     }
 
     /// Runs `work` on one image, and again from its first tile if the plan changes meanwhile.

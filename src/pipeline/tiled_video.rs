@@ -90,7 +90,14 @@ impl<'a> VideoDecoder<'a> {
     /// In place of decoding, on a dry run.
     pub fn bind(&mut self) -> Result<()> {
         let Cuts { grid, windows } = self.cuts();
-        self.vae.session(&grid, Some(windows.len), None).map(drop)
+        let first_runs = grid.count() * windows.starts.len();
+        let later_runs = self.run_count() - first_runs;
+        let session = self.vae.session(&grid, Some(windows.len), None)?;
+        session.declare_runs(0, first_runs as f64);
+        if later_runs > 0 {
+            session.declare_runs(1, later_runs as f64);
+        }
+        Ok(())
     }
 
     /// Gives `emit` each frame once and in order, in about [−1, 1]. `advance` follows each run.

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use image::imageops::FilterType;
-use image::{DynamicImage, GenericImageView, GrayImage, Luma, Rgb, RgbImage};
+use image::{DynamicImage, GenericImageView, Rgb, RgbImage, Rgba};
 
 use super::limits::in_range;
 use super::pixels::{dimensions, size_of_image};
@@ -13,7 +12,8 @@ use super::upscale_tiles::{Tiles, UpscaleAxis};
 use crate::error::{Error, Result};
 use crate::models::UpscalerGraphs;
 use crate::ops::{Circular, Size};
-use crate::picture::{MAX_SIDE, resize_circular};
+use crate::picture::MAX_SIDE;
+use crate::picture::raster::{Kernel, Raster};
 use crate::plan::Session;
 use crate::progress::Stage;
 
@@ -117,7 +117,9 @@ impl<'a> Pipeline<'a> {
             let output = self.upscaled_size(size, done + 1)?;
             let bytes = 4 * (input.positions() + output.positions());
             self.runtime.declare_host_bytes(self.held_bytes + bytes);
-            self.bind_upscaler(&self.tiles(input, circular)?)?;
+            let tiles = self.tiles(input, circular)?;
+            self.bind_upscaler(&tiles)?
+                .declare_runs(0, tiles.count() as f64);
         }
         Ok(())
     }
@@ -157,7 +159,7 @@ impl<'a> Pipeline<'a> {
     ) -> Result<Vec<DynamicImage>> {
         let size = match &settings.hires {
             Some(second) => second.size(),
-            None => settings.size(),
+            None => settings.result_size,
         };
         let (x, y) = settings.circular;
         self.upscale_all(images, size, settings.upscale_repeats, Circular { x, y })
@@ -177,9 +179,10 @@ impl<'a> Pipeline<'a> {
         self.held_bytes +=
             4 * images.len().saturating_sub(1) * self.upscaled_size(size, repeats)?.positions();
         if self.runtime.is_dry_run() {
-            return self
-                .plan_upscaling(size, repeats, circular)
-                .map(|()| images);
+            self.standing_for(images.len(), |this| {
+                this.plan_upscaling(size, repeats, circular)
+            })?;
+            return Ok(images);
         }
         let mut tile_count = 0;
         for done in 0..repeats {
@@ -210,7 +213,7 @@ impl<'a> Pipeline<'a> {
                     result => break result?,
                 }
             };
-            image = with_enlarged_alpha(colors, &image, circular);
+            image = with_enlarged_alpha(self.raster(circular), colors, &image)?;
         }
         Ok(image)
     }
@@ -229,12 +232,13 @@ impl<'a> Pipeline<'a> {
         let mut result = RgbImage::new(width, height);
         for (top, rows) in &tiles.y.tiles {
             for (left, columns) in &tiles.x.tiles {
-                let tile = session.call(0, &[&tiles.crop(image, *top, *left)?])?;
+                let tile = session.call(0, &[&tiles.crop(self.monitor, image, *top, *left)?])?;
                 let tile = tile.check_finite("upscaler")?;
                 let (colors, _) = tile.data.as_chunks::<3>();
                 let within =
                     |at: usize, origin: isize| (at as isize - origin * scale as isize) as usize;
                 for y in scale * rows.start..scale * rows.end {
+                    self.monitor.pace()?;
                     let row = &colors[within(y, *top) * tile.size().width..];
                     for x in scale * columns.start..scale * columns.end {
                         let color = row[within(x, *left)];
@@ -250,24 +254,19 @@ impl<'a> Pipeline<'a> {
 }
 
 fn with_enlarged_alpha(
+    raster: Raster,
     colors: RgbImage,
     original: &DynamicImage,
-    circular: Circular,
-) -> DynamicImage {
+) -> Result<DynamicImage> {
     if !original.color().has_alpha() {
-        return colors.into();
+        return Ok(colors.into());
     }
-    let (width, height) = original.dimensions();
-    let alpha = GrayImage::from_fn(width, height, |x, y| Luma([original.get_pixel(x, y)[3]]));
-    let alpha = resize_circular(
-        &alpha,
-        colors.dimensions(),
-        circular,
-        FilterType::CatmullRom,
-    );
-    let mut result = DynamicImage::from(colors).into_rgba8();
-    for (pixel, &level) in result.pixels_mut().zip(alpha.iter()) {
-        pixel[3] = level;
-    }
-    result.into()
+    let size = colors.dimensions();
+    let source = |x, y| original.get_pixel(x, y)[3];
+    let alpha = raster.filter_gray(Kernel::CatmullRom, original.dimensions(), source, size)?;
+    let pixel = |x, y| {
+        let Rgb([red, green, blue]) = colors[(x, y)];
+        Rgba([red, green, blue, alpha[(x, y)][0]])
+    };
+    Ok(raster.image(size, pixel)?.into())
 }

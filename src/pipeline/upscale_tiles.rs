@@ -9,6 +9,7 @@ use image::{DynamicImage, GenericImageView};
 
 use crate::error::Result;
 use crate::ops::Array;
+use crate::progress::Monitor;
 
 pub(super) const MARGIN: usize = 32;
 
@@ -87,9 +88,16 @@ impl Tiles {
     }
 
     /// `[1, height, width, 3]` in [0, 1].
-    pub fn crop(&self, image: &DynamicImage, top: isize, left: isize) -> Result<Array> {
+    pub fn crop(
+        &self,
+        monitor: &Monitor,
+        image: &DynamicImage,
+        top: isize,
+        left: isize,
+    ) -> Result<Array> {
         let mut tile = Array::zeros(&[1, self.y.tile_len, self.x.tile_len, 3])?;
         for (y, row) in (top..).zip(tile.data.chunks_mut(3 * self.x.tile_len)) {
+            monitor.pace()?;
             for (x, color) in (left..).zip(row.as_chunks_mut::<3>().0) {
                 let [levels @ .., _] = image.get_pixel(self.x.source(x), self.y.source(y)).0;
                 *color = levels.map(|level| f32::from(level) / 255.0);

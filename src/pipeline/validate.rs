@@ -19,6 +19,7 @@ impl Request {
         check_range("height", self.height, 1..=MAX_SIDE)?;
         check_range("steps", self.steps, 1..=MAX_STEPS)?;
         check_range("batch", self.batch, 1..=1000)?;
+        check_range("variation_strength", self.variation_strength, 0.0..=1.0)?;
         check_range("clip_skip", self.clip_skip, 1..=100)?;
         check_range("guidance", self.guidance, 0.0..=100.0)?;
         check_range("distilled_guidance", self.distilled_guidance, 0.0..=100.0)?;
@@ -87,9 +88,7 @@ impl Request {
             in_range("image height", image.height(), 1..=MAX_SIDE)?;
         }
         in_range("references", self.references.len(), 0..=16)?;
-        if self.mask.is_some() && self.image.is_none() {
-            return Err(Error::setting("mask", "a mask needs a starting picture"));
-        }
+        self.validate_mask()?;
         if self.ip_adapter_strength.is_some() && self.ip_adapter_image.is_none() {
             return Err(Error::setting(
                 "ip_adapter_strength",
@@ -98,7 +97,7 @@ impl Request {
         }
         if let Some(hires) = &self.hires {
             hires.validate()?;
-            if self.mask.is_some() {
+            if self.has_mask() {
                 return Err(Error::setting(
                     "hires",
                     "a second pass would change what the mask keeps",
@@ -106,7 +105,7 @@ impl Request {
             }
         }
         let is_plain = self.batch.unwrap_or(1) <= 1
-            && self.mask.is_none()
+            && !self.has_mask()
             && self.hires.is_none()
             && self.upscale_repeats == 0;
         let has_two_sources = self.source.is_some() && self.image.is_some();

@@ -1,10 +1,9 @@
 //! Generating video: the pictures that it starts and ends on, and its frames as they are decoded.
 
-use image::imageops::FilterType;
 use image::{DynamicImage, RgbImage};
 
 use super::denoise::posterior_mean;
-use super::inputs::{Inputs, stretched, unit_pixels};
+use super::inputs::{stretched, unit_pixels};
 use super::pixels::{resize_nearest, to_array, to_image};
 use super::request::Request;
 use super::settings::Settings;
@@ -14,6 +13,7 @@ use super::video_settings::VideoSettings;
 use crate::error::{Error, Result};
 use crate::models::{DenoiserInputs, StartFrame};
 use crate::ops::{Array, Size};
+use crate::picture::raster::Kernel;
 use crate::progress::Stage;
 
 /// Takes each frame, with its index.
@@ -65,7 +65,7 @@ impl Pipeline<'_> {
             return Ok(settings);
         }
 
-        let inputs = Inputs::new(request, &settings, self.defaults)?;
+        let inputs = self.inputs(request, &settings);
         let latents = self.latents(request, &mut settings, &inputs, held_bytes)?;
         let vae = self.vae(
             self.autoencoder()?,
@@ -85,14 +85,17 @@ impl Pipeline<'_> {
         self.declare_pixels(size.positions());
         if self.runtime.is_dry_run() {
             decoder.bind()?;
-            self.plan_screening()?;
-            self.plan_upscaling(size, settings.upscale_repeats, request.circular)?;
+            self.standing_for(video.frames as usize, |this| {
+                this.plan_screening()?;
+                this.plan_upscaling(size, settings.upscale_repeats, request.circular)
+            })?;
             return Ok(settings);
         }
         self.stage(Stage::Decoding, decoder.run_count(), |this| {
             let mut sequence = Sequence::new(&video);
             decoder.decode(&latents[0], &|| this.monitor.advance(1), &mut |pixels| {
-                let Some((index, frame)) = sequence.add(to_image(&pixels)) else {
+                let Some((index, frame)) = sequence.add(to_image(this.plain_raster(), &pixels)?)
+                else {
                     return Ok(());
                 };
                 this.check_picture(settings.seed, || Ok(frame.clone().into()))?;
@@ -125,8 +128,8 @@ impl Pipeline<'_> {
         ) {
             (Some(StartFrame::Latent), Some(image)) => {
                 let means = |_, moments: &[f32]| posterior_mean(moments);
-                let mut encoded =
-                    self.encode_images(&[stretched(image, size)], request.circular, means)?;
+                let source = stretched(self.plain_raster(), image, size);
+                let mut encoded = self.encode_images(&[source], request.circular, means)?;
                 settings.vae_tiled |= encoded.is_tiled;
                 inputs.has_clean_first_frame = true;
                 Ok(encoded.latents.pop())
@@ -154,7 +157,10 @@ impl Pipeline<'_> {
                 &size.dims(1, factor + autoencoder.latent_channels()),
             ));
         }
-        let pixels = |image: &DynamicImage| to_array(&resize_nearest(image, settings.size()));
+        let raster = self.plain_raster();
+        let pixels = |image: &DynamicImage| {
+            to_array(raster, &resize_nearest(raster, image, settings.size())?)
+        };
         let first = request.image.as_deref().map(pixels).transpose()?;
         let last = request.end_image.as_deref().map(pixels).transpose()?;
         let runs = encoder.tile_count() * size.frames.unwrap_or(1);
@@ -182,11 +188,12 @@ impl Pipeline<'_> {
             let mut features = Vec::new();
             for image in images {
                 let pixels = match image.as_deref().filter(|_| !this.runtime.is_dry_run()) {
-                    Some(image) => unit_pixels(&image.resize_exact(
-                        side as u32,
-                        side as u32,
-                        FilterType::CatmullRom,
-                    ))?,
+                    Some(image) => {
+                        let raster = this.plain_raster();
+                        let square = (side as u32, side as u32);
+                        let resized = raster.resample(Kernel::CatmullRom, image, square)?;
+                        unit_pixels(raster, &resized.into())?
+                    }
                     None => Array::filled(&[1, side, side, 3], 0.5),
                 };
                 features.push(encoder.encode(this.runtime, &pixels)?);

@@ -177,6 +177,11 @@ impl<'a> Router<'a> {
         self.decision.borrow().clone()
     }
 
+    /// The [cost](crate::plan::Graph::cost) of the job as it is planned.
+    pub fn planned_cost(&self) -> f64 {
+        self.decision().workload.cost
+    }
+
     pub(super) fn follow_budget(&self) -> Result<()> {
         if self.limits.borrow().budget_version == lock(&self.machine.settings).budget_version {
             return Ok(());
@@ -220,8 +225,7 @@ impl<'a> Router<'a> {
             }
             if residency.host == Residency::Resident {
                 for weight in placed.part.graph.weights() {
-                    self.job.monitor.check()?;
-                    weight.prefault();
+                    weight.prefault(self.job.monitor)?;
                 }
             }
         }

@@ -30,6 +30,7 @@ impl Runtime for Router<'_> {
             router: self,
             bound,
             strategy: self.strategy(),
+            costs: Vec::from_iter((0..graph.entry_points.len()).map(|entry| graph.cost(entry))),
         }))
     }
 
@@ -59,6 +60,8 @@ struct RoutedSession<'a> {
     bound: Rc<RefCell<BoundGraph>>,
     /// The one that its caller knows of.
     strategy: Strategy,
+    /// That of each entry point.
+    costs: Vec<f64>,
 }
 
 impl RoutedSession<'_> {
@@ -90,13 +93,10 @@ impl Session for RoutedSession<'_> {
         loop {
             self.check_strategy()?;
             let decision = router.decision();
-            let result = self.bound.borrow_mut().run(
-                router.machine,
-                &decision,
-                entry_point,
-                io,
-                &router.job,
-            );
+            let result = router.job.monitor.run_graph(self.costs[entry_point], || {
+                let mut bound = self.bound.borrow_mut();
+                bound.run(router.machine, &decision, entry_point, io, &router.job)
+            });
             match result {
                 Ok(outputs) => return Ok(outputs),
                 Err(DeviceError {

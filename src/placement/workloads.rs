@@ -25,6 +25,11 @@ impl<'a> Workloads<'a> {
         }
     }
 
+    /// The job's [cost](crate::plan::Graph::cost), if memory is not short.
+    pub fn cost(&self) -> Result<f64> {
+        Ok(self.get(Strategy::default())?.cost)
+    }
+
     pub(super) fn get(&self, strategy: Strategy) -> Result<Rc<Workload>> {
         if let Some(workload) = self.known.borrow().get(&strategy) {
             return Ok(workload.clone());

@@ -37,6 +37,8 @@ pub(crate) struct Workload {
     pub has_temporal_choice: bool,
     /// Whether CFG could be run either as a batch or in turn.
     pub has_cfg_choice: bool,
+    /// The [cost](Graph::cost) of all its runs.
+    pub cost: f64,
 }
 
 impl Workload {
@@ -134,6 +136,15 @@ impl Runtime for DryRun {
         workload.surfaces.push((graph.clone(), bytes as u64));
     }
 
+    fn cost(&self) -> f64 {
+        self.recording.borrow().workload.cost
+    }
+
+    fn declare_repeats(&self, start: f64, count: usize) {
+        let cost = &mut self.recording.borrow_mut().workload.cost;
+        *cost = start + (*cost - start) * count as f64;
+    }
+
     fn gather_rows(&self, table: &Weight, rows: &[usize]) -> Result<Array> {
         Ok(Array::filled(&[1, rows.len(), table.columns()], 0.0))
     }
@@ -145,7 +156,12 @@ struct DrySession<'a> {
 }
 
 impl Session for DrySession<'_> {
+    fn declare_runs(&mut self, entry_point: usize, count: f64) {
+        self.dry_run.recording.borrow_mut().workload.cost += count * self.graph.cost(entry_point);
+    }
+
     fn run(&mut self, entry_point: usize, _: Io) -> Result<Vec<Array>> {
+        self.declare_runs(entry_point, 1.0);
         let outputs = self.graph.entry_points[entry_point].outputs.iter();
         let zeros = outputs.map(|&value| Array::filled(self.graph.dims(value), 0.0));
         Ok(zeros.collect())

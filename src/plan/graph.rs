@@ -171,6 +171,19 @@ impl Graph {
         nodes.filter_map(flops).sum()
     }
 
+    /// About the FLOP that take as long as one run of an entry point.
+    pub fn cost(&self, entry_point: usize) -> f64 {
+        /// Writing a value to memory takes as long as so many.
+        const FLOPS_PER_VALUE: f64 = 200.0;
+        let cost = |node: &Node| {
+            let op = node.op()?.map(|&value| self.dims(value));
+            let out = self.dims(node.result);
+            Some(op.flops(out) + FLOPS_PER_VALUE * out.iter().product::<usize>() as f64)
+        };
+        let nodes = self.entry_points[entry_point].nodes.iter();
+        nodes.filter_map(cost).sum()
+    }
+
     /// The values that come from the host or go to it.
     pub fn host_values(&self) -> Vec<ValueId> {
         let mut values: Vec<_> = self.constants.iter().map(|c| c.value).collect();

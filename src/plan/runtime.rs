@@ -38,6 +38,9 @@ pub(crate) trait Session {
     /// that concerns this graph.
     fn run(&mut self, entry_point: usize, io: Io) -> Result<Vec<Array>>;
 
+    /// On a dry run, counts so many runs of an entry point into the job's cost.
+    fn declare_runs(&mut self, _entry_point: usize, _count: f64) {}
+
     /// Runs an entry point that has one output.
     fn call(&mut self, entry_point: usize, inputs: &[&Array]) -> Result<Array> {
         let io = Io {
@@ -77,6 +80,14 @@ pub(crate) trait Runtime {
 
     /// States that `graph` reads or writes a texture, through buffers of this size.
     fn declare_surface(&self, _graph: &Arc<Graph>, _bytes: usize) {}
+
+    /// On a dry run, the [cost](Graph::cost) of the runs so far.
+    fn cost(&self) -> f64 {
+        0.0
+    }
+
+    /// States that the runs since the cost was `start` happen `count` times in all.
+    fn declare_repeats(&self, _start: f64, _count: usize) {}
 
     /// Rows of an embedding table, as `[1, rows, width]`. Tables stay on the host, since a request
     /// reads few of their rows.

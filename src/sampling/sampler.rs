@@ -101,6 +101,14 @@ impl Sampler {
         )
     }
 
+    /// How often a step runs the denoiser, unless it is the last.
+    pub(crate) fn evaluations(self) -> u32 {
+        match self {
+            Self::Heun | Self::Dpm2 | Self::Dpmpp2sA | Self::Res2s => 2,
+            _ => 1,
+        }
+    }
+
     /// Whether it divides by the step size, so that repeated sigmas must be dropped.
     pub(crate) fn needs_distinct_sigmas(self) -> bool {
         matches!(

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::mapping::{Mapping, SourceFiles};
 use crate::error::{Error, Result};
+use crate::progress::Monitor;
 
 /// The smallest page size of any supported system.
 const PAGE_BYTES: usize = 4096;
@@ -83,11 +84,13 @@ impl Bytes {
     }
 
     /// Touches every page, so that all are resident when it returns.
-    pub fn prefault(&self) {
+    pub fn prefault(&self, monitor: &Monitor) -> Result<()> {
         self.prefetch();
-        for &byte in self.iter().step_by(PAGE_BYTES) {
-            std::hint::black_box(byte);
-        }
+        monitor.for_each_piece(self, |piece| {
+            for &byte in piece.iter().step_by(PAGE_BYTES) {
+                std::hint::black_box(byte);
+            }
+        })
     }
 
     /// Drops mapped pages from this process's resident set. The next read faults them back in from

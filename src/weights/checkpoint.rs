@@ -120,6 +120,7 @@ impl Checkpoint {
         for (part, component) in &mut self.parts {
             let (config, vocabulary) = metadata.parts.remove(part.prefix()).unwrap_or_default();
             component.config = config;
+            component.original_fingerprint = metadata.encoders.remove(part.flag());
             component.vocabulary = vocabulary.map(Arc::new);
         }
     }

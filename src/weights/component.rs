@@ -65,6 +65,10 @@ pub(crate) struct Component {
     pub vocabulary: Option<Arc<Vocabulary>>,
     /// The prefix of this network's tensor names in the file.
     pub prefix: &'static str,
+    /// That of its used weights as their file has them, once they are [read](Self::prepare).
+    pub checksum: u32,
+    /// The fingerprint of the text encoder that this one was converted from.
+    pub(super) original_fingerprint: Option<u32>,
     naming: Naming,
     /// Keyed by name without the prefix.
     pub(super) tensors: TensorMap,
@@ -89,6 +93,8 @@ impl Component {
             config: None,
             vocabulary: None,
             prefix,
+            checksum: 0,
+            original_fingerprint: None,
             naming,
             tensors,
             loras: None,
@@ -226,10 +232,11 @@ impl Component {
         Ok(())
     }
 
-    /// Fails if a weight contains NaN or infinity. Runs on the current rayon pool.
-    pub(super) fn check_finite(&self, weight: &Weight) -> Result<()> {
-        if weight.is_finite()? {
-            return Ok(());
+    /// Fails if a weight contains NaN or infinity, and otherwise gives its checksum. Runs on the
+    /// current rayon pool.
+    pub(super) fn check_finite(&self, weight: &Weight, monitor: &Monitor) -> Result<u32> {
+        if let Some(checksum) = weight.checksum(monitor)? {
+            return Ok(checksum);
         }
         let name = weight.name();
         Err(self.error(format!(
@@ -243,12 +250,13 @@ impl Component {
     /// Returns whether any weight was replaced, in which case the networks must be loaded again.
     pub fn prepare(&mut self, options: LoadOptions, monitor: &Monitor) -> Result<bool> {
         let mut changed = false;
+        let mut crc = flate2::Crc::new();
         for (name, weight) in self.used() {
             monitor.check()?;
             if !options.dry_run {
-                self.check_finite(&weight)?;
+                crc.update(&self.check_finite(&weight, monitor)?.to_le_bytes());
             }
-            if let Some(replacement) = self.replacement(&weight, options)? {
+            if let Some(replacement) = self.replacement(&weight, options, monitor)? {
                 self.tensors.insert(name, replacement);
                 changed = true;
             }
@@ -257,6 +265,7 @@ impl Component {
                 monitor.advance(weight.byte_len());
             }
         }
+        self.checksum = crc.sum();
         if !options.mapped {
             // The unused tensors would keep the file mapped.
             for weight in self.tensors.values_mut() {
@@ -269,7 +278,12 @@ impl Component {
     }
 
     /// A converted or in-memory copy of `weight`, or `None` if it can be used as it is.
-    fn replacement(&self, weight: &Weight, options: LoadOptions) -> Result<Option<Weight>> {
+    fn replacement(
+        &self,
+        weight: &Weight,
+        options: LoadOptions,
+        monitor: &Monitor,
+    ) -> Result<Option<Weight>> {
         if let Some(encoding) = precision::conversion_on_load(self.part, weight, options.target)? {
             let converted = if options.dry_run {
                 weight.placeholder(encoding)?.with_scales(Vec::new())
@@ -278,7 +292,7 @@ impl Component {
                     weight.name(),
                     weight.dims(),
                     encoding,
-                    weight.encoded(encoding)?,
+                    weight.encoded(encoding, monitor)?,
                 )
             };
             return Ok(Some(converted));
@@ -287,7 +301,7 @@ impl Component {
             let copy = if options.dry_run {
                 weight.placeholder(weight.stored()?.encoding)?
             } else {
-                weight.copy_to_memory()?
+                weight.copy_to_memory(monitor)?
             };
             return Ok(Some(copy));
         }

@@ -10,6 +10,7 @@ use std::path::Path;
 use super::checkpoint::Checkpoint;
 use super::component::Component;
 use super::encoding::Encoding;
+use super::fingerprint::fingerprints;
 use super::formats::{METADATA_KEY, TensorSpec, gguf, safetensors};
 use super::metadata::{FORMAT_VERSION, ModelMetadata};
 use super::part::Part;
@@ -109,15 +110,15 @@ impl<'a> Conversion<'a> {
         let header = self.format.header(&tensors, &metadata);
 
         let source_bytes = tensors.iter().map(|tensor| tensor.source.byte_len()).sum();
-        monitor.begin(Stage::Converting, source_bytes);
+        monitor.begin_share(Stage::Converting, source_bytes, 1.0);
         let mut file = BufWriter::new(self.destination.file().map_err(Error::write(path))?);
         file.write_all(&header).map_err(Error::write(path))?;
         for tensor in &tensors {
             monitor.check()?;
             if let Some(component) = tensor.component {
-                component.check_finite(&tensor.source)?;
+                component.check_finite(&tensor.source, monitor)?;
             }
-            let data = tensor.source.encoded(tensor.encoding)?;
+            let data = tensor.source.encoded(tensor.encoding, monitor)?;
             let padded_len = data.len().next_multiple_of(self.format.alignment());
             let padding = vec![0; padded_len - data.len()];
             file.write_all(&data).map_err(Error::write(path))?;
@@ -180,5 +181,6 @@ fn metadata_of(checkpoint: &Checkpoint) -> ModelMetadata {
         index: checkpoint.index.clone(),
         header: checkpoint.marks.header.clone(),
         parts,
+        encoders: fingerprints(checkpoint),
     }
 }

@@ -11,13 +11,19 @@ use crate::error::Result;
 
 const FIRST_LAYER_PATTERNS: &[&str] = &["layers.0.", "block.0.", "blocks.0.", "blk.0."];
 
-/// The fingerprint of each of a checkpoint's text encoders, by its command-line flag.
+fn text_encoders(checkpoint: &Checkpoint) -> impl Iterator<Item = &Component> {
+    let components = checkpoint.parts.values();
+    components.filter(|component| component.part.encodes_text())
+}
+
+/// The fingerprint of each of a checkpoint's text encoders, by its command-line flag. A converted one
+/// keeps its original's, so that the two share their baked prompts.
 pub(crate) fn fingerprints(checkpoint: &Checkpoint) -> BTreeMap<String, u32> {
     let mut fingerprints = BTreeMap::new();
-    for component in checkpoint.parts.values() {
-        if component.part.encodes_text() {
-            fingerprints.insert(component.part.flag().to_owned(), fingerprint(component));
-        }
+    for encoder in text_encoders(checkpoint) {
+        let original = encoder.original_fingerprint;
+        let value = original.unwrap_or_else(|| fingerprint(encoder));
+        fingerprints.insert(encoder.part.flag().to_owned(), value);
     }
     fingerprints
 }
@@ -44,9 +50,12 @@ impl BakedPrompts {
     /// Fails unless the prompts were baked for `family`, and with whichever text encoders the
     /// checkpoint has.
     pub fn check(&self, family: &str, checkpoint: &Checkpoint) -> Result<()> {
-        let same_encoders = fingerprints(checkpoint)
-            .iter()
-            .all(|(flag, fingerprint)| self.header.encoders.get(flag) == Some(fingerprint));
+        let same_encoders = text_encoders(checkpoint).all(|encoder| {
+            let baked = self.header.encoders.get(encoder.part.flag());
+            baked.is_some_and(|&baked| {
+                encoder.original_fingerprint == Some(baked) || fingerprint(encoder) == baked
+            })
+        });
         if same_encoders && self.header.family == family {
             Ok(())
         } else {

@@ -22,6 +22,8 @@ pub(super) struct ModelMetadata {
     pub header: BTreeMap<String, String>,
     /// Each network's config and vocabulary, stored as a JSON pair under its `Part::prefix`.
     pub parts: BTreeMap<String, (Option<Value>, Option<Vocabulary>)>,
+    /// The fingerprint that each text encoder had before it was converted, by its command-line flag.
+    pub encoders: BTreeMap<String, u32>,
 }
 
 impl ModelMetadata {

@@ -141,7 +141,7 @@ impl ModelSource {
             _ => None,
         };
         let (label, bytes) = resolved.into_single_file()?;
-        let read = || Lora::new(&label, formats::read(&label, &bytes)?, peft_config);
+        let read = || Lora::new(&label, formats::read(&label, &bytes)?, peft_config, monitor);
         bytes.files().while_unchanged(read)
     }
 
@@ -183,8 +183,8 @@ impl ModelSource {
         }
     }
 
-    #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
     fn resolve(&self, monitor: &Arc<Monitor>) -> Result<Resolved> {
+        monitor.pace()?;
         match &self.0 {
             Source::Path(path) => {
                 #[cfg(feature = "hub")]

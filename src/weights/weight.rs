@@ -12,6 +12,7 @@ use candle_core::{Device, Tensor};
 use super::bytes::Bytes;
 use super::encoding::Encoding;
 use crate::error::{Error, Result};
+use crate::progress::Monitor;
 pub(crate) use lora::LoraDelta;
 use lora::LoraFactors;
 
@@ -365,10 +366,9 @@ impl Weight {
     }
 
     /// See [`Bytes::prefault`].
-    pub fn prefault(&self) {
-        for bytes in self.all_bytes() {
-            bytes.prefault();
-        }
+    pub fn prefault(&self, monitor: &Monitor) -> Result<()> {
+        self.all_bytes()
+            .try_for_each(|bytes| bytes.prefault(monitor))
     }
 
     /// See [`Bytes::release`].

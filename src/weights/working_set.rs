@@ -72,7 +72,7 @@ mod tests {
         let mut files = bytes.files();
         files.extend(&bytes.files());
         assert_eq!(files.unavailable_bytes(), 0);
-        bytes.prefault();
+        bytes.prefault(&Default::default()).unwrap();
         assert_eq!(files.unavailable_bytes(), LEN as u64);
     }
 
@@ -80,7 +80,7 @@ mod tests {
     #[test]
     fn released_pages_leave_a_real_working_set() {
         let (bytes, _path) = mapped_file();
-        bytes.prefault();
+        bytes.prefault(&Default::default()).unwrap();
         bytes.slice(0, LEN / 2).unwrap().release();
         assert_eq!(bytes.files().unavailable_bytes(), LEN as u64 / 2);
     }

@@ -20,13 +20,13 @@ use super::gemm::{Layout, Lhs, Update, convert_panel, convert_row};
 use super::kernels::KernelContext;
 use super::matrix::{MatrixMut, take_front};
 use super::memory::Matrix;
-use super::pace::Pace;
 use super::simd::{Simd, vectorized};
 use super::softmax::{KEY_BLOCK, RunningSoftmax};
 use super::split::{Grid, Split};
 use super::workers::Workers;
 use crate::error::Result;
 use crate::ops::{AttentionConfig, Dims};
+use crate::progress::Pace;
 
 /// The most queries in a block.
 const QUERY_BLOCK: usize = 512;

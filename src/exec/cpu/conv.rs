@@ -11,13 +11,13 @@ use super::gemm::{Lhs, Update, convert_panel, convert_row};
 use super::kernels::KernelContext;
 use super::matrix::{MatrixMut, take_front};
 use super::memory::Matrix;
-use super::pace::Pace;
 use super::pack::{GemmWeight, pack};
 use super::simd::{Simd, vectorized};
 use super::split::{Grid, Split};
 use super::workers::Block;
 use crate::error::Result;
 use crate::ops::{Conv, Epilogue, Size};
+use crate::progress::Pace;
 
 /// About the words in one slice of the GEMM: in f32, 32 channels of a 3×3 kernel.
 const KC_WORDS: usize = 288;

@@ -104,6 +104,11 @@ impl Cpu {
         self.pool.rayon.install(work)
     }
 
+    /// Starts `task` on one of its threads, and returns at once.
+    pub fn spawn(&self, task: impl FnOnce() + Send + 'static) {
+        self.pool.rayon.spawn(task);
+    }
+
     /// The FLOP/s of each arithmetic's instructions on all threads, at the best of a few tries.
     pub fn gemm_peaks(&self) -> Vec<(&'static str, f64)> {
         let peak = |gemm: &dyn Gemm| {

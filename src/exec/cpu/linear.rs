@@ -14,13 +14,13 @@ use super::gemm::{BLOCK, Format, Gemm, Layout, Lhs, MAX_NR, Update, convert_row}
 use super::kernels::KernelContext;
 use super::matrix::{MatrixMut, take_front};
 use super::memory::Matrix;
-use super::pace::Pace;
 use super::pack::{GemmWeight, pack_as};
 use super::simd::{Simd, vectorized};
 use super::split::{Grid, Split};
 use super::workers::{Block, ELEMENTS_PER_TASK, Workers};
 use crate::error::Result;
 use crate::ops::{Epilogue, Linear};
+use crate::progress::Pace;
 use crate::weights::{Encoding, Weight};
 
 /// The panels of a task. They take half of the L2 that goes with an instruction set's width.

@@ -14,7 +14,6 @@ mod linear;
 mod matrix;
 mod memory;
 mod norm;
-mod pace;
 mod pack;
 mod pack_int8;
 mod pages;

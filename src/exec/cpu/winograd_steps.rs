@@ -6,12 +6,12 @@ use super::epilogue::FusedEpilogue;
 use super::gemm::{Gemm, Lhs, Update};
 use super::matrix::MatrixMut;
 use super::memory::CACHE_LINE_FLOATS;
-use super::pace::Pace;
 use super::simd::Simd;
 use super::split::Split;
 use super::winograd_transforms::{POSITIONS, Tiling};
 use super::winograd_weights::{staging_len, transform_weights};
 use crate::error::Result;
+use crate::progress::Pace;
 
 /// Added to the stride between positions, so that the 36 do not compete for one cache set.
 pub(super) const STRIDE_PADDING: usize = CACHE_LINE_FLOATS;

@@ -7,10 +7,9 @@ use rayon::prelude::*;
 
 use super::matrix::MatrixMut;
 use super::memory::Buffer;
-use super::pace::{Pace, Slices};
 use super::split::{Grid, Split};
 use crate::error::Result;
-use crate::progress::Monitor;
+use crate::progress::{Monitor, Pace, Slices};
 
 /// The size of a memory-bound op's tasks: enough to make the cost of taking one negligible.
 pub(super) const ELEMENTS_PER_TASK: usize = 1 << 15;

@@ -4,15 +4,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use rayon::prelude::*;
-
 use super::factor::{Factor, add_scaled};
 use crate::error::Result;
-use crate::progress::lock;
+use crate::progress::{Monitor, lock};
 use crate::weights::weight::{LoraDelta, Weight};
 
 /// The rows of a weight that one thread sums at a time.
-const ROWS_PER_TASK: usize = 256;
+const ROWS_PER_TASK: usize = 8;
 
 pub(super) enum Update {
     /// A LoRA (Hu et al. 2021), or a plain difference.
@@ -112,7 +110,7 @@ impl Change {
 
     /// What each column is multiplied by, in a DoRA with a magnitude for each input. That takes all
     /// its targets. Runs on the current rayon pool.
-    pub fn column_gains(&self) -> Result<Vec<f32>> {
+    pub fn column_gains(&self, monitor: &Monitor) -> Result<Vec<f32>> {
         let Some(Magnitudes::PerInput(magnitudes)) = &self.magnitudes else {
             return Ok(Vec::new());
         };
@@ -120,19 +118,21 @@ impl Change {
         let mut squares = vec![0.0; magnitudes.len()];
         let targets = lock(&self.targets).clone();
         for (first_row, weight) in targets {
-            let sum_rows = |rows: Vec<usize>| {
-                let mut sums = vec![0.0; magnitudes.len()];
-                for row in rows {
+            let rows = weight.dims()[0];
+            let mut all_sums = vec![Vec::new(); rows.div_ceil(ROWS_PER_TASK)];
+            let tasks = (0..rows).step_by(ROWS_PER_TASK).zip(&mut all_sums);
+            monitor.par_for_each(tasks, |(start, sums)| {
+                sums.resize(magnitudes.len(), 0.0);
+                for row in start..rows.min(start + ROWS_PER_TASK) {
                     let updated = self.updated_row(first_row + row, &weight.row(row)?)?;
                     for (sum, kernel) in sums.iter_mut().zip(updated.chunks(taps)) {
                         *sum += sum_of_squares(kernel);
                     }
                 }
-                Ok(sums)
-            };
+                Ok(())
+            })?;
             // Summed in order, so that the number of threads changes nothing.
-            let tasks = (0..weight.dims()[0]).into_par_iter().chunks(ROWS_PER_TASK);
-            for sums in tasks.map(sum_rows).collect::<Result<Vec<_>>>()? {
+            for sums in all_sums {
                 add_scaled(&mut squares, 1.0, &sums);
             }
         }

@@ -9,6 +9,7 @@ use super::names::{Piece, Role, layer_of, split_tensor_name};
 use super::peft::PeftConfig;
 use super::textual_inversion::TextualInversion;
 use crate::error::{Error, Result};
+use crate::progress::Monitor;
 use crate::weights::formats::WeightFile;
 use crate::weights::mapping::SourceFiles;
 use crate::weights::part::Part;
@@ -34,6 +35,7 @@ impl Lora {
         label: &str,
         mut file: WeightFile,
         peft_config: Option<String>,
+        monitor: &Monitor,
     ) -> Result<Self> {
         let peft = match file.header.remove(PEFT_HEADER_KEY).or(peft_config) {
             Some(text) => PeftConfig::parse(label, &text)?,
@@ -46,6 +48,7 @@ impl Lora {
             files: file.files,
         };
         for (name, tensors) in group_by_module(label, file.tensors)? {
+            monitor.pace()?;
             let (part, layer) = layer_of(&name);
             let module = Module {
                 label,

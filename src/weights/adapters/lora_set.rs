@@ -143,6 +143,7 @@ impl LoraSet {
         let mut deltas = Vec::new();
         let mut merges = Vec::new();
         for (index, change, slice) in self.changes(part, name) {
+            self.monitor.pace()?;
             let (total_rows, columns) = change.update.shape();
             let rows = slice.rows(total_rows, weight.dims()[0]);
             let Some(rows) = rows.filter(|_| columns == weight.columns()) else {
@@ -189,10 +190,12 @@ impl LoraSet {
             self.reserved_bytes.fetch_add(bytes, Ordering::Relaxed);
             return Ok(weight.placeholder(encoding)?.with_scales(Vec::new()));
         }
-        self.monitor.check()?;
-        let gains = merges.iter().map(|merge| merge.change.column_gains());
+        let monitor = &self.monitor;
+        let gains = merges
+            .iter()
+            .map(|merge| merge.change.column_gains(monitor));
         let gains: Vec<_> = gains.collect::<Result<_>>()?;
-        let merged = weight.map_rows(encoding, |row, base| {
+        let merged = weight.map_rows(encoding, monitor, |row, base| {
             let mut values = base.to_vec();
             for (merge, gains) in merges.iter().zip(&gains) {
                 let row = merge.first_row + row;
@@ -202,7 +205,7 @@ impl LoraSet {
             Ok(values)
         })?;
         weight.release();
-        self.monitor.advance(merged.byte_len());
+        monitor.advance(merged.byte_len());
         Ok(merged)
     }
 

@@ -169,7 +169,10 @@ impl Download<'_> {
     }
 
     fn report_progress(&self, done: u64, total: u64) {
-        self.monitor.begin(Stage::Downloading, total as usize);
+        // Which files follow is not known, so a file's share grows with its size.
+        let share = total as f64 / (total + (1 << 30)) as f64;
+        self.monitor
+            .begin_share(Stage::Downloading, total as usize, share);
         self.monitor.advance(done as usize);
     }
 }
@@ -225,7 +228,7 @@ impl<'a> PartialFile<'a> {
         self.file.rewind().map_err(Error::read(self.path))?;
         let mut buffer = vec![0; HASH_BUFFER_BYTES];
         loop {
-            monitor.check()?;
+            monitor.pace()?;
             let count = self
                 .file
                 .read(&mut buffer)

@@ -1,7 +1,11 @@
 //! Atomic writes: a file appears complete, or an earlier one stays unchanged.
 
+mod folder;
+
+pub(crate) use folder::{AT_ONCE, Background, NamedFile, check_folder, write_folder};
+
 use std::fs::{File, Metadata, OpenOptions};
-use std::io::{self, Write};
+use std::io;
 #[cfg(unix)]
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -138,74 +142,6 @@ fn replace(from: &Path, to: &Path) -> io::Result<()> {
         "another program has it open, so the result is {}",
         kept.display()
     )))
-}
-
-/// A file for [`write_folder`].
-pub(crate) struct NamedFile {
-    pub name: String,
-    pub bytes: Vec<u8>,
-}
-
-/// Fails if [`write_folder`] could not write files of these `names`. Changes nothing.
-pub(crate) fn check_folder(folder: &Path, names: &[String], replaced: &[String]) -> io::Result<()> {
-    // Some file systems do not tell `Normal.png` from `normal.png`.
-    let is_replaced = |name: &String| {
-        let is_same = |old: &String| {
-            old.eq_ignore_ascii_case(name)
-                && same_file::is_same_file(folder.join(old), folder.join(name)).unwrap_or(false)
-        };
-        replaced.iter().any(is_same)
-    };
-    for name in names {
-        if folder.join(name).symlink_metadata().is_ok() && !is_replaced(name) {
-            return Err(io::Error::other(format!(
-                "it already has a {name}, which no earlier result accounts for: move that, or name \
-                 another folder"
-            )));
-        }
-    }
-    let folder = std::path::absolute(folder)?;
-    let existing = folder.ancestors().find(|path| path.exists());
-    tempfile::tempfile_in(existing.unwrap_or(&folder)).map(drop)
-}
-
-/// Writes several files into a folder, in place of those named `replaced` and of no others. A new
-/// folder appears atomically. In an existing one, a failure leaves what was there.
-pub(crate) fn write_folder(
-    folder: &Path,
-    files: &[NamedFile],
-    replaced: &[String],
-) -> io::Result<()> {
-    let names: Vec<String> = files.iter().map(|file| file.name.clone()).collect();
-    check_folder(folder, &names, replaced)?;
-    let folder = std::path::absolute(folder)?;
-    let parent = if folder.exists() {
-        &folder
-    } else {
-        folder.parent().unwrap_or(&folder)
-    };
-    std::fs::create_dir_all(parent)?;
-    // The temporary folder has private permissions, so the folder to keep is created inside it.
-    let temporary = tempfile::Builder::new()
-        .prefix(TEMPORARY_PREFIX)
-        .tempdir_in(parent)?;
-    let staging = temporary.path().join("new");
-    std::fs::create_dir(&staging)?;
-    for NamedFile { name, bytes } in files {
-        let mut file = File::create(staging.join(name))?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-    }
-    if !folder.exists() {
-        return std::fs::rename(staging, folder);
-    }
-    let old = replaced
-        .iter()
-        .map(|name| (folder.join(name), temporary.path().join(name)));
-    let new = names
-        .iter()
-        .map(|name| (staging.join(name), folder.join(name)));
-    rename_all(&Vec::from_iter(old.chain(new)))
 }
 
 /// Renames each first path to its second. If one fails, those before it are undone.

@@ -1,10 +1,10 @@
-//! Drawing and filtering maps row by row, so that a job keeps to its frame budget and a map that
-//! tiles still does.
+//! Drawing and filtering images row by row, so that a job keeps to its frame budget and an image
+//! that tiles still does.
 
+use std::f32::consts::PI;
 use std::ops::Index;
-use std::time::Duration;
 
-use image::{DynamicImage, GenericImageView, ImageBuffer, Pixel, Rgb, RgbImage};
+use image::{DynamicImage, GenericImageView, GrayImage, ImageBuffer, Luma, Pixel, Rgb, RgbImage};
 
 use crate::error::Result;
 use crate::ops::Circular;
@@ -12,9 +12,6 @@ use crate::progress::Monitor;
 
 /// A width and a height.
 pub(crate) type Dimensions = (u32, u32);
-
-/// About what a row takes.
-const ROW_COST: Duration = Duration::from_micros(100);
 
 pub(crate) fn to_unit(byte: u8) -> f32 {
     f32::from(byte) / 255.0
@@ -53,7 +50,7 @@ impl<const N: usize> Index<(u32, u32)> for Field<N> {
 }
 
 /// The index that `position` reads on an axis of `len` pixels: the far side's, or the edge's.
-pub(super) fn wrap(position: i64, len: u32, is_circular: bool) -> u32 {
+pub(crate) fn wrap(position: i64, len: u32, is_circular: bool) -> u32 {
     let len = i64::from(len);
     let index = match position {
         _ if (0..len).contains(&position) => position,
@@ -67,6 +64,7 @@ pub(super) fn wrap(position: i64, len: u32, is_circular: bool) -> u32 {
 #[derive(Clone, Copy)]
 pub(crate) enum Kernel {
     CatmullRom,
+    Lanczos3,
     Triangle,
     /// With this standard deviation.
     Gaussian(f32),
@@ -76,6 +74,7 @@ impl Kernel {
     fn radius(self) -> f32 {
         match self {
             Self::CatmullRom => 2.0,
+            Self::Lanczos3 => 3.0,
             Self::Triangle => 1.0,
             Self::Gaussian(sigma) => 3.0 * sigma,
         }
@@ -86,6 +85,8 @@ impl Kernel {
         match self {
             Self::CatmullRom if x < 1.0 => (1.5 * x - 2.5) * x * x + 1.0,
             Self::CatmullRom => ((2.5 - 0.5 * x) * x - 4.0) * x + 2.0,
+            Self::Lanczos3 if x == 0.0 => 1.0,
+            Self::Lanczos3 => 3.0 * (PI * x).sin() * (PI * x / 3.0).sin() / (PI * x).powi(2),
             Self::Triangle => 1.0 - x,
             Self::Gaussian(sigma) => (-0.5 * (x / sigma).powi(2)).exp(),
         }
@@ -118,7 +119,7 @@ fn add_weighted<const N: usize>(sum: &mut [f32; N], weight: f32, values: &[f32; 
     }
 }
 
-/// The axes along which a job's maps tile, and that job's monitor.
+/// The axes along which a job's images tile, and that job's monitor.
 #[derive(Clone, Copy)]
 pub(crate) struct Raster<'a> {
     pub circular: Circular,
@@ -126,10 +127,18 @@ pub(crate) struct Raster<'a> {
 }
 
 impl Raster<'_> {
+    /// The same job's, for an image that does not tile.
+    pub fn plain(self) -> Self {
+        Self {
+            circular: Circular::default(),
+            ..self
+        }
+    }
+
     /// Call this before about a row's work. It waits for the job's next slice if need be, and fails
     /// once the job is cancelled.
     pub fn pace(self) -> Result<()> {
-        self.monitor.admit(ROW_COST).map(drop)
+        self.monitor.pace()
     }
 
     pub fn for_each(self, (width, height): Dimensions, mut f: impl FnMut(u32, u32)) -> Result<()> {
@@ -228,24 +237,48 @@ impl Raster<'_> {
     }
 
     pub fn resize_picture(self, picture: &RgbImage, to: Dimensions) -> Result<RgbImage> {
-        self.resize_colors(picture.dimensions(), |x, y| picture[(x, y)], to)
+        self.resample(Kernel::CatmullRom, picture, to)
     }
 
-    fn resize_colors(
+    /// The colours of an image, or of a view of one, at another size.
+    pub fn resample<P: Pixel<Subpixel = u8>>(
         self,
-        from: Dimensions,
-        source: impl Fn(u32, u32) -> Rgb<u8>,
+        kernel: Kernel,
+        image: &impl GenericImageView<Pixel = P>,
         to: Dimensions,
     ) -> Result<RgbImage> {
+        let source = |x, y| image.get_pixel(x, y).to_rgb();
+        if image.dimensions() == to {
+            return self.image(to, source);
+        }
         let mut resized = RgbImage::new(to.0, to.1);
         self.filter(
-            Kernel::CatmullRom,
-            from,
+            kernel,
+            image.dimensions(),
             |x, y| source(x, y).0.map(to_unit),
             to,
             |x, y, color| resized[(x, y)] = Rgb(color.map(to_byte)),
         )?;
         Ok(resized)
+    }
+
+    /// [`Raster::filter`] for one channel of bytes.
+    pub fn filter_gray(
+        self,
+        kernel: Kernel,
+        from: Dimensions,
+        source: impl Fn(u32, u32) -> u8,
+        to: Dimensions,
+    ) -> Result<GrayImage> {
+        let mut filtered = GrayImage::new(to.0, to.1);
+        self.filter(
+            kernel,
+            from,
+            |x, y| [to_unit(source(x, y))],
+            to,
+            |x, y, level| filtered[(x, y)] = Luma(level.map(to_byte)),
+        )?;
+        Ok(filtered)
     }
 }
 
@@ -260,8 +293,8 @@ pub(crate) fn resize_crop(
     let height = ((image.width() as f32 / aspect).round() as u32).clamp(1, image.height());
     let left = (image.width() - width) / 2;
     let top = (image.height() - height) / 2;
-    let source = |x, y| image.get_pixel(left + x, top + y).to_rgb();
-    raster.resize_colors((width, height), source, size)
+    let middle = image.view(left, top, width, height);
+    raster.resample(Kernel::CatmullRom, &*middle, size)
 }
 
 /// `size`, scaled down if need be so that its longer side is at most `limit`.
@@ -273,7 +306,7 @@ pub(crate) fn limited((width, height): Dimensions, limit: u32) -> Dimensions {
 
 #[cfg(test)]
 impl Raster<'static> {
-    pub(super) fn unpaced(x: bool, y: bool) -> Self {
+    pub(crate) fn unpaced(x: bool, y: bool) -> Self {
         Self {
             circular: Circular { x, y },
             monitor: Box::leak(Box::default()),
@@ -294,9 +327,14 @@ mod tests {
             let [width, height, to_width, to_height] = [(); 4].map(|()| rng.u32(1..40));
             // Away from black and white, which the cubic overshoots.
             let picture = RgbImage::from_fn(width, height, |_, _| Rgb([rng.u8(64..192); 3]));
-            let expected = resize(&picture, to_width, to_height, FilterType::CatmullRom);
+            let (kernel, filter) = [
+                (Kernel::CatmullRom, FilterType::CatmullRom),
+                (Kernel::Lanczos3, FilterType::Lanczos3),
+                (Kernel::Triangle, FilterType::Triangle),
+            ][rng.usize(..3)];
+            let expected = resize(&picture, to_width, to_height, filter);
             let raster = Raster::unpaced(false, false);
-            let actual = raster.resize_picture(&picture, (to_width, to_height))?;
+            let actual = raster.resample(kernel, &picture, (to_width, to_height))?;
             for (actual, expected) in actual.iter().zip(expected.iter()) {
                 assert!(actual.abs_diff(*expected) <= 1);
             }

@@ -1,4 +1,4 @@
-//! Pausing an op's threads between a frame budget's slices.
+//! Pausing a pool's threads between a frame budget's slices.
 //!
 //! A thread pauses in the middle of its task, so a budget changes neither the tasks nor their
 //! blocking, and costs only what the host's frame evicts from the caches.
@@ -6,14 +6,17 @@
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use rayon::prelude::*;
+
+use super::monitor::Monitor;
+use super::sync::lock;
 use crate::error::Result;
-use crate::progress::{Monitor, lock};
 
 /// Steps vary, so one starts only if this many of the last one fit in the slice.
 const STEP_MARGIN: u32 = 2;
 
 /// What the threads of one op share. A slice ends when the last of them has paused.
-pub(super) struct Slices<'a> {
+pub(crate) struct Slices<'a> {
     monitor: &'a Monitor,
     state: Mutex<State>,
     changed: Condvar,
@@ -30,6 +33,29 @@ struct State {
 fn admit(monitor: &Monitor, cost: Duration) -> Result<Option<Instant>> {
     let remaining = monitor.admit(cost)?;
     Ok(remaining.and_then(|remaining| Instant::now().checked_add(remaining)))
+}
+
+impl Monitor {
+    /// Runs `task` on each item, on the current rayon pool and within the frame budget. A task should
+    /// take well under a millisecond.
+    pub fn par_for_each<T>(
+        &self,
+        items: impl ExactSizeIterator<Item = T> + Send,
+        task: impl Fn(T) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let slices = Slices::new(self)?;
+        let threads = 0..items.len().min(rayon::current_num_threads());
+        let items = Mutex::new(items);
+        let next = || lock(&items).next();
+        threads.into_par_iter().with_max_len(1).try_for_each(|_| {
+            let mut pace = slices.enter();
+            while let Some(item) = next() {
+                pace.step()?;
+                task(item)?;
+            }
+            Ok(())
+        })
+    }
 }
 
 impl<'a> Slices<'a> {
@@ -78,7 +104,7 @@ impl<'a> Slices<'a> {
 }
 
 /// One thread's part in [`Slices`].
-pub(super) struct Pace<'a> {
+pub(crate) struct Pace<'a> {
     slices: &'a Slices<'a>,
     deadline: Option<Instant>,
     step_started: Instant,
