@@ -181,7 +181,7 @@ impl PromptList<'_> {
         for item in &pending {
             let mut request = request.clone().prompt(&item.line.prompt);
             if let Some(seed) = request_args.seed() {
-                request = request.seed(seed + u64::from(item.repeat));
+                request = request.seed(seed.wrapping_add(item.repeat.into()));
             }
             let target = Target::Named(item.output.clone());
             if let Err(error) = command.generate(&engine, request, &target, console) {

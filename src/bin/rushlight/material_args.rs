@@ -7,6 +7,7 @@ use rushlight::{MaterialRequest, Rng, picture};
 
 use crate::circular_args::CircularArgs;
 use crate::parsers::enum_parser;
+use crate::seed_args::Seed;
 
 #[derive(clap::Args)]
 pub struct MaterialArgs {
@@ -24,8 +25,8 @@ pub struct MaterialArgs {
     #[arg(long)]
     pub steps: Option<u32>,
     /// The seed; a negative one is replaced by a random one
-    #[arg(short, long, default_value_t = 42)]
-    pub seed: i64,
+    #[arg(short, long, default_value = "42")]
+    pub seed: Seed,
     /// The noise generator [default: cuda]
     #[arg(long, value_name = "NAME", value_parser = enum_parser::<Rng>())]
     pub rng: Option<Rng>,
@@ -50,7 +51,7 @@ impl MaterialArgs {
         if let Some(rng) = self.rng {
             request = request.rng(rng);
         }
-        if let Ok(seed) = u64::try_from(self.seed) {
+        if let Some(seed) = self.seed.0 {
             request = request.seed(seed);
         }
         request.validate()?;

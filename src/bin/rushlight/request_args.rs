@@ -10,8 +10,10 @@ use rushlight::{ControlType, Request, Rng, Sampler, Scheduler, picture, read_tex
 
 use crate::circular_args::CircularArgs;
 use crate::hires_args::HiresArgs;
+use crate::mask_args::MaskArgs;
 use crate::material_args::MaterialArgs;
 use crate::parsers::{enum_parser, sampler_parser, scheduler_parser};
+use crate::seed_args::{Seed, VariationArgs};
 use crate::shortcut_args::ShortcutArgs;
 use crate::video_args::VideoArgs;
 
@@ -56,8 +58,8 @@ pub struct RequestArgs {
     #[arg(long, value_name = "SCALE")]
     cfg_scale: Option<f32>,
     /// The seed; a negative one is replaced by a random one
-    #[arg(short, long, default_value_t = 42)]
-    seed: i64,
+    #[arg(short, long, default_value = "42")]
+    seed: Seed,
     /// How many pictures to make, each with the next seed
     #[arg(short, long, value_name = "COUNT", default_value_t = 1)]
     pub batch_count: u32,
@@ -68,9 +70,6 @@ pub struct RequestArgs {
     /// model's, usually 0.75]
     #[arg(long)]
     pub strength: Option<f32>,
-    /// Inpaint only where this picture is white, or where a copy of the picture is erased
-    #[arg(long, value_name = "FILE")]
-    mask: Option<PathBuf>,
     /// A picture for an editing model to work from; it may be given several times
     #[arg(short, long, value_name = "FILE")]
     ref_image: Vec<PathBuf>,
@@ -98,6 +97,8 @@ pub struct RequestArgs {
     lora_strength: Vec<f32>,
     #[command(flatten)]
     pub circular: CircularArgs,
+    #[command(flatten)]
+    mask: MaskArgs,
     #[command(flatten)]
     pub hires: HiresArgs,
     /// How many times to run --upscale-model on each result [default: 1, or 0 with --hires]
@@ -167,6 +168,8 @@ pub struct RequestArgs {
         help_heading = "Sampling"
     )]
     clip_skip: Option<i32>,
+    #[command(flatten)]
+    pub variation: VariationArgs,
 }
 
 fn parse_sigmas(text: &str) -> Result<Vec<f64>, ParseFloatError> {
@@ -201,7 +204,7 @@ impl RequestArgs {
         request = self.shortcuts.apply(request)?;
         // Before any image is resized to a size that may be absurd.
         request.validate()?;
-        request = self.with_images(request)?;
+        request = self.mask.apply(self.with_images(request)?);
         request.validate()?;
         Ok(request)
     }
@@ -292,7 +295,7 @@ impl RequestArgs {
         if let Some(rng) = self.sampler_rng {
             request = request.sampler_rng(rng);
         }
-        Ok(request)
+        Ok(self.variation.apply(request))
     }
 
     /// The one that `--scheduler` names, or that the sampler's name ends in.
@@ -315,7 +318,7 @@ impl RequestArgs {
         if let Some(path) = &self.video.end_img {
             request = request.end_image(self.resized(picture::open(path)?));
         }
-        if let Some(path) = &self.mask {
+        if let Some(path) = &self.mask.mask {
             request = request.mask(self.resized(picture::open_data(path)?));
         }
         if let Some(path) = &self.control_image {
@@ -340,6 +343,7 @@ impl RequestArgs {
     fn resized(&self, image: DynamicImage) -> DynamicImage {
         if let Some(width) = self.width
             && let Some(height) = self.height
+            && !self.mask.keeps_whole_picture()
             && image.dimensions() != (width, height)
         {
             return picture::crop_and_resize(&image, width, height);
@@ -349,7 +353,7 @@ impl RequestArgs {
 
     /// `None` for a random one.
     pub fn seed(&self) -> Option<u64> {
-        u64::try_from(self.seed).ok()
+        self.seed.0
     }
 
     pub fn negative_prompt(&self) -> Result<Option<String>> {

@@ -172,7 +172,7 @@ impl TextureArgs {
         let random_seed = || u64::from(fastrand::u32(..) >> 1);
         let first_seed = self.request.seed().unwrap_or_else(random_seed);
         let mut variations = Vec::new();
-        for seed in (first_seed..).take(count as usize) {
+        for seed in (0..count).map(|index| first_seed.wrapping_add(index.into())) {
             let mut request = self.texture_request(request.clone().seed(seed))?;
             if self.name.is_some() || self.preset != Preset::Gltf {
                 let name = request.material_name()?;
