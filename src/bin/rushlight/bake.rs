@@ -11,9 +11,21 @@ use crate::engine_args::EngineArgs;
 use crate::invocation::Invocation;
 use crate::list::read_prompts;
 use crate::output::print_status;
+use crate::parsers::named_output;
 
 #[derive(clap::Args)]
 pub struct BakeArgs {
+    #[command(flatten)]
+    prompts: BakedPromptArgs,
+    /// The safetensors file to write, for --baked
+    #[arg(short, long, value_name = "FILE", value_parser = named_output("file"))]
+    output: PathBuf,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+#[derive(clap::Args)]
+pub struct BakedPromptArgs {
     /// A file of prompts, one on each line
     #[arg(long, value_name = "FILE", required_unless_present = "prompt")]
     list: Option<PathBuf>,
@@ -29,16 +41,11 @@ pub struct BakeArgs {
     /// The CLIP layer that they will be used with [default: the model's]
     #[arg(long, value_name = "LAYER")]
     clip_skip: Option<u32>,
-    /// The safetensors file to write, for --baked
-    #[arg(short, long, value_name = "FILE")]
-    output: PathBuf,
-    #[command(flatten)]
-    engine: EngineArgs,
 }
 
-impl BakeArgs {
+impl BakedPromptArgs {
     /// One validated request for each prompt and each negative prompt.
-    fn requests(&self) -> Result<Vec<Request>> {
+    pub fn requests(&self) -> Result<Vec<Request>> {
         let mut requests = Vec::new();
         if let Some(path) = &self.list {
             for line in read_prompts(path)? {
@@ -72,7 +79,7 @@ pub fn run(args: &BakeArgs, invocation: &Invocation, console: &Console) -> Resul
         "--filter checks prompts when they are used, not when they are baked"
     );
     invocation.check_not_input(&args.output)?;
-    let requests = args.requests()?;
+    let requests = args.prompts.requests()?;
     let count = requests.len();
     let name = args.output.display();
     // Fails before the model is loaded if the output's folder is not writable.

@@ -18,6 +18,7 @@ use crate::engine_args::EngineArgs;
 use crate::fit::peak_bytes;
 use crate::invocation::Invocation;
 use crate::op_table::{op_json, print_op_table, totals_by_kind};
+use crate::parsers::named_output;
 use crate::request_args::RequestArgs;
 
 const DEFAULT_PROMPT: &str = "a photograph of a lighthouse at dusk";
@@ -39,7 +40,7 @@ pub struct BenchArgs {
     #[arg(long, value_name = "MS", value_parser = parse_milliseconds)]
     frame_budget_ms: Option<f64>,
     /// Save the warm-up's first picture or its video, or its material maps in this folder
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE", value_parser = named_output("file"))]
     output: Option<PathBuf>,
     #[command(flatten)]
     request: RequestArgs,

@@ -3,18 +3,20 @@
 use std::collections::HashSet;
 use std::fmt::Debug;
 use std::io::{self, IsTerminal, Write};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use rushlight::{DEFAULTS_LOG_TARGET, Job, Progress, Stage};
+use indicatif::MultiProgress;
+use rushlight::{DEFAULTS_LOG_TARGET, Job};
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use crate::output::printable;
+use crate::progress_bar::JobBar;
 use crate::signals::Signals;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -28,6 +30,8 @@ pub struct Console {
     deferred: Option<Arc<Mutex<Vec<String>>>>,
     /// Each line is given once, however many requests repeat it.
     noted: Arc<Mutex<HashSet<String>>>,
+    /// The warnings that no line of JSON has carried yet.
+    warnings: Arc<Mutex<Vec<String>>>,
     pub signals: Signals,
 }
 
@@ -39,6 +43,7 @@ impl Console {
             bars: MultiProgress::new(),
             deferred: defer_notes.then(Arc::default),
             noted: Arc::default(),
+            warnings: Arc::default(),
             signals: Signals::install()?,
         };
 
@@ -69,6 +74,28 @@ impl Console {
         } else {
             self.print_above_bar(line);
         }
+    }
+
+    pub fn warn(&self, warning: &str) {
+        if let Ok(mut warnings) = self.warnings.lock()
+            && warnings.iter().all(|earlier| earlier != warning)
+        {
+            warnings.push(warning.into());
+        }
+        self.note(&format!("warning: {warning}"));
+    }
+
+    pub fn take_warnings(&self) -> Vec<String> {
+        let taken = self
+            .warnings
+            .lock()
+            .map(|mut all| std::mem::take(&mut *all));
+        taken.unwrap_or_default()
+    }
+
+    /// Keeps the bar from drawing over what `print` writes to standard output.
+    pub fn without_bar<T>(&self, print: impl FnOnce() -> T) -> T {
+        self.bars.suspend(print)
     }
 
     fn print_above_bar(&self, line: &str) {
@@ -109,10 +136,7 @@ impl Console {
     /// The same for a job that writes a file, whose result stands if a signal came too late.
     pub fn wait_for_outcome<T>(&self, mut job: Job<T>) -> Result<T> {
         self.signals.defer();
-        let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
-        let bar = self.bars.add(bar);
-        bar.set_style(ProgressStyle::with_template("")?);
-        let mut shown = Progress::default();
+        let bar = JobBar::new(&self.bars)?;
         loop {
             if self.signals.received().is_some() {
                 job.cancel();
@@ -121,37 +145,57 @@ impl Console {
             if let Some(result) = job.wait_timeout(POLL_INTERVAL) {
                 return Ok(result?);
             }
-            let progress = job.progress();
-            if progress.stage != shown.stage || progress.total != shown.total {
-                bar.set_style(bar_style(progress.stage)?);
-                bar.set_length(progress.total);
-                bar.reset();
+            bar.show(job.progress());
+        }
+    }
+
+    /// The same for a job that sends `items`, each of which goes to `take` as it comes.
+    pub fn wait_for_each<T, I>(
+        &self,
+        job: Job<T>,
+        items: Receiver<I>,
+        mut take: impl FnMut(I) -> Result<()>,
+    ) -> Result<T> {
+        self.signals.defer();
+        let bar = JobBar::new(&self.bars)?;
+        let mut take_all = || {
+            while let Some(item) = self.receive(&items, || bar.show(job.progress()))? {
+                bar.show(job.progress());
+                take(item)?;
             }
-            bar.set_position(progress.done);
-            bar.tick();
-            shown = progress;
+            anyhow::Ok(())
+        };
+        let taken = take_all();
+        if taken.is_err() {
+            job.cancel();
+        }
+        // The job may be waiting to send.
+        drop(items);
+        let outcome = job.wait();
+        taken?;
+        Ok(outcome?)
+    }
+
+    /// The next item, or `None` once its sender is gone. A signal ends the wait.
+    pub fn receive<I>(&self, items: &Receiver<I>, while_waiting: impl Fn()) -> Result<Option<I>> {
+        loop {
+            let received = items.recv_timeout(POLL_INTERVAL);
+            self.check_signals()?;
+            match received {
+                Ok(item) => return Ok(Some(item)),
+                Err(RecvTimeoutError::Disconnected) => return Ok(None),
+                Err(RecvTimeoutError::Timeout) => while_waiting(),
+            }
         }
     }
 }
 
-fn bar_style(stage: Stage) -> Result<ProgressStyle> {
-    let counts = match stage {
-        Stage::Downloading | Stage::Loading | Stage::Converting => "{bytes}/{total_bytes}",
-        _ => "{pos}/{len}",
-    };
-    let name = stage.to_string();
-    let template = format!("{name:>16} {{wide_bar}} {counts} {{elapsed}}");
-    Ok(ProgressStyle::with_template(&template)?)
-}
-
 impl<S: Subscriber> Layer<S> for Console {
     fn on_event(&self, event: &Event, _: Context<S>) {
-        let prefix = match *event.metadata().level() {
-            Level::ERROR | Level::WARN => "warning: ",
-            _ => "",
-        };
-        event.record(&mut |_: &Field, message: &dyn Debug| {
-            self.note(&format!("{prefix}{message:?}"))
+        let is_warning = matches!(*event.metadata().level(), Level::ERROR | Level::WARN);
+        event.record(&mut |_: &Field, message: &dyn Debug| match is_warning {
+            true => self.warn(&format!("{message:?}")),
+            false => self.note(&format!("{message:?}")),
         });
     }
 }

@@ -1,4 +1,4 @@
-//! One picture of a batch's materials side by side, each under its seed.
+//! One picture of a batch's materials side by side, each under its seed or variation seed.
 
 use rushlight::Material;
 use rushlight::image::imageops::{FilterType, replace, resize};
@@ -39,7 +39,8 @@ impl ContactSheet {
         let side = |side: u32| (side * self.cell_side / longer).max(1);
         let (width, height) = (side(preview.width()), side(preview.height()));
         let cell = resize(&preview, width, height, FilterType::Triangle);
-        self.cells.push((material.seed, cell));
+        let seed = material.variation_seed.unwrap_or(material.seed);
+        self.cells.push((seed, cell));
     }
 
     /// `None` if nothing was added.

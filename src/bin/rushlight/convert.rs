@@ -25,6 +25,9 @@ pub struct ConvertArgs {
     /// The .gguf or .safetensors file to write. It holds every part that is named
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
+    /// Prompts from `rushlight bake`. The text encoders that they replace are left out
+    #[arg(long, value_name = "FILE")]
+    baked: Option<PathBuf>,
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -34,7 +37,10 @@ pub fn run(args: &ConvertArgs, invocation: &Invocation, console: &Console) -> Re
     let first_part = args.model.parts().first().map(|part| part.path);
     let main_path = args.model.main_path().or(first_part);
     let main_path = main_path.context("name what to convert with -m, or with a part's flag")?;
-    let builder = args.model.builder(main_path.into());
+    let mut builder = args.model.builder(main_path.into());
+    if let Some(baked) = &args.baked {
+        builder = args.model.baked_builder(main_path.into(), baked);
+    }
     // The job opens its temporary file at once.
     console.signals.defer();
     console.wait_for_outcome(builder.convert(args.weight_type, &args.output))?;

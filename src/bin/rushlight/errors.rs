@@ -4,11 +4,24 @@
 pub const BLOCKED_STATUS: u8 = 3;
 
 pub fn describe(error: &anyhow::Error) -> String {
+    format!("error: {}", message(error))
+}
+
+pub fn message(error: &anyhow::Error) -> String {
+    if let Some(error) = error.downcast_ref::<clap::Error>() {
+        // The usage and the tips come after an empty line.
+        let text = error.to_string();
+        let lines = text
+            .lines()
+            .map(str::trim)
+            .take_while(|line| !line.is_empty());
+        return Vec::from_iter(lines).join(" ").replacen("error: ", "", 1);
+    }
     match error.downcast_ref() {
         Some(rushlight::Error::Setting { name, problem, .. }) => {
-            format!("error: {}: {problem}", flag_name(name))
+            format!("{}: {problem}", flag_name(name))
         }
-        _ => format!("error: {error:#}"),
+        _ => format!("{error:#}"),
     }
 }
 

@@ -1,68 +1,89 @@
 //! `txt2img` and `img2img`.
 
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::sync_channel;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use rushlight::{Engine, Error, Request, picture};
+use rushlight::image::GenericImageView;
+use rushlight::{Engine, Error, Output, Request};
 
-use crate::console::Console;
+use crate::context::CommandContext;
 use crate::demo::DemoModel;
 use crate::engine_args::EngineArgs;
 use crate::invocation::Invocation;
 use crate::list::{ListArgs, ListCommand};
-use crate::output::{Target, numbered_path, print_status, with_stem_suffix};
+use crate::output::{Target, numbered_path, with_stem_suffix};
+use crate::reporter::{JsonArgs, Written};
 use crate::request_args::RequestArgs;
+use crate::streams;
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
 pub struct GenerateArgs {
     #[command(flatten)]
     request: RequestArgs,
-    /// Where to write. A batch writes out_0.png, out_1.png, ..., or follows a %03d
+    /// Where to write, or - for a PNG on standard output. A batch writes out_0.png, out_1.png, ..., or follows a %03d
     /// [default: output.png, or the first of output-2.png, ... that is free]
     #[arg(short, long, value_name = "FILE", help_heading = None)]
     output: Option<PathBuf>,
+    #[command(flatten)]
+    pub json: JsonArgs,
     #[command(flatten)]
     list: ListArgs,
     #[command(flatten)]
     engine: EngineArgs,
 }
 
-pub fn txt2img(args: &GenerateArgs, invocation: &Invocation, console: &Console) -> Result<()> {
+pub fn txt2img(
+    args: &GenerateArgs,
+    invocation: &Invocation,
+    context: &mut CommandContext,
+) -> Result<()> {
     ensure!(
         args.request.init_img.is_none(),
         "-i is for `rushlight img2img`: txt2img takes no starting picture"
     );
-    run(args, invocation, console)
+    run(args, invocation, context)
 }
 
-pub fn img2img(args: &GenerateArgs, invocation: &Invocation, console: &Console) -> Result<()> {
+pub fn img2img(
+    args: &GenerateArgs,
+    invocation: &Invocation,
+    context: &mut CommandContext,
+) -> Result<()> {
     ensure!(
         args.request.init_img.is_some(),
         "img2img needs a starting picture: name one with -i"
     );
-    run(args, invocation, console)
+    run(args, invocation, context)
 }
 
 /// Generates with or without an initial image.
-pub fn run(args: &GenerateArgs, invocation: &Invocation, console: &Console) -> Result<()> {
+pub fn run(
+    args: &GenerateArgs,
+    invocation: &Invocation,
+    context: &mut CommandContext,
+) -> Result<()> {
     args.engine.check_pictures(&args.request)?;
     if let Some(list) = args.list.prompt_list() {
         let folder = args.output.as_deref().unwrap_or(Path::new("output"));
         let request = args.picture_request(Some(""))?;
-        return list.run(args, &args.request, request, folder, invocation, console);
+        return list.run(args, &args.request, request, folder, invocation, context);
     }
 
     let request = args.picture_request(None)?;
     let target = Target::named_or(args.output.as_deref(), "output.png");
-    for path in args.batch_targets(&target).map(|target| target.path()) {
-        invocation.check_not_input(&path)?;
-        picture::check_writable(path)?;
+    ensure!(
+        args.request.batch_count == 1 || !args.output.as_deref().is_some_and(streams::is_stream),
+        "-o - writes one picture, so a batch needs a file's name"
+    );
+    for target in args.batch_targets(&target) {
+        target.check_picture(invocation)?;
     }
-    let builder = args.engine.builder(DemoModel::Textures, console)?;
-    let engine = console.wait(builder.planned_for(request.clone()).spawn())?;
-    args.generate(&engine, request, &target, console)
+    let builder = args.engine.builder(DemoModel::Textures, &context.console)?;
+    let engine = context.engine_for(builder, &request)?;
+    args.generate(&engine, request, &target, context)
 }
 
 impl GenerateArgs {
@@ -88,9 +109,9 @@ impl GenerateArgs {
 impl ListCommand for GenerateArgs {
     const EXTENSION: &str = "png";
 
-    fn load_engine(&self, console: &Console) -> Result<Engine> {
-        let builder = self.engine.builder(DemoModel::Textures, console)?;
-        console.wait(builder.spawn())
+    fn load_engine(&self, context: &mut CommandContext) -> Result<Engine> {
+        let builder = self.engine.builder(DemoModel::Textures, &context.console)?;
+        context.engine(builder)
     }
 
     fn generate(
@@ -98,26 +119,30 @@ impl ListCommand for GenerateArgs {
         engine: &Engine,
         request: Request,
         target: &Target,
-        console: &Console,
+        context: &mut CommandContext,
     ) -> Result<()> {
-        let result = console.wait(engine.spawn(request))?;
-        for (index, image) in result.images().iter().enumerate() {
-            let seed = result.seed(index);
-            let position = seed.wrapping_sub(result.settings().seed) as usize;
-            let target = batch_target(target, position, self.request.batch_count as usize);
-            let path = target.write(|path| result.save(index, path))?;
-            print_status(&format!(
-                "wrote {} ({}x{}, seed {seed})",
-                path.display(),
-                image.width(),
-                image.height()
-            ));
-        }
-        let Some((first, others)) = result.blocked().split_first() else {
+        // The engine makes the next picture while one is written, and never gets far ahead.
+        let (sender, pictures) = sync_channel(1);
+        let send = move |index, output| sender.send((index, output)).map_err(|_| Error::Cancelled);
+        let job = engine.stream_batch(request, send);
+        let write = |(index, output): (usize, Output)| {
+            let target = batch_target(target, index, self.request.batch_count as usize);
+            let path = target.write_picture(output.image(), Some(&output.parameters(0)))?;
+            context.reporter.wrote(Written {
+                seed: Some(output.seed(0)),
+                variation_seed: output.variation_seed(0),
+                ..Written::new(path, output.image().dimensions())
+            });
+            Ok(())
+        };
+        let blocked = context.console.wait_for_each(job, pictures, write)?;
+        let Some((first, others)) = blocked.split_first() else {
             return Ok(());
         };
         for blocked in others {
-            console.note(&format!("error: {blocked}"));
+            context
+                .reporter
+                .failed(&Error::Blocked(blocked.clone()).into());
         }
         Err(Error::Blocked(first.clone()).into())
     }

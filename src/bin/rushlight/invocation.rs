@@ -1,11 +1,13 @@
 //! A command line as a whole: the files that it reads, and the settings that shape its results.
 //! Both come from the parsed flags, so that no new flag can be left out.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 use sha2::{Digest, Sha256};
 use walkdir::WalkDir;
@@ -13,7 +15,15 @@ use walkdir::WalkDir;
 /// The flags that name what is written, or a result that is read whole before anything is.
 const OUTPUT_FLAGS: &[&str] = &["output", "repository", "from"];
 /// With those under the heading "Placement", the flags that do not shape a list's results.
-const INCIDENTAL_FLAGS: &[&str] = &["list", "shard", "verbose", "threads", "mode", "_always_on"];
+const INCIDENTAL_FLAGS: &[&str] = &[
+    "list",
+    "shard",
+    "json",
+    "verbose",
+    "threads",
+    "mode",
+    "_always_on",
+];
 /// The flags for folders of which only the files that a prompt names are read.
 const ADAPTER_FLAGS: &[&str] = &["lora_model_dir", "embd_dir"];
 
@@ -29,17 +39,36 @@ struct Flag {
     is_incidental: bool,
 }
 
-/// The flags that were given, but for the output and for any that only repeats its default.
-pub struct Invocation(Vec<Flag>);
+pub struct TypedFlag {
+    pub long: String,
+    pub values: Vec<OsString>,
+}
+
+pub struct Invocation {
+    /// The flags that were given, but for the output and for any that only repeats its default.
+    flags: Vec<Flag>,
+    typed: Vec<TypedFlag>,
+    /// What is read though no flag names it.
+    other_inputs: Vec<PathBuf>,
+}
 
 impl Invocation {
     pub fn new(command: &Command, matches: &ArgMatches) -> Self {
         let mut flags = Vec::new();
+        let mut typed = Vec::new();
         for arg in command.get_arguments() {
             let id = arg.get_id().as_str();
             let Ok(Some(values)) = matches.try_get_raw(id) else {
                 continue;
             };
+            if let Some(long) = arg.get_long()
+                && matches.value_source(id) == Some(ValueSource::CommandLine)
+            {
+                typed.push(TypedFlag {
+                    long: long.into(),
+                    values: values.clone().map(OsString::from).collect(),
+                });
+            }
             let defaults = arg
                 .get_default_values()
                 .iter()
@@ -60,7 +89,19 @@ impl Invocation {
             });
         }
         flags.sort_by(|a, b| a.id.cmp(&b.id));
-        Self(flags)
+        Self {
+            flags,
+            typed,
+            other_inputs: Vec::new(),
+        }
+    }
+
+    pub fn typed_flags(&self) -> &[TypedFlag] {
+        &self.typed
+    }
+
+    pub fn add_input(&mut self, path: &Path) {
+        self.other_inputs.push(path.into());
     }
 
     /// Fails if `output` is a file that is read, however its path is spelled or linked.
@@ -70,7 +111,8 @@ impl Invocation {
         }
         // A model's folder may also hold pictures, which are not read.
         let is_picture = rushlight::image::ImageFormat::from_path(output).is_ok();
-        for path in self.0.iter().flat_map(|flag| &flag.paths) {
+        let named = self.flags.iter().flat_map(|flag| &flag.paths);
+        for path in named.chain(&self.other_inputs) {
             if path.is_dir() && is_picture {
                 continue;
             }
@@ -92,7 +134,7 @@ impl Invocation {
             hasher: Sha256::new(),
             adapters: Vec::new(),
         };
-        for flag in self.0.iter().filter(|flag| !flag.is_incidental) {
+        for flag in self.flags.iter().filter(|flag| !flag.is_incidental) {
             if ADAPTER_FLAGS.contains(&flag.id.as_str()) {
                 digest
                     .adapters

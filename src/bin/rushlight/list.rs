@@ -1,20 +1,23 @@
 //! `--list`: one result for each line of a file.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rushlight::{Engine, Request, read_text};
 
-use crate::console::Console;
-use crate::errors;
+use crate::context::CommandContext;
 use crate::invocation::Invocation;
-use crate::output::{Target, check_folder_writable, print_status};
+use crate::output::{Target, check_folder_writable};
+use crate::reporter::Reporter;
 use crate::request_args::RequestArgs;
+use crate::{errors, streams};
 
 const MAX_LIST_BYTES: u64 = 64 << 20;
 /// How many characters of a prompt go into its file name.
 const MAX_SLUG_LENGTH: usize = 40;
+/// How many of the lines that failed are named in the summary.
+const MAX_NAMED_FAILURES: usize = 20;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Many at once")]
@@ -31,8 +34,11 @@ pub struct ListArgs {
 impl ListArgs {
     /// `None` without `--list`.
     pub fn prompt_list(&self) -> Option<PromptList<'_>> {
+        let path = self.list.as_deref()?;
+        // A later run could not tell whether a piped picture is the same.
+        streams::reserve_input("--list");
         Some(PromptList {
-            path: self.list.as_deref()?,
+            path,
             shard: self.shard,
         })
     }
@@ -126,7 +132,7 @@ pub trait ListCommand {
     /// The extension of each result, or empty if a result is a folder.
     const EXTENSION: &str;
 
-    fn load_engine(&self, console: &Console) -> Result<Engine>;
+    fn load_engine(&self, context: &mut CommandContext) -> Result<Engine>;
 
     /// Runs one request, and saves its result at `target`.
     fn generate(
@@ -134,7 +140,7 @@ pub trait ListCommand {
         engine: &Engine,
         request: Request,
         target: &Target,
-        console: &Console,
+        context: &mut CommandContext,
     ) -> Result<()>;
 }
 
@@ -153,7 +159,7 @@ struct PendingLine {
 
 impl PromptList<'_> {
     /// `request` is that of the flags. A repeated prompt gets the next seed. A line that fails does
-    /// not stop the rest.
+    /// not stop the rest, unless it would have failed with any prompt.
     pub fn run<C: ListCommand>(
         &self,
         command: &C,
@@ -161,11 +167,15 @@ impl PromptList<'_> {
         request: Request,
         folder: &Path,
         invocation: &Invocation,
-        console: &Console,
+        context: &mut CommandContext,
     ) -> Result<()> {
+        ensure!(
+            !streams::is_stream(folder),
+            "--list writes a folder, and not to standard output"
+        );
         let digest = invocation.digest_settings()?;
         let negative_prompt = request_args.negative_prompt()?.unwrap_or_default();
-        let pending = self.pending_lines(|prompt, repeat| {
+        let pending = self.pending_lines(&mut context.reporter, |prompt, repeat| {
             let stem = file_stem(prompt, &digest.checksum(prompt, &negative_prompt)?, repeat);
             Ok(folder.join(stem).with_extension(C::EXTENSION))
         })?;
@@ -173,31 +183,47 @@ impl PromptList<'_> {
         if pending.is_empty() {
             return Ok(());
         }
-        let engine = command.load_engine(console)?;
+        let engine = command.load_engine(context)?;
         std::fs::create_dir_all(folder)
             .with_context(|| format!("cannot make {}", folder.display()))?;
 
-        let mut failed = 0;
+        let mut failed = Vec::new();
+        let mut messages = HashSet::new();
         for item in &pending {
-            let mut request = request.clone().prompt(&item.line.prompt);
+            let mut line_request = request.clone().prompt(&item.line.prompt);
             if let Some(seed) = request_args.seed() {
-                request = request.seed(seed.wrapping_add(item.repeat.into()));
+                line_request = line_request.seed(seed.wrapping_add(item.repeat.into()));
             }
             let target = Target::Named(item.output.clone());
-            if let Err(error) = command.generate(&engine, request, &target, console) {
-                if errors::is_cancelled(&error) {
-                    return Err(error);
-                }
-                let message = errors::describe(&error);
-                console.note(&format!("{message} (line {})", item.line.number));
-                failed += 1;
+            context.reporter.set_line(Some(item.line.number));
+            let Err(error) = command.generate(&engine, line_request, &target, context) else {
+                continue;
+            };
+            failed.push(item.line.number.to_string());
+            let message = errors::message(&error);
+            let is_same = |other: anyhow::Error| errors::message(&other) == message;
+            if !messages.insert(message.clone()) {
+                context.reporter.failed_quietly(&error);
+            } else if errors::is_cancelled(&error)
+                || context.rehearse(&engine, &request).is_err_and(is_same)
+            {
+                return Err(error);
+            } else {
+                context.reporter.failed(&error);
             }
         }
+        context.reporter.set_line(None);
+        let count = failed.len();
+        if count > MAX_NAMED_FAILURES {
+            failed.truncate(MAX_NAMED_FAILURES);
+            failed.push("...".into());
+        }
         ensure!(
-            failed == 0,
-            "{failed} of {} lines of {} failed",
+            count == 0,
+            "{count} of {} lines of {} failed: {}",
             pending.len(),
-            self.path.display()
+            self.path.display(),
+            failed.join(", ")
         );
         Ok(())
     }
@@ -206,6 +232,7 @@ impl PromptList<'_> {
     /// `path_of` takes a prompt, and how many earlier lines have it.
     fn pending_lines(
         &self,
+        reporter: &mut Reporter,
         path_of: impl Fn(&str, u32) -> Result<PathBuf>,
     ) -> Result<Vec<PendingLine>> {
         let mut occurrences: HashMap<String, u32> = HashMap::new();
@@ -219,7 +246,9 @@ impl PromptList<'_> {
             }
             let output = path_of(&line.prompt, repeat)?;
             if output.exists() {
-                print_status(&format!("skipped {}", output.display()));
+                reporter.set_line(Some(line.number));
+                reporter.skipped(&output);
+                reporter.set_line(None);
             } else {
                 pending.push(PendingLine {
                     line,

@@ -8,6 +8,7 @@ mod cli;
 mod companion_args;
 mod console;
 mod contact_sheet;
+mod context;
 mod convert;
 mod demo;
 mod doctor;
@@ -18,6 +19,9 @@ mod generate;
 mod hires_args;
 mod info;
 mod invocation;
+mod job_args;
+mod job_reader;
+mod jobs;
 mod list;
 mod mask_args;
 mod material_args;
@@ -25,29 +29,32 @@ mod materials;
 mod model_args;
 mod op_table;
 mod output;
+mod overrides;
 mod parsers;
 mod placement_args;
+mod progress_bar;
 mod remake;
+mod reporter;
+mod repository;
 mod request_args;
 mod sd_cli;
 mod seed_args;
+mod ship;
 mod shortcut_args;
 mod signals;
+mod streams;
 mod texture;
+mod texture_args;
 mod upscale;
 mod video;
 mod video_args;
 
-use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::CommandFactory;
-use clap_complete::Shell;
 
-use crate::cli::{Cli, Command};
 use crate::console::Console;
-use crate::invocation::Invocation;
+use crate::context::CommandContext;
 
 #[allow(unsafe_code, reason = "setting an environment variable")]
 fn main() -> Result<ExitCode> {
@@ -58,12 +65,14 @@ fn main() -> Result<ExitCode> {
     }
     let (cli, invocation) = sd_cli::parse(std::env::args_os().collect());
     let console = Console::start(cli.verbose)?;
-    match run(cli.command, &invocation, &console) {
+    let mut context = CommandContext::new(cli.command.format(), &console);
+    match cli.command.run(&invocation, &mut context) {
         Ok(()) => {
             console.finish(None);
             Ok(ExitCode::SUCCESS)
         }
         Err(error) => {
+            context.reporter.failed_quietly(&error);
             let status = console
                 .signals
                 .received()
@@ -73,33 +82,4 @@ fn main() -> Result<ExitCode> {
             Ok(status.map_or(ExitCode::FAILURE, ExitCode::from))
         }
     }
-}
-
-fn run(command: Command, invocation: &Invocation, console: &Console) -> Result<()> {
-    match command {
-        Command::Txt2img(args) => generate::txt2img(&args, invocation, console),
-        Command::Img2img(args) => generate::img2img(&args, invocation, console),
-        Command::Materials(args) => materials::run(&args, invocation, console),
-        Command::Texture(args) => texture::run(&args, invocation, console),
-        Command::Video(args) => video::run(&args, invocation, console),
-        Command::Upscale(args) => upscale::run(&args, invocation, console),
-        Command::Fit(args) => fit::run(&args, console),
-        Command::Bake(args) => bake::run(&args, invocation, console),
-        Command::Convert(args) => convert::run(&args, invocation, console),
-        Command::Card(args) => card::run(&args, console),
-        Command::Bench(args) => bench::run(&args, invocation, console),
-        Command::Info(args) => info::run(&args, console),
-        Command::Doctor(args) => doctor::run(&args, console),
-        Command::Devices => info::print_devices(),
-        Command::Completions { shell } => print_completions(shell),
-        Command::SdCli(args) => generate::run(&args, invocation, console),
-    }
-}
-
-fn print_completions(shell: Shell) -> Result<()> {
-    // Through a buffer, since the generator panics if a write fails.
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "rushlight", &mut script);
-    stdout().write_all(&script)?;
-    Ok(())
 }

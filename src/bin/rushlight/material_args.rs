@@ -3,15 +3,16 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use rushlight::{MaterialRequest, Rng, picture};
+use rushlight::{MaterialRequest, Rng};
 
 use crate::circular_args::CircularArgs;
 use crate::parsers::enum_parser;
 use crate::seed_args::Seed;
+use crate::streams::open_picture;
 
 #[derive(clap::Args)]
 pub struct MaterialArgs {
-    /// The picture. The maps have its size
+    /// The picture, or - for standard input. The maps have its size
     #[arg(short, long, value_name = "FILE")]
     pub init_img: PathBuf,
     /// The width at which the model sees it, a multiple of 64 [default: the model's, keeping the
@@ -36,7 +37,7 @@ pub struct MaterialArgs {
 
 impl MaterialArgs {
     pub fn request(&self) -> Result<MaterialRequest> {
-        let image = picture::open(&self.init_img)?;
+        let image = open_picture(&self.init_img)?.into_image()?;
         let mut request =
             MaterialRequest::new(image).circular(self.circular.x(), self.circular.y());
         if let Some(width) = self.width {

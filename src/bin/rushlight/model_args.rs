@@ -123,10 +123,21 @@ impl ModelArgs {
 
     /// A builder for `main` and the separate parts.
     pub fn builder(&self, main: ModelSource) -> EngineBuilder {
-        let mut builder = Engine::builder(main);
-        for part in self.parts() {
-            builder = (part.set)(builder, part.path.to_owned());
-        }
-        builder
+        with_parts(main, self.parts())
     }
+
+    /// The same with `baked` prompts in place of the text encoders, and so with no tokenizer.
+    pub fn baked_builder(&self, main: ModelSource, baked: &Path) -> EngineBuilder {
+        let mut parts = self.parts();
+        parts.retain(|part| part.key != "tokenizer");
+        with_parts(main, parts).baked(baked)
+    }
+}
+
+fn with_parts(main: ModelSource, parts: Vec<Part>) -> EngineBuilder {
+    let mut builder = Engine::builder(main);
+    for part in parts {
+        builder = (part.set)(builder, part.path.to_owned());
+    }
+    builder
 }

@@ -4,7 +4,14 @@ use std::io::{self, Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tempfile::TempPath;
+use rushlight::image::DynamicImage;
+use rushlight::picture;
+use tempfile::{TempDir, TempPath};
+
+use crate::invocation::Invocation;
+use crate::streams;
+
+const STAGING_PREFIX: &str = ".rushlight";
 
 /// Prints a line about a file. The file is already safe on disk, so a closed pipe is not an error.
 pub fn print_status(line: &str) {
@@ -26,11 +33,17 @@ pub fn printable(text: &str) -> String {
 
 /// Fails if nothing could be written in `folder`, without creating it.
 pub fn check_folder_writable(folder: &Path) -> Result<()> {
+    staging_for(folder).map(drop)
+}
+
+/// A hidden temporary folder from which things can be moved into `folder`, which need not exist yet.
+pub fn staging_for(folder: &Path) -> Result<TempDir> {
     let absolute = std::path::absolute(folder)?;
     let existing = absolute.ancestors().find(|path| path.exists());
-    tempfile::tempfile_in(existing.unwrap_or(&absolute))
-        .with_context(|| format!("cannot write in {}", folder.display()))?;
-    Ok(())
+    tempfile::Builder::new()
+        .prefix(STAGING_PREFIX)
+        .tempdir_in(existing.unwrap_or(&absolute))
+        .with_context(|| format!("cannot write in {}", folder.display()))
 }
 
 /// A file or folder to write.
@@ -64,29 +77,54 @@ impl Target {
         }
     }
 
-    /// Has `write` make the file or folder at the path that it is given, and returns where it is.
-    pub fn write<E>(&self, write: impl FnOnce(&Path) -> Result<(), E>) -> Result<PathBuf>
+    /// Fails if a picture could not be written here.
+    pub fn check_picture(&self, invocation: &Invocation) -> Result<()> {
+        let path = self.path();
+        if streams::is_stream(&path) {
+            return streams::check_output("a PNG");
+        }
+        invocation.check_not_input(&path)?;
+        Ok(picture::check_writable(path)?)
+    }
+
+    /// Returns where it is.
+    pub fn write_picture(&self, image: &DynamicImage, parameters: Option<&str>) -> Result<PathBuf> {
+        let (path, ()) = self.write(|path| {
+            if !streams::is_stream(path) {
+                return Ok(picture::save(image, path, parameters)?);
+            }
+            let mut out = stdout().lock();
+            out.write_all(&picture::png_bytes(image, parameters)?)
+                .and_then(|()| out.flush())
+                .context("cannot write to standard output")
+        })?;
+        Ok(path)
+    }
+
+    /// Has `write` make the file or folder at the path that it is given, and returns where it is
+    /// and what `write` returned.
+    pub fn write<T, E>(&self, write: impl FnOnce(&Path) -> Result<T, E>) -> Result<(PathBuf, T)>
     where
         anyhow::Error: From<E>,
     {
         let path = match self {
-            Self::Named(path) => return Ok(write(path).map(|()| path.clone())?),
+            Self::Named(path) => return Ok((path.clone(), write(path)?)),
             Self::New(path) => path,
         };
         let cannot_write = || format!("cannot write {}", path.display());
         let folder = std::path::absolute(path)?.with_file_name("");
         let staging = tempfile::Builder::new()
-            .prefix(".rushlight")
+            .prefix(STAGING_PREFIX)
             .tempdir_in(folder);
         let staging = staging.with_context(cannot_write)?;
         let staged = staging.path().join(path.file_name().unwrap_or_default());
-        write(&staged)?;
+        let made = write(&staged)?;
         loop {
             let free = self.path();
             match rename_without_replacing(&staged, &free) {
                 // Another process was quicker.
                 Err(_) if is_taken(&free) => {}
-                result => return result.map(|()| free).with_context(cannot_write),
+                result => return result.map(|()| (free, made)).with_context(cannot_write),
             }
         }
     }

@@ -1,13 +1,26 @@
 //! Value parsers that several commands share.
 
 use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::str::FromStr;
 
-use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::builder::{PathBufValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Arg, Command};
 use rushlight::{Sampler, Scheduler};
 use strum::VariantNames;
+
+use crate::streams::is_stream;
+
+/// For an output that cannot be a stream. `kind` is "folder" or "file".
+pub fn named_output(kind: &'static str) -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(move |path| match is_stream(&path) {
+        true => Err(format!(
+            "this command writes a {kind}, and not to standard output"
+        )),
+        false => Ok(path),
+    })
+}
 
 /// A parser for one of the library's enums, whose help and errors list the variants.
 pub fn enum_parser<T>() -> impl TypedValueParser<Value = T>

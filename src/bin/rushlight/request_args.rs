@@ -15,6 +15,7 @@ use crate::material_args::MaterialArgs;
 use crate::parsers::{enum_parser, sampler_parser, scheduler_parser};
 use crate::seed_args::{Seed, VariationArgs};
 use crate::shortcut_args::ShortcutArgs;
+use crate::streams::open_picture;
 use crate::video_args::VideoArgs;
 
 #[derive(Args, Clone, Default, PartialEq)]
@@ -63,7 +64,7 @@ pub struct RequestArgs {
     /// How many pictures to make, each with the next seed
     #[arg(short, long, value_name = "COUNT", default_value_t = 1)]
     pub batch_count: u32,
-    /// The picture to start from
+    /// The picture to start from, or - for standard input
     #[arg(short, long, value_name = "FILE")]
     pub init_img: Option<PathBuf>,
     /// The denoising strength: how much of that picture to change, from 0 to 1 [default: the
@@ -198,13 +199,28 @@ fn read_prompt(text: Option<&str>, file: Option<&Path>) -> Result<Option<String>
 impl RequestArgs {
     /// The request, validated as far as it can be without a model.
     pub fn request(&self, default_prompt: Option<&str>) -> Result<Request> {
+        // Before any image is resized to a size that may be absurd.
+        let request = self.request_without_pictures(default_prompt)?;
+        self.with_pictures(request)
+    }
+
+    /// The same with stand-ins for the prompt, the starting picture and the mask, unless they are given.
+    pub fn request_with_placeholders(&self) -> Result<Request> {
+        let placeholder = || DynamicImage::new_rgb8(1, 1);
+        let mut request = self
+            .request_without_pictures(Some(""))?
+            .image(placeholder());
+        if self.mask != MaskArgs::default() {
+            request = request.mask(placeholder());
+        }
+        self.with_pictures(request)
+    }
+
+    pub fn request_without_pictures(&self, default_prompt: Option<&str>) -> Result<Request> {
         let mut request = self.request_with_prompts(default_prompt)?;
         request = self.with_output_options(request);
         request = self.with_sampling_options(request)?;
         request = self.shortcuts.apply(request)?;
-        // Before any image is resized to a size that may be absurd.
-        request.validate()?;
-        request = self.mask.apply(self.with_images(request)?);
         request.validate()?;
         Ok(request)
     }
@@ -311,31 +327,33 @@ impl RequestArgs {
         Ok(named.or(with_sampler))
     }
 
-    fn with_images(&self, mut request: Request) -> Result<Request> {
+    fn with_pictures(&self, mut request: Request) -> Result<Request> {
         if let Some(path) = &self.init_img {
-            request = request.image(self.resized(picture::open(path)?));
+            request = request.image(self.resized(open_picture(path)?.into_image()?));
         }
         if let Some(path) = &self.video.end_img {
-            request = request.end_image(self.resized(picture::open(path)?));
+            request = request.end_image(self.resized(open_picture(path)?.into_image()?));
         }
         if let Some(path) = &self.mask.mask {
-            request = request.mask(self.resized(picture::open_data(path)?));
+            request = request.mask(self.resized(open_picture(path)?.into_data()?));
         }
         if let Some(path) = &self.control_image {
-            request = request.control_image(self.resized(picture::open_data(path)?));
+            request = request.control_image(self.resized(open_picture(path)?.into_data()?));
         }
         if let Some(kind) = self.control_type {
             request = request.control_type(kind);
         }
         if let Some(path) = &self.ip_adapter_image {
-            request = request.ip_adapter_image(picture::open(path)?);
+            request = request.ip_adapter_image(open_picture(path)?.into_image()?);
         }
         if let Some(strength) = self.ip_adapter_strength {
             request = request.ip_adapter_strength(strength);
         }
         for path in &self.ref_image {
-            request = request.reference(picture::open(path)?);
+            request = request.reference(open_picture(path)?.into_image()?);
         }
+        request = self.mask.apply(request);
+        request.validate()?;
         Ok(request)
     }
 

@@ -9,6 +9,13 @@ use rushlight::Request;
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Seed(pub Option<u64>);
 
+impl Seed {
+    /// A random one has 31 bits, so that every other program accepts it.
+    pub fn or_random(self) -> u64 {
+        self.0.unwrap_or_else(|| u64::from(fastrand::u32(..) >> 1))
+    }
+}
+
 impl FromStr for Seed {
     type Err = String;
 
@@ -48,6 +55,15 @@ pub struct VariationArgs {
 }
 
 impl VariationArgs {
+    /// The variation seed of a batch's first picture, if the batch is one of variations.
+    pub fn first_seed(self) -> Option<u64> {
+        let is_varied = match self.variation_strength {
+            Some(strength) => strength > 0.0,
+            None => self.variation_seed.is_some(),
+        };
+        is_varied.then(|| self.variation_seed.unwrap_or_default().or_random())
+    }
+
     pub fn apply(self, mut request: Request) -> Request {
         if let Some(seed) = self.variation_seed {
             request = request.variation_seed(seed.or_random());
@@ -59,12 +75,5 @@ impl VariationArgs {
             request = request.vae_seed(seed);
         }
         request
-    }
-}
-
-impl Seed {
-    /// A random one has 31 bits, so that every other program accepts it.
-    pub fn or_random(self) -> u64 {
-        self.0.unwrap_or_else(|| u64::from(fastrand::u32(..) >> 1))
     }
 }

@@ -3,20 +3,23 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use rushlight::{Engine, MapFormat, Material, Preset, Request, TextureRequest, picture};
+use rushlight::{Engine, Material, Preset, Request, TextureRequest};
 
 use crate::companion_args::MapModelArgs;
-use crate::console::Console;
 use crate::contact_sheet::ContactSheet;
+use crate::context::CommandContext;
 use crate::demo::DemoModel;
 use crate::engine_args::EngineArgs;
 use crate::errors;
 use crate::invocation::Invocation;
 use crate::list::{ListArgs, ListCommand};
-use crate::output::{Target, print_status};
-use crate::parsers::enum_parser;
+use crate::output::Target;
+use crate::parsers::named_output;
 use crate::remake::material_at;
+use crate::reporter::{JsonArgs, Written};
 use crate::request_args::RequestArgs;
+use crate::seed_args::Seed;
+use crate::texture_args::TextureOptions;
 
 const DEFAULT_FOLDER: &str = "material";
 /// In characters. It leaves room for any seed.
@@ -28,35 +31,18 @@ const CONTACT_SHEET: &str = "contact-sheet.png";
 pub struct TextureArgs {
     /// The folder for the maps; it is made if need be. With -b, each seed has a folder in it
     /// [default: material, or the first of material-2, ... that is free]
-    #[arg(short, long, value_name = "DIR")]
+    #[arg(short, long, value_name = "DIR", value_parser = named_output("folder"))]
     output: Option<PathBuf>,
+    #[command(flatten)]
+    pub json: JsonArgs,
     /// What the files are named after [default: the prompt's first words, or the photograph]
     #[arg(long, conflicts_with = "list")]
     name: Option<String>,
     /// Make a material again from its folder or its glb. Other flags override its settings
     #[arg(long, value_name = "MATERIAL", conflicts_with = "list")]
     from: Option<PathBuf>,
-    /// The longer side of the result. Above the model's own size it takes the upscaler, or without
-    /// one a second pass; the demo model's picture is only resized
-    #[arg(long, value_name = "PIXELS")]
-    size: Option<u32>,
-    /// Whose names, packing and direction of normals to follow
-    #[arg(
-        long,
-        value_name = "ENGINE",
-        value_parser = enum_parser::<Preset>(),
-        default_value = "gltf"
-    )]
-    preset: Preset,
-    /// ktx2 and dds are block-compressed, with mipmaps
-    #[arg(long, value_parser = enum_parser::<MapFormat>(), default_value = "png")]
-    format: MapFormat,
-    /// Do not make it seamless
-    #[arg(long, conflicts_with_all = ["circular", "circularx", "circulary"])]
-    no_circular: bool,
-    /// Leave a photograph's gradient and vignette in
-    #[arg(long)]
-    keep_lighting: bool,
+    #[command(flatten)]
+    options: TextureOptions,
     #[command(flatten)]
     request: RequestArgs,
     #[command(flatten)]
@@ -67,43 +53,35 @@ pub struct TextureArgs {
     engine: EngineArgs,
 }
 
-pub fn run(args: &TextureArgs, invocation: &Invocation, console: &Console) -> Result<()> {
+pub fn run(
+    args: &TextureArgs,
+    invocation: &Invocation,
+    context: &mut CommandContext,
+) -> Result<()> {
     args.engine.check_pictures(&args.request)?;
     if let Some(list) = args.list.prompt_list() {
         let request = args.engine.request(&args.request, Some(""))?;
         drop(args.texture_request(request.clone())?);
         let folder = args.output.as_deref().unwrap_or(Path::new(DEFAULT_FOLDER));
-        return list.run(args, &args.request, request, folder, invocation, console);
+        return list.run(args, &args.request, request, folder, invocation, context);
     }
 
     let default_prompt = args.request.init_img.is_some().then_some("");
     let request = args.engine.request(&args.request, default_prompt)?.batch(1);
     let target = Target::named_or(args.output.as_deref(), DEFAULT_FOLDER);
     if args.request.batch_count > 1 {
-        return args.make_variations(&request, &target.path(), invocation, console);
+        return args.make_variations(&request, &target.path(), invocation, context);
     }
     let request = args.texture_request(request)?;
     args.check_writable(&request, &target.path(), invocation)?;
-    let engine = args.load_engine(console)?;
-    args.make(&engine, request, &target, console).map(drop)
+    let engine = args.load_engine(context)?;
+    args.make(&engine, request, &target, context).map(drop)
 }
 
 impl TextureArgs {
     /// Validated.
     fn texture_request(&self, image: Request) -> Result<TextureRequest> {
-        let mut circular_x = self.request.circular.x();
-        let mut circular_y = self.request.circular.y();
-        // With no flag, a texture tiles both ways.
-        if !circular_x && !circular_y && !self.no_circular {
-            circular_x = true;
-            circular_y = true;
-        }
-        let mut request = TextureRequest::new(image)
-            .circular(circular_x, circular_y)
-            .keep_lighting(self.keep_lighting);
-        if let Some(size) = self.size {
-            request = request.size(size);
-        }
+        let mut request = self.options.request(image, self.request.circular);
         if let Some(name) = &self.name {
             request = request.name(name);
         }
@@ -122,7 +100,7 @@ impl TextureArgs {
         folder: &Path,
         invocation: &Invocation,
     ) -> Result<()> {
-        for path in request.check_writable(folder, self.preset, self.format)? {
+        for path in request.check_writable(folder, self.options.preset, self.options.format)? {
             invocation.check_not_input(&path)?;
         }
         Ok(())
@@ -133,66 +111,76 @@ impl TextureArgs {
         engine: &Engine,
         request: TextureRequest,
         target: &Target,
-        console: &Console,
+        context: &mut CommandContext,
     ) -> Result<Material> {
-        let material = console.wait(engine.spawn_texture(request))?;
-        let mut files = Vec::new();
-        let folder = target.write(|folder| {
-            files = material.save(folder, self.preset, self.format)?;
-            anyhow::Ok(())
+        let TextureOptions { preset, format, .. } = self.options;
+        let (folder, material) = target.write(|folder| {
+            let job = engine.spawn_texture(request.save_to(folder, preset, format));
+            context.console.wait_for_outcome(job)
         })?;
-        let (width, height) = material.albedo.dimensions();
-        print_status(&format!(
-            "wrote {} files in {} ({width}x{height}, seed {})",
-            files.len(),
-            folder.display(),
-            material.seed
-        ));
+        // The folder may have been moved since.
+        let names = material.files.iter().filter_map(|path| path.file_name());
+        context.reporter.wrote(Written {
+            files: names.map(|name| folder.join(name)).collect(),
+            seed: Some(material.seed),
+            variation_seed: material.variation_seed,
+            ..Written::new(folder, material.albedo.dimensions())
+        });
         Ok(material)
     }
 
-    /// One material for each seed, in a folder of that name, and a contact sheet of them all. One that
-    /// is blocked does not stop the rest.
+    /// One material for each seed or variation seed, in a folder named after it, and a contact sheet
+    /// of them all. One that is blocked does not stop the rest.
     fn make_variations(
         &self,
         request: &Request,
         folder: &Path,
         invocation: &Invocation,
-        console: &Console,
+        context: &mut CommandContext,
     ) -> Result<()> {
         let is_redrawn = match self.request.strength {
             Some(strength) => strength > 0.0,
-            None => self.engine.model.main_path().is_some() && !self.no_circular,
+            None => self.engine.model.main_path().is_some() && !self.options.no_circular,
         };
         ensure!(
             self.request.init_img.is_none() || is_redrawn,
             "-b: a photograph has no variations, unless a model redraws its seams"
         );
         let count = self.request.batch_count;
-        let random_seed = || u64::from(fastrand::u32(..) >> 1);
-        let first_seed = self.request.seed().unwrap_or_else(random_seed);
+        let first_seed = Seed(self.request.seed()).or_random();
+        let first_variation = self.request.variation.first_seed();
         let mut variations = Vec::new();
-        for seed in (0..count).map(|index| first_seed.wrapping_add(index.into())) {
-            let mut request = self.texture_request(request.clone().seed(seed))?;
-            if self.name.is_some() || self.preset != Preset::Gltf {
+        for index in 0..count {
+            let seed = first_variation
+                .unwrap_or(first_seed)
+                .wrapping_add(index.into());
+            let (picture, folder_name) = match first_variation {
+                Some(_) => {
+                    let picture = request.clone().seed(first_seed).variation_seed(seed);
+                    (picture, format!("{first_seed}-{seed}"))
+                }
+                None => (request.clone().seed(seed), seed.to_string()),
+            };
+            let mut request = self.texture_request(picture)?;
+            if self.name.is_some() || self.options.preset != Preset::Gltf {
                 let name = request.material_name()?;
                 let start = String::from_iter(name.chars().take(MAX_VARIATION_NAME));
                 request = request.name(format!("{start} {seed}"));
             }
-            let folder = folder.join(seed.to_string());
+            let folder = folder.join(folder_name);
             self.check_writable(&request, &folder, invocation)?;
             variations.push((request, Target::Named(folder)));
         }
 
-        let engine = self.load_engine(console)?;
+        let engine = self.load_engine(context)?;
         let mut sheet = ContactSheet::new(count);
         let mut blocked = None;
         for (request, target) in variations {
-            match self.make(&engine, request, &target, console) {
+            match self.make(&engine, request, &target, context) {
                 Ok(material) => sheet.add(&material),
                 Err(error) if errors::is_blocked(&error) => {
                     if let Some(earlier) = blocked.replace(error) {
-                        console.note(&errors::describe(&earlier));
+                        context.reporter.failed(&earlier);
                     }
                 }
                 Err(error) => return Err(error),
@@ -200,8 +188,9 @@ impl TextureArgs {
         }
         if let Some(image) = sheet.image() {
             let target = Target::New(folder.join(CONTACT_SHEET));
-            let path = target.write(|path| picture::save(&image.into(), path, None))?;
-            print_status(&format!("wrote {}", path.display()));
+            let size = image.dimensions();
+            let path = target.write_picture(&image.into(), None)?;
+            context.reporter.wrote(Written::new(path, size));
         }
         blocked.map_or(Ok(()), Err)
     }
@@ -210,23 +199,23 @@ impl TextureArgs {
 impl ListCommand for TextureArgs {
     const EXTENSION: &str = "";
 
-    fn load_engine(&self, console: &Console) -> Result<Engine> {
+    fn load_engine(&self, context: &mut CommandContext) -> Result<Engine> {
         // A photograph needs no denoiser, so the demo's limits are not worth a note.
         let builder = match self.request.init_img {
             Some(_) => self.engine.quiet_builder(DemoModel::Textures)?,
-            None => self.engine.builder(DemoModel::Textures, console)?,
+            None => self.engine.builder(DemoModel::Textures, &context.console)?,
         };
         let is_demo = self.engine.model.main_path().is_none() && self.request.init_img.is_none();
         let has_relief_model = self.maps.normals_model.is_some() || self.maps.depth_model.is_some();
         let has_every_model = has_relief_model && self.maps.materials_model.is_some();
         if !is_demo && !has_every_model {
-            console.note(
+            context.console.note(
                 "The built-in surface network has learnt only from drawn textures. For others, name \
                  --materials-model prs-eth/marigold-iid-appearance-v1-1 and --normals-model \
                  prs-eth/marigold-normals-v1-1.",
             );
         }
-        console.wait(self.maps.apply(builder)?.spawn())
+        context.engine(self.maps.apply(builder)?)
     }
 
     fn generate(
@@ -234,9 +223,9 @@ impl ListCommand for TextureArgs {
         engine: &Engine,
         request: Request,
         target: &Target,
-        console: &Console,
+        context: &mut CommandContext,
     ) -> Result<()> {
         let request = self.texture_request(request)?;
-        self.make(engine, request, target, console).map(drop)
+        self.make(engine, request, target, context).map(drop)
     }
 }

@@ -1,17 +1,19 @@
 //! `video`: a video from a prompt, or from a picture.
 
-use std::io::{IsTerminal, stdout};
-use std::path::{Path, PathBuf};
+use std::io::stdout;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use rushlight::{Engine, Frame, Request, Video, VideoFormat, VideoWriter, picture};
 
-use crate::console::Console;
+use crate::context::CommandContext;
 use crate::demo::DemoModel;
 use crate::engine_args::EngineArgs;
 use crate::invocation::Invocation;
-use crate::output::{Target, numbered_path, print_status};
+use crate::output::{Target, numbered_path};
+use crate::reporter::{JsonArgs, Written};
 use crate::request_args::RequestArgs;
+use crate::streams;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -22,6 +24,8 @@ pub struct VideoCommandArgs {
     /// Y4M on standard output [default: output.webp, or the first of output-2.webp, ... that is free]
     #[arg(short, long, value_name = "FILE", help_heading = None)]
     output: Option<PathBuf>,
+    #[command(flatten)]
+    pub json: JsonArgs,
     /// Write all frames as one picture, with their table in a .json beside it [default: flipbook.png]
     #[arg(long, help_heading = "Video")]
     flipbook: bool,
@@ -44,7 +48,7 @@ impl VideoCommandArgs {
                 false => Output::File(Target::New("output.webp".into()).path(), VideoFormat::WebP),
             });
         };
-        let is_stdout = path == Path::new("-");
+        let is_stdout = streams::is_stream(path);
         let is_numbered = numbered_path(path, 0).is_some();
         ensure!(
             !(self.flipbook && (is_stdout || is_numbered)),
@@ -61,9 +65,9 @@ impl VideoCommandArgs {
         })
     }
 
-    fn load_engine(&self, request: &Request, console: &Console) -> Result<Engine> {
-        let builder = self.engine.builder(DemoModel::Textures, console)?;
-        console.wait(builder.planned_for(request.clone()).spawn())
+    fn load_engine(&self, request: &Request, context: &mut CommandContext) -> Result<Engine> {
+        let builder = self.engine.builder(DemoModel::Textures, &context.console)?;
+        context.engine_for(builder, request)
     }
 }
 
@@ -78,69 +82,72 @@ fn free_flipbook_path() -> PathBuf {
     paths.find(is_free).unwrap_or_default()
 }
 
-pub fn run(args: &VideoCommandArgs, invocation: &Invocation, console: &Console) -> Result<()> {
+pub fn run(
+    args: &VideoCommandArgs,
+    invocation: &Invocation,
+    context: &mut CommandContext,
+) -> Result<()> {
     ensure!(
         args.engine.model.main_path().is_some(),
         "video needs a Wan or LTX-Video model: name one with -m or --diffusion-model"
     );
     let request = args.engine.request(&args.request, None)?;
-    match args.output()? {
-        Output::File(mut path, format) => {
+    let (output, engine, video) = match args.output()? {
+        Output::File(path, format) => {
             invocation.check_not_input(&path)?;
             if format == VideoFormat::Flipbook {
                 invocation.check_not_input(&VideoWriter::table_path(&path))?;
             }
             VideoWriter::create(&path, format)?;
-            let engine = args.load_engine(&request, console)?;
-            let mut video = None;
-            let save = |path: &Path| -> Result<()> {
-                let job = engine.save_video(request, VideoWriter::create(path, format)?);
-                video = Some(console.wait_for_outcome(job)?);
-                Ok(())
-            };
+            let engine = args.load_engine(&request, context)?;
             // A flipbook's table names its picture, which so cannot be moved afterwards.
             let target = match args.output {
                 None if !args.flipbook => Target::New("output.webp".into()),
                 _ => Target::Named(path),
             };
-            path = target.write(save)?;
-            video.inspect(|video| {
-                print_status(&format!("wrote {} ({})", path.display(), describe(video)))
-            });
+            let (path, video) = target.write(|path| {
+                let job = engine.save_video(request, VideoWriter::create(path, format)?);
+                context.console.wait_for_outcome(job)
+            })?;
+            (path, engine, video)
         }
         Output::Numbered(pattern) => {
             for index in 0..Request::MAX_FRAMES as usize {
                 invocation.check_not_input(&numbered_path(&pattern, index).unwrap_or_default())?;
             }
             picture::check_writable(numbered_path(&pattern, 0).unwrap_or_default())?;
-            let name = pattern.display().to_string();
+            let name = pattern.clone();
             let save = move |frame: Frame| {
                 let path = numbered_path(&pattern, frame.index as usize).unwrap_or_default();
                 picture::save(&frame.image.into(), path, Some(&frame.parameters))
             };
-            let engine = args.load_engine(&request, console)?;
-            let video = console.wait_for_outcome(engine.stream_video(request, save))?;
-            print_status(&format!("wrote {name} ({})", describe(&video)));
+            let engine = args.load_engine(&request, context)?;
+            let video = context
+                .console
+                .wait_for_outcome(engine.stream_video(request, save))?;
+            (name, engine, video)
         }
         Output::Stdout => {
-            ensure!(
-                !stdout().is_terminal(),
-                "-o - writes Y4M, so pipe it to a program such as ffmpeg"
-            );
-            let engine = args.load_engine(&request, console)?;
-            let video =
-                console.wait_for_outcome(engine.save_video(request, VideoWriter::y4m(stdout())))?;
-            console.note(&format!("wrote Y4M ({})", describe(&video)));
+            streams::check_output("Y4M")?;
+            let engine = args.load_engine(&request, context)?;
+            let job = engine.save_video(request, VideoWriter::y4m(stdout()));
+            ("-".into(), engine, context.console.wait_for_outcome(job)?)
         }
-    }
+    };
+    context.reporter.wrote(describe(output, &engine, &video));
     Ok(())
 }
 
-fn describe(video: &Video) -> String {
+fn describe(output: PathBuf, engine: &Engine, video: &Video) -> Written {
     let settings = &video.settings;
-    let (frames, fps) = settings
-        .video
-        .as_ref()
-        .map_or((1, 1), |video| (video.frames, video.fps));
-    format!("{frames} frames at {fps} fps, seed {}", settings.seed)
+    let last_pass = settings.hires.as_deref().unwrap_or(settings);
+    let factor = engine.model().upscale_factor.unwrap_or(1);
+    let scale = factor.pow(settings.upscale_repeats);
+    Written {
+        seed: Some(settings.seed),
+        variation_seed: settings.variation_seed,
+        frames: settings.video.as_ref().map(|video| video.frames),
+        fps: settings.video.as_ref().map(|video| video.fps),
+        ..Written::new(output, (last_pass.width * scale, last_pass.height * scale))
+    }
 }
