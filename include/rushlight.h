@@ -6,7 +6,8 @@
  *
  * A struct that starts with `base` is typed and versioned: start it with its NVIGI_NEW_ macro (in
  * C++, NVIGI_BASE), and link several through `base.next`, in any order. Only the first 16 of a
- * chain are read. Text is zero-terminated UTF-8. Every failed call logs why.
+ * chain are read. Text is zero-terminated UTF-8. Every failed call logs why, and leaves that
+ * message for rushlightGetLastError.
  *
  * The values named NvigiSD or NVIGI_SD, and the plugins' ids, are rushlight's own, as NVIDIA has
  * not published its.
@@ -123,6 +124,14 @@ typedef struct NvigiBaseStructure {
     RUSHLIGHT_UID(0x8A41D6F2, 0x35C9, 0x4E70, 0x9B18C2E57A04D3B9ull)
 #define NVIGI_TYPE_RushlightFit \
     RUSHLIGHT_UID(0xD1067B4F, 0x8C25, 0x49E3, 0xA7D13B90F46E2C88ull)
+#define NVIGI_TYPE_RushlightLoadParameters \
+    RUSHLIGHT_UID(0x4F93C1B7, 0x6E08, 0x42DA, 0x91C5D7280B6FA34Eull)
+#define NVIGI_TYPE_RushlightVideo \
+    RUSHLIGHT_UID(0xC25A7E14, 0xB9D3, 0x4867, 0xA40E5F83D16C92B7ull)
+#define NVIGI_TYPE_RushlightStatus \
+    RUSHLIGHT_UID(0x1E6D84A9, 0x53F2, 0x4C0B, 0x87B3E94A2C05D861ull)
+#define NVIGI_TYPE_IRushlight \
+    RUSHLIGHT_UID(0x97B0F36C, 0x0A4E, 0x4D95, 0xBE6271C8F53D4A09ull)
 #define NVIGI_TYPE_IHWICommon \
     RUSHLIGHT_UID(0x425CE80B, 0x397A, 0x4FA3, 0xB5BCC6D17EEB5A26ull)
 #define NVIGI_TYPE_InferenceExecutionContext \
@@ -152,13 +161,17 @@ enum {
     NVIGI_VERSION_D3D12Parameters = 3,
     NVIGI_VERSION_CommonCapabilitiesAndRequirements = 2,
     NVIGI_VERSION_SDRuntimeParameters = 1,
-    NVIGI_VERSION_RushlightRuntimeParameters = 1,
+    NVIGI_VERSION_RushlightRuntimeParameters = 2,
     NVIGI_VERSION_RushlightFrameParameters = 1,
     NVIGI_VERSION_RushlightQueueParameters = 1,
     NVIGI_VERSION_RushlightTextureParameters = 2,
-    NVIGI_VERSION_RushlightMaterial = 1,
+    NVIGI_VERSION_RushlightMaterial = 2,
     NVIGI_VERSION_RushlightVideoParameters = 1,
     NVIGI_VERSION_RushlightFit = 1,
+    NVIGI_VERSION_RushlightLoadParameters = 1,
+    NVIGI_VERSION_RushlightVideo = 1,
+    NVIGI_VERSION_RushlightStatus = 1,
+    NVIGI_VERSION_IRushlight = 1,
     NVIGI_VERSION_IHWICommon = 1,
     NVIGI_VERSION_InferenceExecutionContext = 1,
     NVIGI_VERSION_InferenceInstance = 3,
@@ -578,7 +591,9 @@ typedef struct NvigiSDRuntimeParameters {
     float strength;
     int32_t steps;  /* 1 to 1,000. */
     float cfgScale; /* 0 to 100. At 1 the negative prompt is not run. */
-    int64_t seed;   /* -1 is the Unix time in seconds. */
+    /* -1 is the Unix time in seconds, or the first later number that this process has not been
+     * given yet. RushlightStatus has the seed in use. */
+    int64_t seed;
     /* 1 or less is the layer that the model was trained with; 2 is the last but one. */
     int32_t clipSkip;
     int32_t sampleMethod;
@@ -614,23 +629,45 @@ enum {
     RushlightStageSampling,
     RushlightStageDecoding,
     RushlightStageUpscaling,
-    RushlightStageMakingMaps
+    RushlightStageMakingMaps,
+    RushlightStageSaving,
+    RushlightStageLoading
 };
 
 typedef struct RushlightProgress {
     uint32_t picture; /* Its index in the batch. */
     uint32_t stage;
-    /* Both count prompts, steps or tiles, within the stage. */
+    /* Both count prompts, steps, tiles or bytes, within the stage. */
     uint64_t done;
     uint64_t total;
     /* Null, or the image so far, which lives for this call. */
     const NvigiInferenceDataImage* preview;
+    /* The estimated share of the whole job's time that has passed, over all of a batch. It never
+     * falls, and is 1 only once the job has succeeded. */
+    float fraction;
 } RushlightProgress;
+
+/* Reports how loading goes. Chain it to the creation parameters. */
+typedef struct NvigiRushlightLoadParameters {
+    NvigiBaseStructure base;
+    /* Called on createInstance's thread, through the loading and the warm-up. Returning false makes
+     * createInstance return Canceled. */
+    bool (*progressCallback)(const RushlightProgress* progress, void* userData);
+    void* progressUserData;
+} NvigiRushlightLoadParameters;
 
 typedef struct RushlightLora {
     const char* utf8Path; /* Absolute, or relative to the model card's folder. */
     float strength;
 } RushlightLora;
+
+/* In pixels. */
+typedef struct RushlightMargins {
+    uint32_t left;
+    uint32_t top;
+    uint32_t right;
+    uint32_t bottom;
+} RushlightMargins;
 
 /* Options that NVIDIA's guide lacks. Chain it to an execution context's runtimeParameters. */
 typedef struct NvigiRushlightRuntimeParameters {
@@ -638,8 +675,8 @@ typedef struct NvigiRushlightRuntimeParameters {
     /* The prompts have no syntax. Set it for anything that a player typed. */
     bool literalPrompts;
     bool previews; /* Needs a model card with a `taesd`, and a progressCallback. */
-    /* Called when there is progress or a preview, on the thread that delivers. Returning false
-     * cancels the job. */
+    /* Called on the thread that delivers, when there is a preview, a new stage or count, or half a
+     * percent more of the fraction. Returning false cancels the job. */
     bool (*progressCallback)(const RushlightProgress* progress, void* userData);
     void* progressUserData;
     const RushlightLora* loras; /* Up to 1,024. */
@@ -652,12 +689,31 @@ typedef struct NvigiRushlightRuntimeParameters {
     /* Circular padding: the image, or a Marigold model's maps, tile along that axis. */
     bool circularX;
     bool circularY;
+    /* Version 2. */
+    /* Varies the seed's image, by mixing the noise of variationSeed into its own. The strength is
+     * from 0, for no variation, to 1; 0.1 is subtle. A batch of variations keeps the seed, and
+     * image i has variationSeed plus i. -1 is as for the seed. */
+    int64_t variationSeed;
+    float variationStrength;
+    /* The standard deviation of a blur of the mask's edge, from 0 to 256 pixels. */
+    float maskBlur;
+    bool invertMask;
+    /* The model sees only the masked area and maskPadding pixels around it, at the instance's size.
+     * The result has the input image's. */
+    bool onlyMasked;
+    uint32_t maskPadding;
+    /* Margins to draw around the input image, whose own pixels come back exact. */
+    RushlightMargins outpaint;
+    bool fast; /* With eight steps or more, trades some detail for time. */
 } NvigiRushlightRuntimeParameters;
 #define NVIGI_NEW_RushlightRuntimeParameters         \
     {.base = NVIGI_BASE(RushlightRuntimeParameters), \
-     .controlStrength = 0.9f}
+     .controlStrength = 0.9f,                        \
+     .variationSeed = -1}
 
-/* A frame budget for one job, which never changes its image. Chain it to runtimeParameters. */
+/* A frame budget for every phase of one job, which never changes its image. Chain it to
+ * runtimeParameters. Chained to the creation parameters it paces the loading and the warm-up, and
+ * no later job; there it cannot be `ticked`, as there is no instance to tick yet. */
 typedef struct NvigiRushlightFrameParameters {
     NvigiBaseStructure base;
     /* The job works only when rushlightTick is called. It needs evaluateAsync, and the ticking
@@ -700,10 +756,12 @@ enum {
 };
 
 /* Makes the job a whole game material, from the prompt or from the input image. Chain it to
- * runtimeParameters. It delivers the albedo, the roughness and the metallic. */
+ * runtimeParameters. It delivers the albedo, the roughness and the metallic as images, and every
+ * map in RUSHLIGHT_SLOT_MATERIAL. */
 typedef struct NvigiRushlightTextureParameters {
     NvigiBaseStructure base;
-    /* Null, or where all the maps, a glb and a preview are written. */
+    /* Null, or where all the maps, a glb and a preview are written, as the job's last phase. A job
+     * that fails or is cancelled writes nothing. */
     const char* utf8OutputFolder;
     uint32_t size; /* The side of a square result, or 0 for the instance's size. */
     uint32_t preset;
@@ -712,7 +770,7 @@ typedef struct NvigiRushlightTextureParameters {
     bool circularY;
     /* Version 2. */
     const char* utf8Name; /* What the files are named after, or null for the prompt. */
-    uint32_t packing;     /* With any but None, the outputs have a RUSHLIGHT_SLOT_MATERIAL too. */
+    uint32_t packing;     /* With any but None, the material has its four textures. */
 } NvigiRushlightTextureParameters;
 #define NVIGI_NEW_RushlightTextureParameters         \
     {.base = NVIGI_BASE(RushlightTextureParameters), \
@@ -754,11 +812,18 @@ typedef struct NvigiRushlightMaterial {
     const uint8_t* occlusion;
     const uint16_t* heightMap;
     /* In the preset's conventions. The packed one has occlusion, roughness and metallic, or is
-     * Unity's mask map. Compressed, they are BC7, BC5, BC7 and BC4. */
+     * Unity's mask map. Compressed, they are BC7, BC5, BC7 and BC4. With no packing they are all
+     * zero. */
     RushlightTexture albedoTexture;
     RushlightTexture normalTexture;
     RushlightTexture packedTexture;
     RushlightTexture heightTexture;
+    /* Version 2. */
+    int64_t seed;
+    int64_t variationSeed; /* -1 unless it is a variation. */
+    /* The paths that were written, if there was an output folder. */
+    const char* const* utf8Files;
+    size_t numFiles;
 } NvigiRushlightMaterial;
 
 typedef struct RushlightVideoFrame {
@@ -778,10 +843,22 @@ typedef struct NvigiRushlightVideoParameters {
     bool looping;    /* The last frame leads into the first. */
     const NvigiInferenceDataImage* endImage; /* Null, or the picture to end on. */
     /* Gets each frame as it is decoded, on the thread that delivers. Returning false cancels the
-     * job. */
+     * job. If it is null, the frames are kept and delivered in RUSHLIGHT_SLOT_VIDEO. */
     bool (*frameCallback)(const RushlightVideoFrame* frame, void* userData);
     void* frameUserData;
 } NvigiRushlightVideoParameters;
+
+/* The data of the output slot RUSHLIGHT_SLOT_VIDEO. It lives as long as its delivery. */
+#define RUSHLIGHT_SLOT_VIDEO "video"
+typedef struct NvigiRushlightVideo {
+    NvigiBaseStructure base;
+    uint32_t width;
+    uint32_t height;
+    uint32_t fps;
+    uint32_t numFrames;
+    const uint8_t* const* frames; /* Each is tightly packed rows of RGB, from the top. */
+    int64_t seed;
+} NvigiRushlightVideo;
 
 /* It must live, with all that it points to, until its last delivery is over or a cancel or destroy
  * has returned. */
@@ -813,11 +890,13 @@ typedef struct NvigiInferenceInstance {
     /* Checks a job and starts it. NotReady while another runs or a result is unreleased. Not thread
      * safe on one instance. */
     NvigiResult (*evaluateAsync)(NvigiInferenceExecutionContext* context);
-    /* Stops the job and waits for that: Canceled, or NoImplementation if none runs. Not thread safe
-     * on one instance, but a callback may call it, and then it does not wait. */
+    /* Stops the job and waits for that: Canceled, or NoImplementation if none runs. A material whose
+     * files are written has finished: that too is NoImplementation, and it is delivered as Done.
+     * Not thread safe on one instance, but a callback may call it, and then it does not wait. */
     NvigiResult (*cancelAsyncEvaluation)(NvigiInferenceExecutionContext* context);
 } NvigiInferenceInstance;
 
+/* Its `base.next` is an NvigiIRushlight. */
 typedef struct NvigiInferenceInterface {
     NvigiBaseStructure base;
     /* Loads a model and warms it up, which takes seconds. Thread safe. */
@@ -857,6 +936,41 @@ typedef struct NvigiIHWICommon {
     NvigiResult (*SetGpuInferenceSchedulingMode)(uint32_t mode);
     NvigiResult (*GetGpuInferenceSchedulingMode)(uint32_t* mode);
 } NvigiIHWICommon;
+
+/* ---- What rushlight adds ---- */
+
+enum {
+    RushlightJobNone, /* The instance has started none. */
+    RushlightJobRunning,
+    RushlightJobDone,
+    RushlightJobCancelled,
+    RushlightJobFailed
+};
+
+/* An instance's running job, or else its last. A call that starts a job resets it before it
+ * returns, and a job's outcome is here before its last delivery. */
+typedef struct NvigiRushlightStatus {
+    NvigiBaseStructure base;
+    uint32_t state; /* RushlightJob */
+    /* These three are as in RushlightProgress. */
+    uint32_t picture;
+    uint32_t stage;
+    float fraction;
+    /* Those of the image that is being made or delivered. Passing them back makes it again. */
+    int64_t seed;
+    int64_t variationSeed; /* -1 unless it is a variation. */
+    NvigiResult result;    /* Ok, Canceled, or why the job failed. */
+    char message[1024];    /* Empty unless it failed. */
+} NvigiRushlightStatus;
+
+/* Fills a struct that was started with NVIGI_NEW(RushlightStatus), and returns at once. Thread
+ * safe, and a callback may call it. */
+NvigiResult rushlightGetStatus(const NvigiInferenceInstance* instance,
+                               NvigiRushlightStatus* status);
+
+/* The message of the calling thread's last failed call, cut to 1,023 bytes, or "". It lasts until
+ * another call fails on this thread. A background job's failure is in its RushlightStatus. */
+const char* rushlightGetLastError(void);
 
 /* Allows the instance's job one slice of this length, and returns at once. Thread safe. */
 NvigiResult rushlightTick(const NvigiInferenceInstance* instance, uint32_t microseconds);
@@ -902,6 +1016,18 @@ typedef struct NvigiRushlightFit {
  * its RushlightVideoParameters to them. Thread safe. */
 NvigiResult rushlightFit(NvigiPluginID plugin, const NvigiBaseStructure* parameters,
                          NvigiRushlightFit* fit);
+
+/* The functions above, for a host whose core is NVIDIA's, and which does not link to rushlight. It
+ * is the `base.next` of each plugin's InferenceInterface: check its type, then cast it. */
+typedef struct NvigiIRushlight {
+    NvigiBaseStructure base;
+    NvigiResult (*tick)(const NvigiInferenceInstance* instance, uint32_t microseconds);
+    NvigiResult (*getStatus)(const NvigiInferenceInstance* instance, NvigiRushlightStatus* status);
+    const char* (*getLastError)(void);
+    NvigiResult (*setMaxVRAM)(const NvigiInferenceInstance* instance, const char* maxVRAM);
+    NvigiResult (*fit)(NvigiPluginID plugin, const NvigiBaseStructure* parameters,
+                       NvigiRushlightFit* fit);
+} NvigiIRushlight;
 
 #ifdef __cplusplus
 }
