@@ -133,6 +133,20 @@ struct RushlightRuntimeParameters {
     float controlStrength = 0.9f;
     bool circularX{};
     bool circularY{};
+    int64_t variationSeed = -1;
+    float variationStrength{};
+    float maskBlur{};
+    bool invertMask{};
+    bool onlyMasked{};
+    uint32_t maskPadding{};
+    RushlightMargins outpaint{};
+    bool fast{};
+};
+
+struct RushlightLoadParameters {
+    NVIGI_TYPED(RushlightLoadParameters)
+    decltype(NvigiRushlightLoadParameters::progressCallback) progressCallback{};
+    void* progressUserData{};
 };
 
 struct RushlightFrameParameters {

@@ -760,8 +760,8 @@ enum {
  * map in RUSHLIGHT_SLOT_MATERIAL. */
 typedef struct NvigiRushlightTextureParameters {
     NvigiBaseStructure base;
-    /* Null, or where all the maps, a glb and a preview are written, as the job's last phase. A job
-     * that fails or is cancelled writes nothing. */
+    /* Null, or where all the maps, a glb and a preview are written, as the job's last phase. A
+     * cancelled job writes nothing. */
     const char* utf8OutputFolder;
     uint32_t size; /* The side of a square result, or 0 for the instance's size. */
     uint32_t preset;
@@ -890,9 +890,10 @@ typedef struct NvigiInferenceInstance {
     /* Checks a job and starts it. NotReady while another runs or a result is unreleased. Not thread
      * safe on one instance. */
     NvigiResult (*evaluateAsync)(NvigiInferenceExecutionContext* context);
-    /* Stops the job and waits for that: Canceled, or NoImplementation if none runs. A material whose
-     * files are written has finished: that too is NoImplementation, and it is delivered as Done.
-     * Not thread safe on one instance, but a callback may call it, and then it does not wait. */
+    /* Stops the job and waits for that: Canceled, or NoImplementation if none runs. A material
+     * whose files are written has finished: that too is NoImplementation, and it is delivered as
+     * Done. Not thread safe on one instance, but a callback may call it, and then it does not wait.
+     */
     NvigiResult (*cancelAsyncEvaluation)(NvigiInferenceExecutionContext* context);
 } NvigiInferenceInstance;
 
