@@ -7,6 +7,9 @@ find_package(rushlight CONFIG REQUIRED)
 add_executable(txt2img c/txt2img.c)
 target_link_libraries(txt2img rushlight::rushlight)
 
+add_executable(material c/material.c)
+target_link_libraries(material rushlight::rushlight)
+
 add_executable(frame_loop cpp/frame_loop.cpp)
 target_compile_features(frame_loop PRIVATE cxx_std_17)
 target_link_libraries(frame_loop rushlight::rushlight)

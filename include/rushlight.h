@@ -702,7 +702,8 @@ typedef struct NvigiRushlightRuntimeParameters {
      * The result has the input image's. */
     bool onlyMasked;
     uint32_t maskPadding;
-    /* Margins to draw around the input image, whose own pixels come back exact. */
+    /* Margins to draw around the input image, whose own pixels come back exact. They are drawn
+     * afresh at a strength of 1. */
     RushlightMargins outpaint;
     bool fast; /* With eight steps or more, trades some detail for time. */
 } NvigiRushlightRuntimeParameters;

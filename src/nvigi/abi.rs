@@ -15,6 +15,11 @@ pub fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', " ")).unwrap_or_default()
 }
 
+/// A seed for a host, with -1 for none.
+pub fn optional_seed(seed: Option<u64>) -> i64 {
+    seed.map_or(-1, |seed| seed as i64)
+}
+
 /// An `NvigiResult`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
@@ -42,6 +47,11 @@ pub const STATE_CANCEL: ExecutionState = 2 << 24;
 pub const STATE_DATA_PENDING: ExecutionState = 3 << 24;
 pub const STATE_BLOCKED: ExecutionState = 64 << 24;
 
+pub const JOB_RUNNING: u32 = 1;
+pub const JOB_DONE: u32 = 2;
+pub const JOB_CANCELLED: u32 = 3;
+pub const JOB_FAILED: u32 = 4;
+
 pub const FLAG_REQUIRES_DOWNLOAD: u32 = 1;
 pub const FLAG_TEXT_TO_IMAGE: u32 = 1 << 24;
 pub const FLAG_IMAGE_TO_IMAGE: u32 = 2 << 24;
@@ -63,6 +73,7 @@ pub const SLOT_IMAGE: &CStr = c"image";
 pub const SLOT_ROUGHNESS: &CStr = c"roughness";
 pub const SLOT_METALLIC: &CStr = c"metallic";
 pub const SLOT_MATERIAL: &CStr = c"material";
+pub const SLOT_VIDEO: &CStr = c"video";
 /// An image model has only the first.
 pub const OUTPUT_SLOTS: [&CStr; 3] = [SLOT_IMAGE, SLOT_ROUGHNESS, SLOT_METALLIC];
 
@@ -189,6 +200,7 @@ pub struct VideoFrame {
     pub image: *const InferenceDataImage,
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Progress {
     pub image_index: u32,
@@ -196,6 +208,7 @@ pub struct Progress {
     pub done: u64,
     pub total: u64,
     pub preview: *const InferenceDataImage,
+    pub fraction: f32,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -229,9 +242,11 @@ pub struct DeviceFit {
 pub struct CharArray<const N: usize>([u8; N]);
 
 impl<const N: usize> CharArray<N> {
-    /// Holds as much of `text` as fits.
+    pub const EMPTY: Self = Self([0; N]);
+
+    /// Holds as many of the characters of `text` as fit.
     pub fn truncated(text: &str) -> Self {
-        let length = text.len().min(N - 1);
+        let length = text.floor_char_boundary(N - 1);
         let mut bytes = [0; N];
         bytes[..length].copy_from_slice(&text.as_bytes()[..length]);
         Self(bytes)
@@ -240,9 +255,11 @@ impl<const N: usize> CharArray<N> {
 
 impl<const N: usize> Default for CharArray<N> {
     fn default() -> Self {
-        Self([0; N])
+        Self::EMPTY
     }
 }
+
+pub type Message = CharArray<1024>;
 
 pub type Context = InferenceExecutionContext;
 
@@ -264,7 +281,8 @@ type ResultCallback = unsafe extern "C" fn(
     user_data: Handle,
 ) -> ExecutionState;
 pub type FrameCallback = unsafe extern "C" fn(frame: *const VideoFrame, user_data: Handle) -> u8;
-type ProgressCallback = unsafe extern "C" fn(progress: *const Progress, user_data: Handle) -> u8;
+pub type ProgressCallback =
+    unsafe extern "C" fn(progress: *const Progress, user_data: Handle) -> u8;
 
 type ContextFn = unsafe extern "C" fn(context: *mut Context) -> ResultCode;
 type SignatureFn = extern "C" fn(data: Handle) -> *const InferenceDataDescriptorArray;
@@ -281,6 +299,17 @@ type GetInterfaceFn = unsafe extern "C" fn(
     version: u32,
     path: CStrPtr,
 ) -> *const Base;
+type GetStatusFn = unsafe extern "C" fn(
+    instance: *const InferenceInstance,
+    out: *mut RushlightStatus,
+) -> ResultCode;
+type SetMaxVramFn =
+    unsafe extern "C" fn(instance: *const InferenceInstance, max_vram: CStrPtr) -> ResultCode;
+type FitFn = unsafe extern "C" fn(
+    plugin: PluginId,
+    chain: *const Base,
+    query: *mut RushlightFit,
+) -> ResultCode;
 
 type CudaReportFn = unsafe extern "C" fn(address: u64, size: usize, user_context: Handle);
 type CudaMallocFn = unsafe extern "C" fn(
@@ -538,7 +567,7 @@ typed! {
         batch_count: i32 = 1,
     }
 
-    RushlightRuntimeParameters(0x6E1B0C52_7D3A_4F19_A8C4_52D90B7E31F6, 1) {
+    RushlightRuntimeParameters(0x6E1B0C52_7D3A_4F19_A8C4_52D90B7E31F6, 2) {
         literal_prompts: u8,
         previews: u8,
         progress_callback: Option<ProgressCallback>,
@@ -550,6 +579,19 @@ typed! {
         control_strength: f32 = 0.9,
         circular_x: u8,
         circular_y: u8,
+        [2] variation_seed: i64 = -1,
+        [2] variation_strength: f32,
+        [2] mask_blur: f32,
+        [2] invert_mask: u8,
+        [2] only_masked: u8,
+        [2] mask_padding: u32,
+        [2] outpaint: [u32; 4],
+        [2] fast: u8,
+    }
+
+    RushlightLoadParameters(0x4F93C1B7_6E08_42DA_91C5_D7280B6FA34E, 1) {
+        progress_callback: Option<ProgressCallback>,
+        progress_user_data: Handle,
     }
 
     RushlightFrameParameters(0x3C7F52A1_94BE_4D06_8E2B_A15D7C40F983, 1) {
@@ -575,7 +617,7 @@ typed! {
         [2] packing: u32,
     }
 
-    RushlightMaterial(0x7B5D3E90_41C6_4A2F_9D78_E3061AB4C5F2, 1) {
+    RushlightMaterial(0x7B5D3E90_41C6_4A2F_9D78_E3061AB4C5F2, 2) {
         width: u32,
         height: u32,
         height_scale: f32,
@@ -590,6 +632,10 @@ typed! {
         normal_texture: Texture,
         packed_texture: Texture,
         height_texture: Texture,
+        [2] seed: i64,
+        [2] variation_seed: i64,
+        [2] utf8_files: *const CStrPtr,
+        [2] num_files: usize,
     }
 
     RushlightVideoParameters(0x8A41D6F2_35C9_4E70_9B18_C2E57A04D3B9, 1) {
@@ -599,6 +645,34 @@ typed! {
         end_image: *const Base,
         frame_callback: Option<FrameCallback>,
         frame_user_data: Handle,
+    }
+
+    RushlightVideo(0xC25A7E14_B9D3_4867_A40E_5F83D16C92B7, 1) {
+        width: u32,
+        height: u32,
+        fps: u32,
+        num_frames: u32,
+        frames: *const *const u8,
+        seed: i64,
+    }
+
+    RushlightStatus(0x1E6D84A9_53F2_4C0B_87B3_E94A2C05D861, 1) {
+        state: u32,
+        image_index: u32,
+        stage: u32,
+        fraction: f32,
+        seed: i64,
+        variation_seed: i64 = -1,
+        result: u32,
+        message: Message,
+    }
+
+    IRushlight(0x97B0F36C_0A4E_4D95_BE62_71C8F53D4A09, 1) {
+        tick: Option<extern "C" fn(*const InferenceInstance, u32) -> ResultCode>,
+        get_status: Option<GetStatusFn>,
+        get_last_error: Option<extern "C" fn() -> CStrPtr>,
+        set_max_vram: Option<SetMaxVramFn>,
+        fit: Option<FitFn>,
     }
 
     RushlightFit(0xD1067B4F_8C25_49E3_A7D1_3B90F46E2C88, 1) {

@@ -1,22 +1,19 @@
-//! Generating the items of a batch, and reporting their progress to the host.
+//! Generating the items of a batch.
 
+use std::cell::Cell;
 use std::sync::{Arc, Mutex, mpsc};
-use std::time::Duration;
 
-use image::buffer::ConvertBuffer;
-use image::{DynamicImage, GrayImage, RgbImage};
+use image::{DynamicImage, GrayImage, ImageBuffer, Pixel, RgbImage};
 
-use super::abi;
-use super::delivery::{Item, OwnedImage};
+use super::delivery::{Attachment, Item};
 use super::material::OwnedMaterial;
 use super::model::LoadedModel;
 use super::request::{BatchRequest, ItemRequest};
+use super::status::JobStatus;
 use super::sync::lock;
-use super::video::FrameReceiver;
-use crate::{Engine, Error, FrameBudget, Job, Progress, Request, Result, Stage};
-
-/// How often a running job is checked for progress and for cancellation.
-const POLL_INTERVAL: Duration = Duration::from_millis(4);
+use super::video::{FrameReceiver, OwnedVideo};
+use super::watcher::Watcher;
+use crate::{Engine, Error, FrameBudget, Request, Result, TextureRequest};
 
 /// A request, with the engine that runs it.
 pub struct Batch {
@@ -37,148 +34,137 @@ impl Batch {
         }
     }
 
-    /// Generates item `index`.
-    pub fn generate(&self, index: u32, is_cancelled: &dyn Fn() -> bool) -> Result<Item> {
-        let seed = self.request.first_seed.wrapping_add(index.into());
+    /// Makes this the batch that the host's ticks and questions reach.
+    pub fn begin(&self, status: &JobStatus) {
         *lock(&self.active_budget) = self.request.frame_budget.clone();
-        let mut whole_material = None;
-        let images = match &self.request.item {
+        status.begin(self.request.first_seeds);
+    }
+
+    /// Generates item `index`.
+    pub fn generate(
+        &self,
+        index: u32,
+        status: &JobStatus,
+        is_cancelled: &dyn Fn() -> bool,
+    ) -> Result<Item> {
+        let seeds = self.request.first_seeds.nth(index);
+        status.begin_item(index, seeds);
+        let count = f64::from(self.request.count);
+        let watcher = Watcher {
+            callback: self.request.extras.progress_callback,
+            user_data: self.request.extras.progress_user_data,
+            status,
+            is_cancelled,
+            is_refused: &Cell::new(false),
+            image_index: index,
+            span: f64::from(index) / count..f64::from(index + 1) / count,
+        };
+        let item = match &self.request.item {
             ItemRequest::Image(request) => {
-                let job = self.engine.spawn(request.clone().seed(seed));
-                let output = self.wait(job, index, is_cancelled, || true)?;
-                output.into_images()
+                let output = watcher.wait(self.engine.spawn(seeds.apply(request)))?;
+                Item::new(output.into_images())
             }
             ItemRequest::Materials(request) => {
-                let job = self.engine.spawn_materials(request.clone().seed(seed));
-                let maps = self.wait(job, index, is_cancelled, || true)?;
-                vec![
+                let job = self
+                    .engine
+                    .spawn_materials(request.clone().seed(seeds.seed));
+                let maps = watcher.wait(job)?;
+                let check = || watcher.check();
+                Item::new(vec![
                     maps.albedo,
-                    gray_to_rgb(&maps.roughness),
-                    gray_to_rgb(&maps.metallic),
-                ]
+                    gray_to_rgb(&maps.roughness, &check)?,
+                    gray_to_rgb(&maps.metallic, &check)?,
+                ])
             }
-            ItemRequest::Video(request, receiver) => {
-                self.video(request.clone().seed(seed), receiver, is_cancelled)?
+            ItemRequest::Video(request, Some(receiver)) => {
+                self.streamed_video(seeds.apply(request), receiver, &watcher)?
             }
+            ItemRequest::Video(request, None) => self.kept_video(seeds.apply(request), &watcher)?,
             ItemRequest::Texture(request, options) => {
-                let request = options.request(request.clone().seed(seed));
-                let job = self.engine.spawn_texture(request);
-                let material = self.wait(job, index, is_cancelled, || true)?;
-                if let Some(folder) = &options.folder {
-                    material.save(folder, options.preset, options.format)?;
-                }
-                let images = vec![
-                    material.albedo.clone().into(),
-                    gray_to_rgb(&material.roughness),
-                    gray_to_rgb(&material.metallic),
-                ];
-                whole_material = OwnedMaterial::new(material);
-                images
+                self.texture(options.request(seeds.apply(request)), &watcher)?
             }
         };
+        if !item.is_saved {
+            watcher.check()?;
+        }
+        Ok(item)
+    }
+
+    fn texture(&self, request: TextureRequest, watcher: &Watcher) -> Result<Item> {
+        let material = watcher.wait(self.engine.spawn_texture(request))?;
+        let is_saved = !material.files.is_empty();
+        let check = || if is_saved { Ok(()) } else { watcher.check() };
         Ok(Item {
-            images,
-            material: whole_material,
+            images: vec![
+                copy_rgb(&material.albedo, &check)?,
+                gray_to_rgb(&material.roughness, &check)?,
+                gray_to_rgb(&material.metallic, &check)?,
+            ],
+            attachment: Some(Attachment::Material(Box::new(OwnedMaterial::new(material)))),
+            is_saved,
         })
     }
 
-    /// Gives the host each frame on this thread, and returns the last. Decoding waits for the host.
-    fn video(
+    /// Gives the host each frame on this thread, and keeps the last. Decoding waits for the host.
+    fn streamed_video(
         &self,
         request: Request,
         receiver: &FrameReceiver,
-        is_cancelled: &dyn Fn() -> bool,
-    ) -> Result<Vec<DynamicImage>> {
+        watcher: &Watcher,
+    ) -> Result<Item> {
         let (sender, frames) = mpsc::sync_channel(1);
         let send = move |frame| sender.send(frame).map_err(|_| Error::Cancelled);
         let mut images = Vec::new();
         let last = &mut images;
         let give_frames = move || {
             frames.try_iter().all(|frame| {
-                let should_continue = !is_cancelled() && receiver.give(&frame);
+                let should_continue = watcher.check().is_ok() && receiver.give(&frame);
                 *last = vec![frame.image.into()];
                 should_continue
             })
         };
-        self.wait(
-            self.engine.stream_video(request, send),
-            0,
-            is_cancelled,
-            give_frames,
-        )?;
-        Ok(images)
+        watcher.wait_polling(self.engine.stream_video(request, send), give_frames)?;
+        Ok(Item::new(images))
     }
 
-    /// Waits for a job while reporting its progress, and cancels it if the host asks. `poll` returns
-    /// whether to continue.
-    fn wait<T>(
-        &self,
-        mut job: Job<T>,
-        index: u32,
-        is_cancelled: &dyn Fn() -> bool,
-        mut poll: impl FnMut() -> bool,
-    ) -> Result<T> {
-        let mut reported = Progress::default();
-        while !is_cancelled() {
-            let result = job.wait_timeout(POLL_INTERVAL);
-            let progress = job.progress();
-            let preview = job.preview();
-            if progress != reported || preview.is_some() {
-                let should_continue = self.report_progress(index, progress, preview);
-                if !should_continue {
-                    break;
-                }
-            }
-            if !poll() {
-                break;
-            }
-            if let Some(result) = result {
-                return result;
-            }
-            reported = progress;
+    fn kept_video(&self, request: Request, watcher: &Watcher) -> Result<Item> {
+        let video = watcher.wait(self.engine.spawn_video(request))?;
+        let last = video.frames.last();
+        let last = last.map(|frame| copy_rgb(&frame.image, &|| watcher.check()));
+        Ok(Item {
+            images: last.transpose()?.into_iter().collect(),
+            attachment: Some(Attachment::Video(Box::new(OwnedVideo::new(video)))),
+            is_saved: false,
+        })
+    }
+}
+
+type Check<'a> = &'a dyn Fn() -> Result<()>;
+
+fn copy_rgb(image: &RgbImage, check: Check) -> Result<DynamicImage> {
+    convert_rows(image, check, <[u8]>::copy_from_slice)
+}
+
+fn gray_to_rgb(map: &GrayImage, check: Check) -> Result<DynamicImage> {
+    convert_rows(map, check, |target, source| {
+        for (pixel, &level) in target.as_chunks_mut().0.iter_mut().zip(source) {
+            *pixel = [level; 3];
         }
-        job.cancel();
-        // The job may be waiting for it.
-        drop(poll);
-        job.wait()?;
-        Err(Error::Cancelled)
-    }
-
-    /// Returns whether the host wants the job to continue.
-    fn report_progress(&self, index: u32, progress: Progress, preview: Option<RgbImage>) -> bool {
-        let extras = &self.request.extras;
-        let Some(callback) = extras.progress_callback else {
-            return true;
-        };
-        let preview = preview.map(|preview| OwnedImage::new(preview.into()));
-        let progress = abi::Progress {
-            image_index: index,
-            stage: stage_number(progress.stage),
-            done: progress.done,
-            total: progress.total,
-            preview: match &preview {
-                Some(preview) => &*preview.abi,
-                None => std::ptr::null(),
-            },
-        };
-        // SAFETY: the callback is the host's, and the preview outlives the call.
-        unsafe { callback(&progress, extras.progress_user_data) != 0 }
-    }
+    })
 }
 
-/// The header's `RushlightStage` value.
-fn stage_number(stage: Stage) -> u32 {
-    match stage {
-        Stage::EncodingText => 1,
-        Stage::EncodingImage => 2,
-        Stage::Sampling => 3,
-        Stage::Decoding => 4,
-        Stage::Upscaling => 5,
-        Stage::MakingMaps => 6,
-        _ => 0,
+/// Fills an RGB image row by row, so that a cancel need not wait for all of a large one.
+fn convert_rows<P: Pixel<Subpixel = u8>>(
+    image: &ImageBuffer<P, Vec<u8>>,
+    check: Check,
+    convert: impl Fn(&mut [u8], &[u8]),
+) -> Result<DynamicImage> {
+    let width = image.width() as usize;
+    let mut rgb = RgbImage::new(image.width(), image.height());
+    let rows = image.chunks(width * usize::from(P::CHANNEL_COUNT));
+    for (target, source) in rgb.chunks_mut(width * 3).zip(rows) {
+        check()?;
+        convert(target, source);
     }
-}
-
-fn gray_to_rgb(map: &GrayImage) -> DynamicImage {
-    DynamicImage::ImageRgb8(map.convert())
+    Ok(rgb.into())
 }

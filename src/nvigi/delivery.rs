@@ -6,18 +6,46 @@ use image::DynamicImage;
 
 use super::abi::{
     Context, CpuData, ExecutionState, InferenceDataImage, InferenceDataSlot,
-    InferenceDataSlotArray, OUTPUT_SLOTS, ResultCode, SLOT_MATERIAL,
+    InferenceDataSlotArray, OUTPUT_SLOTS, ResultCode, SLOT_MATERIAL, SLOT_VIDEO,
 };
 use super::error::{AbiError, Result};
 use super::material::OwnedMaterial;
 use super::slots;
-use super::typed::Typed;
+use super::typed::{Base, Typed};
+use super::video::OwnedVideo;
 
 /// One result of a batch.
 pub struct Item {
     /// In the order of [`OUTPUT_SLOTS`].
     pub images: Vec<DynamicImage>,
-    pub material: Option<OwnedMaterial>,
+    pub attachment: Option<Attachment>,
+    /// Whether its files are written, which no cancel takes back.
+    pub is_saved: bool,
+}
+
+impl Item {
+    pub fn new(images: Vec<DynamicImage>) -> Self {
+        Self {
+            images,
+            attachment: None,
+            is_saved: false,
+        }
+    }
+}
+
+/// An output that is not an image.
+pub enum Attachment {
+    Material(Box<OwnedMaterial>),
+    Video(Box<OwnedVideo>),
+}
+
+impl Attachment {
+    fn key_and_data(&self) -> (&'static CStr, *const Base) {
+        match self {
+            Self::Material(material) => (SLOT_MATERIAL, material.abi.as_base()),
+            Self::Video(video) => (SLOT_VIDEO, video.abi.as_base()),
+        }
+    }
 }
 
 /// An `InferenceDataImage` that owns its pixels.
@@ -129,6 +157,14 @@ impl HostContext {
         unsafe {
             let host_slots = slots::as_slice("outputs", (*self.0).outputs)?;
             let mut all_slots = host_slots.to_vec();
+            let mut add_slot = |key: &'static CStr, data| {
+                all_slots.retain(|slot| !(slots::has_key(slot, key) && slot.data.is_null()));
+                all_slots.push(InferenceDataSlot {
+                    key: key.as_ptr(),
+                    data,
+                    ..Default::default()
+                });
+            };
             let mut owned_images = Vec::new();
             let mut copies = Vec::new();
             for (key, image) in OUTPUT_SLOTS.into_iter().zip(item.images) {
@@ -138,27 +174,23 @@ impl HostContext {
                     continue;
                 }
                 let image = OwnedImage::new(image);
-                all_slots.retain(|slot| !(slots::has_key(slot, key) && slot.data.is_null()));
-                all_slots.push(InferenceDataSlot {
-                    key: key.as_ptr(),
-                    data: image.abi.as_base(),
-                    ..Default::default()
-                });
+                add_slot(key, image.abi.as_base());
                 owned_images.push(image);
             }
             for copy in copies {
                 copy.write();
             }
 
-            all_slots.extend(item.material.iter().map(|material| InferenceDataSlot {
-                key: SLOT_MATERIAL.as_ptr(),
-                data: material.abi.as_base(),
-                ..Default::default()
-            }));
+            if let Some(attachment) = &item.attachment {
+                let (key, data) = attachment.key_and_data();
+                add_slot(key, data);
+            }
 
             let mut delivery = Delivery::empty(state);
-            if !owned_images.is_empty() || item.material.is_some() {
-                delivery.outputs = Some(OwnedOutputs::new(all_slots, owned_images, item.material));
+            delivery.is_saved = item.is_saved;
+            if !owned_images.is_empty() || item.attachment.is_some() {
+                delivery.outputs =
+                    Some(OwnedOutputs::new(all_slots, owned_images, item.attachment));
             }
             Ok(delivery)
         }
@@ -170,14 +202,14 @@ struct OwnedOutputs {
     abi: Box<InferenceDataSlotArray>,
     _slots: Vec<InferenceDataSlot>,
     _images: Vec<OwnedImage>,
-    _material: Option<OwnedMaterial>,
+    _attachment: Option<Attachment>,
 }
 
 impl OwnedOutputs {
     fn new(
         slots: Vec<InferenceDataSlot>,
         images: Vec<OwnedImage>,
-        material: Option<OwnedMaterial>,
+        attachment: Option<Attachment>,
     ) -> Self {
         let abi = Box::new(InferenceDataSlotArray {
             count: slots.len(),
@@ -188,7 +220,7 @@ impl OwnedOutputs {
             abi,
             _slots: slots,
             _images: images,
-            _material: material,
+            _attachment: attachment,
         }
     }
 }
@@ -196,6 +228,8 @@ impl OwnedOutputs {
 /// The results for one callback or one `getResults`.
 pub struct Delivery {
     pub state: ExecutionState,
+    /// See [`Item::is_saved`].
+    pub is_saved: bool,
     /// `None` if the host's own array holds every output.
     outputs: Option<OwnedOutputs>,
     /// The host's `outputs` pointer, while the context points to this delivery's.
@@ -209,6 +243,7 @@ impl Delivery {
     pub fn empty(state: ExecutionState) -> Self {
         Self {
             state,
+            is_saved: false,
             outputs: None,
             saved_outputs: None,
         }

@@ -5,14 +5,15 @@ use std::thread::{self, JoinHandle, ThreadId};
 use std::time::Duration;
 
 use super::abi::{
-    ExecutionState, ResultCode, STATE_BLOCKED, STATE_CANCEL, STATE_DATA_PENDING, STATE_DONE,
-    STATE_INVALID,
+    ExecutionState, JOB_RUNNING, ResultCode, STATE_BLOCKED, STATE_CANCEL, STATE_DATA_PENDING,
+    STATE_DONE, STATE_INVALID,
 };
 use super::batch::Batch;
 use super::delivery::{Delivery, HostContext};
 use super::error::{AbiError, Result, invalid_state};
 use super::guard::catch_panic;
 use super::log;
+use super::status::JobStatus;
 use super::sync::{ignore_poison, lock};
 
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -23,6 +24,7 @@ const NO_TIMEOUT: Duration = Duration::MAX;
 
 #[derive(Default)]
 pub struct Evaluator {
+    pub status: JobStatus,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -36,6 +38,8 @@ struct State {
     /// A delivery that a cancel took from a host that had polled it. It stays allocated, since the
     /// host may still be reading it on another thread.
     withdrawn: Option<Delivery>,
+    /// Whether the last job wrote its files, so that it was too late to cancel.
+    is_saved: bool,
     /// The thread of the last asynchronous job.
     worker: Option<JoinHandle<()>>,
 }
@@ -122,6 +126,7 @@ impl Evaluator {
     /// Runs a batch on this thread.
     pub fn run(&self, batch: Batch, context: HostContext) -> Result<ResultCode> {
         let mut state = self.lock_idle()?;
+        batch.begin(&self.status);
         state.job = Some(RunningJob::new(thread::current().id(), JobKind::Blocking));
         drop(state);
         self.run_batch(&batch, context, JobKind::Blocking)
@@ -130,6 +135,7 @@ impl Evaluator {
     /// Starts a batch on a new thread.
     pub fn spawn(self: &Arc<Self>, batch: Batch, context: HostContext) -> Result<ResultCode> {
         let mut state = self.lock_idle()?;
+        batch.begin(&self.status);
         let evaluator = self.clone();
         let worker = thread::Builder::new()
             .name("rushlight-nvigi".into())
@@ -142,7 +148,8 @@ impl Evaluator {
                     ResultCode::InsufficientResources,
                     format!("no thread: {error}"),
                 )
-            })?;
+            })
+            .inspect_err(|error| self.status.fail(error))?;
         state.job = Some(RunningJob::new(worker.thread().id(), JobKind::Async));
         state.worker = Some(worker);
         Ok(ResultCode::Ok)
@@ -208,7 +215,7 @@ impl Evaluator {
         if let Some(pending) = &mut state.pending {
             pending.polled_by = None;
         }
-        if !was_running {
+        if !was_running || state.is_saved {
             return Err(AbiError::new(
                 ResultCode::NoImplementation,
                 "no job is running",
@@ -266,6 +273,7 @@ impl Evaluator {
         }
         state.pending = None;
         state.withdrawn = None;
+        state.is_saved = false;
         state.join_worker();
         Ok(state)
     }
@@ -275,10 +283,10 @@ impl Evaluator {
     fn run_batch(&self, batch: &Batch, context: HostContext, kind: JobKind) -> Result<ResultCode> {
         let mut index = 0;
         loop {
-            let (delivery, code) = match self.generate(batch, index, context) {
-                Ok(delivery) => (delivery, ResultCode::Ok),
+            let (delivery, error) = match self.generate(batch, index, context) {
+                Ok(delivery) => (delivery, None),
                 Err(error) if error.code == ResultCode::Canceled => {
-                    (Delivery::empty(STATE_CANCEL), error.code)
+                    (Delivery::empty(STATE_CANCEL), Some(error))
                 }
                 Err(error) if kind == JobKind::Async => {
                     log::error("evaluateAsync", &error);
@@ -286,17 +294,19 @@ impl Evaluator {
                         ResultCode::PermissionDenied => STATE_BLOCKED,
                         _ => STATE_INVALID,
                     };
-                    (Delivery::empty(state), error.code)
+                    (Delivery::empty(state), Some(error))
                 }
                 Err(error) => {
-                    self.end_job(lock(&self.state));
+                    let state = lock(&self.state);
+                    self.status.fail(&error);
+                    self.end_job(state);
                     return Err(error);
                 }
             };
-            let (state, should_continue) = self.deliver(delivery, context);
+            let (state, should_continue) = self.deliver(delivery, error.as_ref(), context);
             if !should_continue {
                 self.end_job(state);
-                return Ok(code);
+                return Ok(error.map_or(ResultCode::Ok, |error| error.code));
             }
             self.changed.notify_all();
             index += 1;
@@ -311,17 +321,30 @@ impl Evaluator {
             STATE_DATA_PENDING
         };
         catch_panic(|| {
-            let item = batch.generate(index, &|| lock(&self.state).is_cancelled())?;
+            let is_cancelled = || lock(&self.state).is_cancelled();
+            let item = batch.generate(index, &self.status, &is_cancelled)?;
             context.prepare(execution_state, item)
         })
     }
 
     /// Makes one delivery, and returns whether another is to follow. The state stays locked from
     /// that decision on.
-    fn deliver(&self, mut delivery: Delivery, context: HostContext) -> (StateGuard<'_>, bool) {
+    fn deliver(
+        &self,
+        mut delivery: Delivery,
+        error: Option<&AbiError>,
+        context: HostContext,
+    ) -> (StateGuard<'_>, bool) {
         let mut state = lock(&self.state);
-        if state.is_cancelled() {
+        state.is_saved = delivery.is_saved;
+        if state.is_cancelled() && !delivery.is_saved {
             delivery = Delivery::empty(STATE_CANCEL);
+        }
+        match (delivery.state, error) {
+            (STATE_DONE, _) => self.status.succeed(),
+            (STATE_CANCEL, _) => self.status.cancel(),
+            (_, Some(error)) => self.status.fail(error),
+            (_, None) => {}
         }
         let has_more = delivery.state == STATE_DATA_PENDING;
 
@@ -350,6 +373,10 @@ impl Evaluator {
     }
 
     fn end_job(&self, mut state: StateGuard) {
+        if self.status.get().state == JOB_RUNNING {
+            // The host's response to a delivery has stopped it.
+            self.status.cancel();
+        }
         state.job = None;
         self.changed.notify_all();
     }

@@ -1,9 +1,11 @@
-//! The exports that rushlight adds to NVIGI: ticking, the memory budget, and the planner.
+//! The exports that rushlight adds to NVIGI: ticking, status, the memory budget, and the planner.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use super::abi::{
-    CStrPtr, CharArray, DeviceFit, InferenceInstance, PluginId, ResultCode, RushlightFit,
+    CStrPtr, CharArray, DeviceFit, IRushlight, InferenceInstance, PluginId, ResultCode,
+    RushlightFit, RushlightStatus,
 };
 use super::chain;
 use super::error::{Result, invalid_parameter};
@@ -13,7 +15,7 @@ use super::registry::find_instance;
 use super::settings::{CreationSettings, filter_max_vram};
 use super::sync::lock;
 use super::typed::Base;
-use super::video;
+use super::{status, video};
 use crate::{Fit, Mode, Request};
 
 /// Indexed by `RushlightMode`.
@@ -22,6 +24,42 @@ const MODES: [Mode; 3] = [
     Mode::PictureToPicture,
     Mode::Controlled,
 ];
+
+/// The exports again, for a host that reaches the library only through another core.
+pub static INTERFACE: LazyLock<IRushlight> = LazyLock::new(|| IRushlight {
+    tick: Some(tick),
+    get_status: Some(get_status),
+    get_last_error: Some(get_last_error),
+    set_max_vram: Some(set_max_vram),
+    fit: Some(fit),
+    ..Default::default()
+});
+
+#[unsafe(export_name = "rushlightGetStatus")]
+unsafe extern "C" fn get_status(
+    instance: *const InferenceInstance,
+    out: *mut RushlightStatus,
+) -> ResultCode {
+    // SAFETY: the struct is the host's.
+    guard("rushlightGetStatus", || unsafe {
+        let instance = find_instance(instance)?;
+        if chain::cast::<RushlightStatus>(out.cast()).is_none() {
+            return Err(invalid_parameter(
+                "the status is null, or not a RushlightStatus",
+            ));
+        }
+        *out = RushlightStatus {
+            base: (*out).base,
+            ..instance.evaluator.status.get()
+        };
+        Ok(ResultCode::Ok)
+    })
+}
+
+#[unsafe(export_name = "rushlightGetLastError")]
+extern "C" fn get_last_error() -> CStrPtr {
+    status::last_error()
+}
 
 #[unsafe(export_name = "rushlightTick")]
 extern "C" fn tick(instance: *const InferenceInstance, microseconds: u32) -> ResultCode {

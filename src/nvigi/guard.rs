@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::abi::ResultCode;
 use super::error::{AbiError, Result};
-use super::log;
+use super::{log, status};
 
 /// Runs `body` with the library's log sent to the host's, and with a panic turned into an error.
 pub fn catch_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -17,12 +17,13 @@ pub fn catch_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     }
 }
 
-/// Runs the body of the ABI function named `function`, and logs its error if it fails.
+/// Runs the body of the ABI function named `function`, and logs and keeps its error if it fails.
 pub fn guard(function: &str, body: impl FnOnce() -> Result<ResultCode>) -> ResultCode {
     match catch_panic(body) {
         Ok(code) => code,
         Err(error) => {
             log::error(function, &error);
+            status::set_last_error(&error);
             error.code
         }
     }

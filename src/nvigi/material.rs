@@ -1,8 +1,9 @@
 //! A whole material for a host: its parameters, and its maps in memory.
 
+use std::ffi::CString;
 use std::path::PathBuf;
 
-use super::abi::{self, RushlightMaterial, RushlightTextureParameters};
+use super::abi::{self, CStrPtr, RushlightMaterial, RushlightTextureParameters};
 use super::chain;
 use super::error::Result;
 use super::request::enum_value;
@@ -34,9 +35,9 @@ pub struct TextureOptions {
     name: Option<String>,
     packing: Option<Compression>,
     /// Where the material's files are written, if anywhere.
-    pub folder: Option<PathBuf>,
-    pub preset: Preset,
-    pub format: MapFormat,
+    folder: Option<PathBuf>,
+    preset: Preset,
+    format: MapFormat,
 }
 
 impl TextureOptions {
@@ -71,21 +72,29 @@ impl TextureOptions {
         if let Some(compression) = self.packing {
             request = request.pack(self.preset, compression);
         }
+        if let Some(folder) = &self.folder {
+            request = request.save_to(folder, self.preset, self.format);
+        }
         request
     }
 }
 
 /// A `RushlightMaterial` that owns its maps.
 pub struct OwnedMaterial {
-    pub abi: Box<RushlightMaterial>,
+    pub abi: RushlightMaterial,
+    _files: Vec<CString>,
+    _file_pointers: Vec<CStrPtr>,
     _material: Material,
 }
 
 impl OwnedMaterial {
-    /// `None` unless the material was packed.
-    pub fn new(material: Material) -> Option<Self> {
-        let textures = material.textures.as_ref()?;
-        let abi = Box::new(RushlightMaterial {
+    pub fn new(material: Material) -> Self {
+        let paths = material.files.iter();
+        let files: Vec<_> = paths
+            .map(|path| abi::c_string(&path.to_string_lossy()))
+            .collect();
+        let file_pointers: Vec<_> = files.iter().map(|file| file.as_ptr()).collect();
+        let mut abi = RushlightMaterial {
             width: material.albedo.width(),
             height: material.albedo.height(),
             height_scale: material.height_scale,
@@ -96,16 +105,24 @@ impl OwnedMaterial {
             metallic: material.metallic.as_ptr(),
             occlusion: material.occlusion.as_ptr(),
             height_map: material.height.as_ptr(),
-            albedo_texture: texture(&textures.albedo),
-            normal_texture: texture(&textures.normal),
-            packed_texture: texture(&textures.packed),
-            height_texture: texture(&textures.height),
+            seed: material.seed as i64,
+            variation_seed: abi::optional_seed(material.variation_seed),
+            utf8_files: file_pointers.as_ptr(),
+            num_files: file_pointers.len(),
             ..Default::default()
-        });
-        Some(Self {
+        };
+        if let Some(textures) = &material.textures {
+            abi.albedo_texture = texture(&textures.albedo);
+            abi.normal_texture = texture(&textures.normal);
+            abi.packed_texture = texture(&textures.packed);
+            abi.height_texture = texture(&textures.height);
+        }
+        Self {
             abi,
+            _files: files,
+            _file_pointers: file_pointers,
             _material: material,
-        })
+        }
     }
 }
 

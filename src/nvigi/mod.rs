@@ -5,7 +5,8 @@
 //!
 //! The functions that a host calls are in `core_exports`, `plugin_exports`, `plugin_api`,
 //! `instance_api` and `extensions`. An evaluation goes through `request` (parsing), `batch`
-//! (generating), `evaluation` (threads and polling) and `delivery` (output slots).
+//! (generating), `watcher` (progress), `evaluation` (threads and polling) and `delivery` (output
+//! slots).
 #![cfg_attr(
     not(all(feature = "cuda", feature = "wgpu", not(target_vendor = "apple"))),
     allow(
@@ -42,9 +43,11 @@ mod registry;
 mod repository;
 mod request;
 mod scheduling;
+mod seeds;
 mod settings;
 mod shared_device;
 mod slots;
+mod status;
 mod sync;
 mod system;
 mod typed;
@@ -53,6 +56,7 @@ mod video;
 mod vulkan;
 #[cfg(all(feature = "wgpu", not(target_vendor = "apple")))]
 mod vulkan_hooks;
+mod watcher;
 #[cfg(feature = "wgpu")]
 mod wgpu_device;
 

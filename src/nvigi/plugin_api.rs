@@ -8,8 +8,8 @@ use super::instance::Instance;
 use super::model::LoadedModel;
 use super::plugins::{PLUGIN_COUNT, PLUGINS, Plugin};
 use super::repository::ModelList;
-use super::typed::Base;
-use super::{chain, instance_api, registry, settings};
+use super::typed::{Base, Typed};
+use super::{chain, extensions, instance_api, registry, settings};
 
 struct Interfaces {
     inference: InferenceInterface,
@@ -19,13 +19,15 @@ struct Interfaces {
 impl Interfaces {
     /// The ABI's functions are not told their plugin, so each index in [`PLUGINS`] has its own.
     fn new<const PLUGIN: usize>() -> Self {
+        let mut inference = InferenceInterface {
+            create_instance: Some(create_instance::<PLUGIN>),
+            destroy_instance: Some(destroy_instance),
+            get_caps_and_requirements: Some(get_caps_and_requirements::<PLUGIN>),
+            ..Default::default()
+        };
+        inference.base.next = extensions::INTERFACE.as_base();
         Self {
-            inference: InferenceInterface {
-                create_instance: Some(create_instance::<PLUGIN>),
-                destroy_instance: Some(destroy_instance),
-                get_caps_and_requirements: Some(get_caps_and_requirements::<PLUGIN>),
-                ..Default::default()
-            },
+            inference,
             polled: instance_api::polled_interface(),
         }
     }

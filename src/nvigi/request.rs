@@ -1,6 +1,6 @@
 //! Translating an execution context to a request of the Rust API.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use image::DynamicImage;
 
@@ -13,6 +13,7 @@ use super::chain::{self, non_negative};
 use super::error::{Result, invalid_parameter};
 use super::material::TextureOptions;
 use super::model::LoadedModel;
+use super::seeds::Seeds;
 use super::slots;
 use super::video::{self, FrameReceiver};
 use crate::{FrameBudget, MaterialRequest, Request, Sampler, Scheduler, Task};
@@ -58,11 +59,13 @@ const SCHEDULERS: [Scheduler; 16] = [
     Scheduler::Beta,
 ];
 
+const NO_MARGINS: [u32; 4] = [0; 4];
+
 /// A validated evaluation. It holds copies of the host's inputs.
 pub struct BatchRequest {
     pub item: ItemRequest,
     pub count: u32,
-    pub first_seed: u64,
+    pub first_seeds: Seeds,
     /// Kept for its progress callback.
     pub extras: RushlightRuntimeParameters,
     pub frame_budget: FrameBudget,
@@ -70,12 +73,12 @@ pub struct BatchRequest {
     pub is_ticked: bool,
 }
 
-/// The request for each item of a batch, without its seed.
+/// The request for each item of a batch, without its seeds.
 pub enum ItemRequest {
     Image(Box<Request>),
     Materials(MaterialRequest),
     Texture(Box<Request>, TextureOptions),
-    Video(Box<Request>, FrameReceiver),
+    Video(Box<Request>, Option<FrameReceiver>),
 }
 
 impl BatchRequest {
@@ -91,15 +94,15 @@ impl BatchRequest {
             let count = non_negative("batchCount", parser.sd.batch_count)?;
             let item = parser.item_request(prompt, input, count)?;
 
-            let first_seed = match parser.sd.seed {
-                -1 => unix_time(),
-                seed => seed as u64,
-            };
-            tracing::debug!("a batch of {count} starts from the seed {first_seed}");
+            let first_seeds = Seeds::first(&parser.sd, &parser.extras, count);
+            tracing::debug!(
+                "a batch of {count} starts from the seed {}",
+                first_seeds.seed
+            );
             Ok(Self {
                 item,
                 count,
-                first_seed,
+                first_seeds,
                 extras: parser.extras,
                 frame_budget: frame_budget(&parser.frame),
                 is_ticked: parser.frame.ticked != 0,
@@ -196,7 +199,7 @@ impl<'a> RequestParser<'a> {
             self.model.engine.check(&request)?;
             return Ok(ItemRequest::Video(
                 Box::new(request),
-                FrameReceiver::new(parameters)?,
+                FrameReceiver::new(parameters),
             ));
         }
         let request = request.frames(1);
@@ -225,6 +228,18 @@ impl<'a> RequestParser<'a> {
         {
             return Err(invalid_parameter(
                 "a Marigold model takes no previews, LoRAs, mask or control picture",
+            ));
+        }
+        if extras.variation_strength != 0.0
+            || extras.mask_blur != 0.0
+            || extras.invert_mask != 0
+            || extras.only_masked != 0
+            || extras.mask_padding != 0
+            || extras.outpaint != NO_MARGINS
+            || extras.fast != 0
+        {
+            return Err(invalid_parameter(
+                "a Marigold model takes no variation, mask options, outpainting or `fast`",
             ));
         }
         let Some(input) = input else {
@@ -277,10 +292,32 @@ impl<'a> RequestParser<'a> {
                 request = request.mask(mask);
             }
         }
-        Ok(request
+        if extras.variation_strength != 0.0 {
+            request = request.variation_strength(extras.variation_strength);
+        }
+        Ok(self
+            .with_mask_options(request)?
+            .fast(extras.fast != 0)
             .literal(extras.literal_prompts != 0)
             .previews(extras.previews != 0)
             .circular(extras.circular_x != 0, extras.circular_y != 0))
+    }
+
+    fn with_mask_options(&self, mut request: Request) -> Result<Request> {
+        let extras = &self.extras;
+        if extras.only_masked != 0 {
+            request = request
+                .only_masked(extras.mask_padding)
+                .size(self.model.width, self.model.height);
+        } else if extras.mask_padding > 0 {
+            return Err(invalid_parameter("maskPadding needs onlyMasked"));
+        }
+        if extras.outpaint != NO_MARGINS {
+            request = request.outpaint(extras.outpaint);
+        }
+        Ok(request
+            .mask_blur(extras.mask_blur)
+            .invert_mask(extras.invert_mask != 0))
     }
 }
 
@@ -295,14 +332,7 @@ pub fn enum_value<T: Copy>(name: &str, table: &[T], value: i32) -> Result<Option
     }
 }
 
-fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH
-        .elapsed()
-        .unwrap_or_default()
-        .as_secs()
-}
-
-fn frame_budget(parameters: &RushlightFrameParameters) -> FrameBudget {
+pub fn frame_budget(parameters: &RushlightFrameParameters) -> FrameBudget {
     if parameters.ticked != 0 {
         return FrameBudget::ticked();
     }

@@ -1,10 +1,10 @@
 //! Video: a host's settings for one, and handing it the frames.
 
-use super::abi::{FrameCallback, RushlightVideoParameters, VideoFrame};
+use super::abi::{FrameCallback, RushlightVideo, RushlightVideoParameters, VideoFrame};
 use super::delivery::OwnedImage;
-use super::error::{Result, invalid_parameter};
+use super::error::Result;
 use super::slots;
-use crate::{Frame, Request};
+use crate::{Frame, Request, Video};
 
 /// The end image is copied.
 pub unsafe fn apply(parameters: &RushlightVideoParameters, request: Request) -> Result<Request> {
@@ -30,10 +30,10 @@ pub struct FrameReceiver {
 }
 
 impl FrameReceiver {
-    pub fn new(parameters: &RushlightVideoParameters) -> Result<Self> {
-        let missing = || invalid_parameter("a video needs a frameCallback");
-        Ok(Self {
-            callback: parameters.frame_callback.ok_or_else(missing)?,
+    /// `None` if the host has none.
+    pub fn new(parameters: &RushlightVideoParameters) -> Option<Self> {
+        Some(Self {
+            callback: parameters.frame_callback?,
             parameters: *parameters,
         })
     }
@@ -49,5 +49,35 @@ impl FrameReceiver {
         };
         // SAFETY: the callback is the host's, and the image outlives the call.
         unsafe { (self.callback)(&frame, self.parameters.frame_user_data) != 0 }
+    }
+}
+
+/// A `RushlightVideo` that owns its frames.
+pub struct OwnedVideo {
+    pub abi: RushlightVideo,
+    _frames: Vec<Frame>,
+    _frame_pointers: Vec<*const u8>,
+}
+
+impl OwnedVideo {
+    pub fn new(video: Video) -> Self {
+        let frames = video.frames;
+        let frame_pointers: Vec<_> = frames.iter().map(|frame| frame.image.as_ptr()).collect();
+        let mut abi = RushlightVideo {
+            num_frames: frames.len() as u32,
+            frames: frame_pointers.as_ptr(),
+            seed: video.settings.seed as i64,
+            ..Default::default()
+        };
+        if let Some(first) = frames.first() {
+            abi.width = first.image.width();
+            abi.height = first.image.height();
+            abi.fps = first.fps;
+        }
+        Self {
+            abi,
+            _frames: frames,
+            _frame_pointers: frame_pointers,
+        }
     }
 }

@@ -146,9 +146,7 @@ TEST_CASE(filter_and_packed_material) {
     Job job(instance);
     job.extras.base.next = &texture.base;
     job.respond = [&](uint32_t state) {
-        auto& slot = job.context.outputs->items[job.context.outputs->count - 1];
-        CHECK(slot.key == std::string(RUSHLIGHT_SLOT_MATERIAL));
-        auto& material = *(const NvigiRushlightMaterial*)slot.data;
+        auto& material = job.output<NvigiRushlightMaterial>(RUSHLIGHT_SLOT_MATERIAL);
         auto& normal = material.normalTexture;
         CHECK(material.albedoTexture.srgb && !normal.srgb);
         CHECK(normal.format == RushlightTextureFormatBc5);
@@ -205,10 +203,25 @@ TEST_CASE(video) {
     Job job(instance);
     job.set_input(first);
     job.extras.base.next = &video.base;
-    CHECK_ERROR(InvalidParameter, "frameCallback", job.run());
+    std::string kept_pixels;
+    auto default_response = job.respond;
+    job.respond = [&](uint32_t state) {
+        auto& kept = job.output<NvigiRushlightVideo>(RUSHLIGHT_SLOT_VIDEO);
+        CHECK(kept.fps == 12);
+        CHECK(kept.seed == 1);
+        for (uint32_t i = 0; i < kept.numFrames; i++) {
+            kept_pixels.append((const char*)kept.frames[i], size_t(kept.width) * kept.height * 3);
+        }
+        return state;
+    };
+    std::string last_kept = job.generate();
+
+    job.respond = default_response;
     video.frameCallback = Frames::add;
     std::string delivered = job.generate();
     CHECK(delivered == frames.last);
+    CHECK(last_kept == frames.last);
+    CHECK(kept_pixels == frames.pixels);
     write_file("video.raw", frames.pixels);
 
     frames.count = 0;

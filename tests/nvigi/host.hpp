@@ -77,6 +77,8 @@ struct Library {
     decltype(&rushlightTick) tick = EXPORT(rushlightTick);
     decltype(&rushlightSetMaxVRAM) set_max_vram = EXPORT(rushlightSetMaxVRAM);
     decltype(&rushlightFit) fit = EXPORT(rushlightFit);
+    decltype(&rushlightGetStatus) get_status = EXPORT(rushlightGetStatus);
+    decltype(&rushlightGetLastError) get_last_error = EXPORT(rushlightGetLastError);
 #undef EXPORT
 };
 
@@ -129,6 +131,12 @@ struct Core : Library {
         NvigiResult result = sd->createInstance(&creation.sd.base, &instance);
         CHECK(result == NvigiResultOk || !instance);
         return result;
+    }
+
+    NvigiRushlightStatus status(const NvigiInferenceInstance* instance) {
+        NvigiRushlightStatus status = NVIGI_NEW(RushlightStatus);
+        CHECK_OK(get_status(instance, &status));
+        return status;
     }
 
     NvigiPluginID id;
@@ -261,6 +269,16 @@ struct Job {
         return states == expected;
     }
 
+    // The data of an output slot, during a delivery.
+    template <class T>
+    const T& output(const std::string& key) const {
+        auto* slot = context.outputs->items;
+        while (slot->key != key) {
+            CHECK(++slot < context.outputs->items + context.outputs->count);
+        }
+        return *(const T*)slot->data;
+    }
+
     TestText prompt;
     TestText negative_prompt;
     NvigiInferenceDataSlot slots[3];
@@ -302,9 +320,10 @@ private:
         if (state != DONE && state != PENDING) {
             return;
         }
+        const NvigiUID image_type = NVIGI_TYPE_InferenceDataImage;
         for (size_t i = 0; i < context.outputs->count; i++) {
             auto& slot = context.outputs->items[i];
-            if (slot.data && std::strcmp(slot.key, RUSHLIGHT_SLOT_MATERIAL) != 0) {
+            if (slot.data && same_uid(slot.data->type, image_type)) {
                 images[slot.key].push_back(pixels_of(*(NvigiInferenceDataImage*)slot.data));
             }
         }

@@ -3,10 +3,12 @@
 #include "cuda.hpp"
 #include "deliveries.hpp"
 #include "extensions.hpp"
+#include "materials.hpp"
 #include "parameters.hpp"
 #include "plugin_role.hpp"
 #include "repository.hpp"
 #include "soak.hpp"
+#include "status.hpp"
 
 int main(int argc, char** argv) {
     CHECK(argc == 2);

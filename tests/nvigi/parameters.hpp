@@ -1,5 +1,7 @@
 // What each input and parameter does, and which values are rejected. tests/product/nvigi.rs checks
 // the files that are written.
+#include <algorithm>
+
 #include "host.hpp"
 
 // Runs a job that `configure` has changed, and writes its pixels to <name>.raw.
@@ -47,6 +49,60 @@ inline void save_image_to_image(NvigiInferenceInstance* instance) {
     });
 }
 
+inline void save_variations_and_mask_options(NvigiInferenceInstance* instance) {
+    auto vary = [](Job& job) {
+        job.sd.batchCount = 2;
+        job.extras.variationSeed = 5;
+        job.extras.variationStrength = 0.3f;
+    };
+    save_image(instance, "varied", vary);
+    save_image(instance, "version_1", [&](Job& job) {
+        vary(job);
+        job.extras.base.version = 1;
+    });
+    save_image(instance, "fast", [](Job& job) {
+        job.sd.steps = 8;
+        job.extras.fast = true;
+    });
+
+    TestImage input(61, 40, 3);
+    TestImage mask(61, 40, 3);
+    std::fill(mask.bytes.begin(), mask.bytes.end(), 0);
+    std::fill_n(mask.bytes.begin(), 61 * 10 * 3, char(255));
+    save_image(instance, "inverted", [&](Job& job) {
+        job.set_input(input);
+        job.extras.mask = &mask.image;
+        job.extras.maskBlur = 2;
+        job.extras.invertMask = true;
+    });
+    save_image(instance, "only_masked", [&](Job& job) {
+        job.set_input(input);
+        job.extras.mask = &mask.image;
+        job.extras.onlyMasked = true;
+        job.extras.maskPadding = 4;
+    });
+    save_image(instance, "outpainted", [&](Job& job) {
+        job.set_input(input);
+        job.extras.outpaint = {1, 2, 10, 20};
+    });
+}
+
+inline void check_options_that_lack_their_subject(NvigiInferenceInstance* instance) {
+    Job job(instance);
+    auto defaults = job.extras;
+    job.extras.maskPadding = 4;
+    CHECK_ERROR(InvalidParameter, "needs onlyMasked", job.run());
+    job.extras = defaults;
+    job.extras.invertMask = true;
+    CHECK_ERROR(InvalidParameter, "needs a mask", job.run());
+    job.extras = defaults;
+    job.extras.outpaint.top = 8;
+    CHECK_ERROR(InvalidParameter, "needs a starting picture", job.run());
+    job.extras = defaults;
+    job.extras.variationStrength = -1;
+    CHECK_ERROR(InvalidParameter, "variation", job.run());
+}
+
 inline void save_samplers_and_schedulers(NvigiInferenceInstance* instance) {
     for (int sampler = 0; sampler <= NvigiSDSampleMethod_eEulerGE; sampler++) {
         save_image(instance, "sampler" + std::to_string(sampler), [&](Job& job) {
@@ -90,6 +146,8 @@ TEST_CASE(parameters) {
     auto* instance = core.create();
     save_text_to_image(instance);
     save_image_to_image(instance);
+    save_variations_and_mask_options(instance);
+    check_options_that_lack_their_subject(instance);
     save_samplers_and_schedulers(instance);
     check_default_seed_is_the_time(instance);
 
@@ -110,6 +168,8 @@ TEST_CASE(parameters) {
     write_file("albedo.raw", maps.generate());
     write_file("roughness.raw", maps.images.at("roughness")[0]);
     write_file("metallic.raw", maps.images.at("metallic")[0]);
+    maps.extras.variationStrength = 0.1f;
+    CHECK_ERROR(InvalidParameter, "no variation", maps.run());
 }
 
 inline bool count_previews(const RushlightProgress* progress, void* user_data) {

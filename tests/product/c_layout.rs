@@ -1,7 +1,7 @@
 //! The headers against the layout that was measured from NVIDIA's, in `tests/data/nvigi`.
 //!
 //! Each test generates a program that asserts every struct, default, id and constant that its
-//! header declares.
+//! header declares. rushlight's own structs are compared between the two headers.
 
 use std::fs::File;
 use std::process::Command;
@@ -17,7 +17,7 @@ const PRELUDE: &str = r#"
 #include <stdio.h>
 #include <string.h>
 
-static int uid_is(NvigiUID uid, const char* expected) {
+static inline int uid_is(NvigiUID uid, const char* expected) {
     const uint8_t* tail = uid.data4;
     char text[40];
     sprintf(text, "{%08X-%04X-%04X-%02X%02X-%02X%02X%02X%02X%02X%02X}",
@@ -224,18 +224,18 @@ impl Checks {
             self.add(format!("strcmp(nvigi::{name}, {}) == 0", expected["key"]));
         }
     }
+}
 
-    /// Compiles and runs the program, as `file_name`.
-    fn run(&self, file_name: &str, include: &str) {
-        let mut source = format!("#include \"{include}\"\n{PRELUDE}\nint main(void) {{\n");
-        for condition in &self.conditions {
-            source += &format!("    assert({condition});\n");
-        }
-        source += "}\n";
-        let sandbox = Sandbox::new();
-        let program = compile(sandbox.write(file_name, source), &[]);
-        assert_success(Command::new(program).output().unwrap());
+/// Compiles and runs a program that asserts the conditions, as `file_name`.
+fn assert_all(conditions: &[String], file_name: &str, include: &str) {
+    let mut source = format!("#include \"{include}\"\n{PRELUDE}\nint main(void) {{\n");
+    for condition in conditions {
+        source += &format!("    assert({condition});\n");
     }
+    source += "}\n";
+    let sandbox = Sandbox::new();
+    let program = compile(sandbox.write(file_name, source), &[]);
+    assert_success(Command::new(program).output().unwrap());
 }
 
 #[test]
@@ -247,7 +247,7 @@ fn the_c_header_has_nvidias_layout() {
             include_str!("../nvigi/plugin_structs.h")
         ),
     });
-    checks.run("layout.c", "plugin_structs.h");
+    assert_all(&checks.conditions, "layout.c", "plugin_structs.h");
     let expected = Coverage {
         structs: 33,
         defaults: 106,
@@ -267,7 +267,7 @@ fn the_cpp_header_has_nvidias_layout() {
             include_str!("../../include/nvigi_sd.h")
         ),
     });
-    checks.run("layout.cpp", "sd.hpp");
+    assert_all(&checks.conditions, "layout.cpp", "sd.hpp");
     let expected = Coverage {
         structs: 24,
         defaults: 117,
@@ -276,4 +276,32 @@ fn the_cpp_header_has_nvidias_layout() {
         slot_keys: 6,
     };
     assert_eq!(checks.coverage, expected);
+}
+
+/// The name that a line of a C++ struct declares, as in `float strength = 0.9f;` or `bool fast{};`.
+fn member_name(line: &str) -> Option<&str> {
+    let declaration = line.strip_suffix(';')?.split(['{', '=']).next()?;
+    declaration.split_whitespace().last()
+}
+
+#[test]
+fn rushlights_own_structs_are_alike_in_c_and_cpp() {
+    let header = include_str!("../../include/nvigi_sd.h");
+    let mut conditions = Vec::new();
+    for declaration in header.split("\nstruct Rushlight").skip(1) {
+        let (name, rest) = declaration.split_once(" {").unwrap();
+        let (body, _) = rest.split_once("\n};").unwrap();
+        let c = format!("NvigiRushlight{name}");
+        let cpp = format!("nvigi::Rushlight{name}");
+        conditions.push(format!("sizeof({c}) == sizeof({cpp})"));
+        for member in body.lines().filter_map(member_name) {
+            conditions.push(format!(
+                "offsetof({c}, {member}) == offsetof({cpp}, {member})"
+            ));
+            conditions.push(format!("sizeof({c}::{member}) == sizeof({cpp}::{member})"));
+        }
+    }
+    // Six structs, with 40 members between them.
+    assert_eq!(conditions.len(), 6 + 2 * 40);
+    assert_all(&conditions, "own_layout.cpp", "nvigi_sd.h");
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use rushlight::image::{DynamicImage, GrayImage, RgbImage, RgbaImage};
+use rushlight::image::{DynamicImage, GrayImage, Rgb, RgbImage, RgbaImage};
 use rushlight::{
     Compression, Engine, MaterialRequest, ModelSource, Preset, Request, TemporalTiling,
     TextureRequest, Tiling,
@@ -141,6 +141,13 @@ host_cases! {
     placement,
     frame_budgets,
     scheduling_modes,
+    job_status,
+    last_error,
+    clock_seeds,
+    batch_progress,
+    paced_loading,
+    cancelling_a_material,
+    a_saved_material_outruns_a_cancel,
 }
 
 #[test]
@@ -156,6 +163,7 @@ fn each_parameter_matches_its_counterpart_in_the_rust_api() {
     let engine = demo();
     check_text_to_image(&sandbox, &engine);
     check_image_to_image(&sandbox, &engine);
+    check_variations_and_mask_options(&sandbox, &engine);
     check_samplers_and_schedulers(&sandbox, &engine);
     check_vae_tiling(&sandbox);
     check_material_maps(&sandbox);
@@ -192,6 +200,31 @@ fn check_image_to_image(sandbox: &Sandbox, engine: &Engine) {
         ("unchanged", from_rgba.clone().strength(0.0)),
         ("masked", from_rgba.mask(test_rgb(61, 40))),
         ("empty_input", job_request(PROMPT)),
+    ];
+    for (name, request) in cases {
+        assert_host_generated(sandbox, name, engine, request);
+    }
+}
+
+fn check_variations_and_mask_options(sandbox: &Sandbox, engine: &Engine) {
+    let varied = job_request(PROMPT)
+        .variation_seed(6)
+        .variation_strength(0.3);
+    let from_picture = Request::new(PROMPT)
+        .steps(2)
+        .seed(1)
+        .guidance(1.0)
+        .strength(0.6)
+        .image(test_rgb(61, 40));
+    let top_rows = RgbImage::from_fn(61, 40, |_, y| Rgb([if y < 10 { 255 } else { 0 }; 3]));
+    let masked = from_picture.clone().mask(top_rows);
+    let cases = [
+        ("varied", varied),
+        ("version_1", job_request(PROMPT).seed(2)),
+        ("fast", job_request(PROMPT).steps(8).fast(true)),
+        ("inverted", masked.clone().mask_blur(2.0).invert_mask(true)),
+        ("only_masked", masked.only_masked(4).size(64, 64)),
+        ("outpainted", from_picture.outpaint([1, 2, 10, 20])),
     ];
     for (name, request) in cases {
         assert_host_generated(sandbox, name, engine, request);
@@ -332,6 +365,29 @@ fn one_call_generates_a_material_and_a_model_card_may_have_baked_prompts() {
 }
 
 #[test]
+fn a_host_gets_every_map_of_a_material_in_memory() {
+    let sandbox = repository(&[]);
+    run_case(&sandbox, "material_in_memory");
+
+    let picture = job_request(PROMPT)
+        .variation_seed(5)
+        .variation_strength(0.2);
+    let material = demo().texture(&TextureRequest::new(picture)).unwrap();
+    let maps = [
+        ("picture", DynamicImage::from(material.picture)),
+        ("albedo", material.albedo.into()),
+        ("normal", material.normal.into()),
+        ("roughness", material.roughness.into()),
+        ("metallic", material.metallic.into()),
+        ("occlusion", material.occlusion.into()),
+        ("height", material.height.into()),
+    ];
+    for (name, map) in maps {
+        assert_host_wrote(&sandbox, name, &map);
+    }
+}
+
+#[test]
 fn a_card_takes_baked_prompts_map_models_and_a_filter_and_a_host_gets_textures() {
     let guid = "00000000-0000-0000-0000-0000000000F1";
     let sandbox = repository(&[]);
@@ -420,4 +476,31 @@ fn the_c_and_cpp_examples_generate_the_expected_image() {
         run(host_command(&sandbox, &program).args(["models", &guid('A'), "lava", "lava.ppm"]));
         assert!(std::fs::read(output).unwrap() == expected, "{example}");
     }
+}
+
+#[test]
+fn the_material_example_gets_compressed_textures_or_says_why_not() {
+    let program = compile(
+        "examples/c/material.c",
+        &["-Wextra", "-pedantic", "-lrushlight"],
+    );
+    let sandbox = repository(&[]);
+    let command = |size| {
+        let mut command = host_command(&sandbox, &program);
+        command.args(["models", &guid('A'), "lava", size]);
+        command
+    };
+    // The levels of 64x64 have 256 + 64 + 16 + 4 + 1 + 1 + 1 blocks, of 16 bytes or BC4's 8.
+    let textures = [
+        "64x64, seed ",
+        "albedo: BC7, 7 mip levels, 5488 bytes",
+        "normal: BC5, 7 mip levels, 5488 bytes",
+        "packed: BC7, 7 mip levels, 5488 bytes",
+        "height: BC4, 7 mip levels, 2744 bytes",
+    ];
+    assert_mentions(run(&mut command("64")).stdout, &textures);
+
+    let refused = command("99999").output().unwrap();
+    assert_eq!(refused.status.code(), Some(1));
+    assert_mentions(String::from_utf8(refused.stderr).unwrap(), &["16384"]);
 }
