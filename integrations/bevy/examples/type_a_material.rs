@@ -141,7 +141,7 @@ fn edit_prompt(
     }
     panel.frames += 1;
     if let Some(progress) = progress.map(MaterialProgress::get) {
-        panel.status = format!("{} {}/{}", progress.stage, progress.done, progress.total);
+        panel.status = format!("{} {:.0}%", progress.stage, 100.0 * progress.fraction);
     }
     text.0 = format!("> {}_\n{}", panel.prompt, panel.status);
 }

@@ -30,7 +30,7 @@ impl GenerateMaterial {
 pub struct MaterialProgress(Job<rushlight::Material>);
 
 impl MaterialProgress {
-    /// How far it has come.
+    /// How far it has come. Its `fraction` is for a progress bar.
     pub fn get(&self) -> Progress {
         self.0.progress()
     }
@@ -55,15 +55,16 @@ pub(crate) struct Generator {
 
 impl Generator {
     pub fn new(builder: EngineBuilder) -> Self {
+        let budget = FrameBudget::ticked();
         Self {
-            loading: builder.spawn(),
+            loading: builder.paced(budget.clone()).spawn(),
             engine: None,
-            budget: FrameBudget::ticked(),
+            budget,
         }
     }
 }
 
-/// Polls the loading, and gives the engine its slice of this frame.
+/// Polls the loading, and gives it or the engine its slice of this frame.
 pub(crate) fn load(mut generator: ResMut<Generator>, settings: Res<RushlightSettings>) {
     if let Some(loaded) = generator.loading.poll() {
         let paced = loaded.map(|engine| engine.paced(generator.budget.clone()));

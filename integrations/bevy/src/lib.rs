@@ -39,7 +39,8 @@ pub struct RushlightPlugin {
 /// It may be changed at any time.
 #[derive(Resource, Clone, Copy, Debug)]
 pub struct RushlightSettings {
-    /// How long the engine works in each frame, or `None` for all of it, as on a loading screen.
+    /// How long the engine loads or works in each frame, or `None` for all of it, as on a loading
+    /// screen.
     pub frame_budget: Option<Duration>,
     /// Block compression needs a GPU that has it, as desktop ones do, and sides that are multiples
     /// of 4.

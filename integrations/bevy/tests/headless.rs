@@ -56,7 +56,8 @@ fn an_entity_gets_the_material_of_its_last_request_and_keeps_its_settings() {
     let endless = GenerateMaterial(request("lava", 1000));
     let entity = app.world_mut().spawn((MeshMaterial3d(plain), endless)).id();
     run_until(&mut app, |world| {
-        world.get::<MaterialProgress>(entity).is_some()
+        let progress = world.get::<MaterialProgress>(entity);
+        progress.is_some_and(|progress| progress.get().fraction > 0.0)
     });
     let bricks = request("red brick wall", 2);
     let mut entry = app.world_mut().entity_mut(entity);

@@ -51,7 +51,7 @@ pub struct RushlightMaterialMaker {
     /// Generates as soon as the node is ready.
     #[export]
     autostart: bool,
-    /// How long the engine works in each frame, or 0 for no limit.
+    /// How long the engine loads or works in each frame, or 0 for no limit.
     #[export(range = (0.0, 100.0))]
     #[init(val = 8.0)]
     frame_budget_ms: f32,
@@ -117,7 +117,7 @@ impl RushlightMaterialMaker {
             }
             _ => {
                 self.engine = None;
-                let job = settings.builder().spawn();
+                let job = settings.builder().paced(self.budget.clone()).spawn();
                 Some(Work::Loading(job, settings, request.into()))
             }
         };
@@ -135,7 +135,17 @@ impl RushlightMaterialMaker {
         self.work.is_some()
     }
 
-    /// What it is doing, as in "sampling 3/20". It is empty when it is idle.
+    /// How much of the material is made, from 0 to 1. It is 0 while the model loads, and when idle.
+    #[func]
+    fn get_progress(&self) -> f32 {
+        match &self.work {
+            Some(Work::Generating(job)) => job.progress().fraction,
+            Some(Work::Uploading(_)) => 1.0,
+            Some(Work::Loading(..)) | None => 0.0,
+        }
+    }
+
+    /// What it is doing, as in "sampling 35%". It is empty when it is idle.
     #[func]
     fn get_status(&self) -> GString {
         let progress = match &self.work {
@@ -144,7 +154,7 @@ impl RushlightMaterialMaker {
             Some(Work::Uploading(_)) => return "uploading".into(),
             None => return GString::new(),
         };
-        (&format!("{} {}/{}", progress.stage, progress.done, progress.total)).into()
+        (&format!("{} {:.0}%", progress.stage, 100.0 * progress.fraction)).into()
     }
 }
 

@@ -47,13 +47,17 @@ func check_materials(maker: RushlightMaterialMaker) -> void:
 		maker.generate()
 		var frames := 0
 		var longest := 0.0
+		var progress := 0.0
 		while maker.is_busy():
+			check(maker.get_progress() >= progress, "the progress never falls")
+			progress = maker.get_progress()
 			await process_frame
 			frames += 1
 			longest = maxf(longest, Performance.get_monitor(Performance.TIME_PROCESS))
 		print("%d frames, of which the longest took %.1f ms" % [frames, 1000 * longest])
 
 		var material: StandardMaterial3D = ball.material_override
+		check(progress == 1.0, "the progress ends at 1")
 		check(maker.last_seed == 1, "the seed is reported")
 		check(material.normal_enabled and material.normal_texture != null, "it has normals")
 		check(material.roughness_texture == material.ao_texture, "the packed map is shared")
