@@ -1,4 +1,4 @@
-// Generates an image in the background while a frame loop runs, and writes it as a PPM file.
+// Generates an image in the background, for 8 ms of each frame, and writes it as a PPM file.
 //
 //   frame_loop REPOSITORY GUID PROMPT OUTPUT.ppm
 #include <chrono>
@@ -9,6 +9,7 @@
 #include "sd.hpp"
 
 using namespace nvigi::sd;
+using namespace std::chrono_literals;
 
 int fail(const std::string& message) {
     std::cerr << message << '\n';
@@ -38,19 +39,21 @@ int run(const char* repository, const char* guid, const char* prompt, const char
     }
 
     RuntimeConfig runtime;
-    runtime.set_steps(8).set_seed(42).set_literal_prompts(true);
+    runtime.set_steps(8).set_seed(42).set_literal_prompts(true).set_ticked(true);
     auto job = instance.value()->generate_async(prompt, runtime);
     if (!job) {
         return fail(job.error().what());
     }
     for (int frame = 0; !job->is_failed(); frame++) {
+        job->tick(8ms);
         if (auto image = job->try_get_result()) {
-            std::cout << "the image arrived in frame " << frame << '\n';
+            std::cout << "\rseed " << image->seed << " arrived in frame " << frame << '\n';
             return save_ppm(*image, output_path);
         }
-        std::this_thread::sleep_for(std::chrono::milliseconds(16));  // A game renders here.
+        std::cout << '\r' << int(100 * job->progress().fraction) << '%' << std::flush;
+        std::this_thread::sleep_for(16ms);  // A game renders here.
     }
-    return fail("the job failed");
+    return fail(job->error()->what());
 }
 
 int main(int argc, char** argv) {
@@ -58,9 +61,8 @@ int main(int argc, char** argv) {
         return fail("usage: frame_loop REPOSITORY GUID PROMPT OUTPUT.ppm");
     }
     nvigi::Preferences preferences;
-    preferences.showConsole = true;
     if (NVIGI_FAILED(nvigiInit(preferences))) {
-        return 1;
+        return fail(rushlightGetLastError());
     }
     int status = run(argv[1], argv[2], argv[3], argv[4]);
     nvigiShutdown();
