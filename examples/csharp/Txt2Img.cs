@@ -24,12 +24,15 @@ static class Txt2Img
         {
             while (job.Poll() == JobState.Running)
             {
+                Console.Write($"\r{job.Status.Fraction:P0}");
                 Thread.Sleep(16);
             }
             if (job.Poll() != JobState.Done)
             {
+                Console.Error.WriteLine(job.Error.Message);
                 return 1;
             }
+            Console.WriteLine($"\rmade with the seed {job.Status.Seed}");
             Picture picture = job.GetPicture();
             byte[] header = Encoding.ASCII.GetBytes($"P6\n{picture.Width} {picture.Height}\n255\n");
             File.WriteAllBytes(args[3], header.Concat(picture.Pixels).ToArray());

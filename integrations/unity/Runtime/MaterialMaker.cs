@@ -1,4 +1,5 @@
 using System;
+using System.Threading;
 using System.Threading.Tasks;
 using UnityEngine;
 
@@ -9,7 +10,10 @@ namespace Rushlight
     public sealed class MaterialMaker : MonoBehaviour
     {
         [Tooltip("A relative repository is in StreamingAssets. It is loaded once, when first needed.")]
-        public ModelSettings Model = new ModelSettings();
+        public ModelSettings Model = new ModelSettings
+        {
+            LoadingBudget = new FrameShare { SliceMs = 8, FrameMs = 16 },
+        };
         public Request Request = new Request { Ticked = true };
         public MaterialSettings Settings = new MaterialSettings();
         [Tooltip("How long a ticked job works in each frame.")]
@@ -26,11 +30,21 @@ namespace Rushlight
         public event Action Blocked;
         public event Action<string> Failed;
 
+        readonly CancellationTokenSource destroyed = new CancellationTokenSource();
         Task<Model> loading;
+        volatile float loadingProgress;
         Job job;
         bool isWaitingForModel;
 
         public bool IsBusy => isWaitingForModel || job != null;
+        /// <summary>How much of the model is loaded, from 0 to 1.</summary>
+        public float LoadingProgress => loadingProgress;
+        /// <summary>How much of the latest material is made, from 0 to 1. It is 0 while the model loads.</summary>
+        public float Progress { get; private set; }
+        /// <summary>That of the last finished material.</summary>
+        public long LastSeed { get; private set; } = -1;
+        /// <summary>Why the last one was blocked, or failed.</summary>
+        public string LastError { get; private set; } = "";
 
         /// <summary>Starts a material, in place of any unfinished one.</summary>
         public void Generate(string prompt)
@@ -40,8 +54,9 @@ namespace Rushlight
             if (loading == null || loading.IsFaulted)
             {
                 ModelSettings settings = Model.In(Application.streamingAssetsPath);
-                loading = Task.Run(() => new Model(settings));
+                loading = Task.Run(() => new Model(settings, fraction => loadingProgress = fraction, destroyed.Token));
             }
+            Progress = 0;
             isWaitingForModel = true;
         }
 
@@ -77,6 +92,7 @@ namespace Rushlight
                 job.Tick(FrameBudgetMs);
             }
             JobState state = job.Poll();
+            Progress = job.Status.Fraction;
             if (state != JobState.Running)
             {
                 Finish(state);
@@ -86,14 +102,15 @@ namespace Rushlight
         void OnDestroy()
         {
             Cancel();
+            destroyed.Cancel();
             loading?.ContinueWith(task => task.Result.Dispose(), TaskContinuationOptions.OnlyOnRanToCompletion);
         }
 
         void StartJob()
         {
-            if (Template == null || Settings.Preset != Preset.Unity)
+            if (Template == null || Settings.Preset != Preset.Unity || !(Settings.Pack || Settings.Compress))
             {
-                Fail("a material maker needs a template, and the Unity preset");
+                Fail("a material maker needs a template, the Unity preset and packing");
                 return;
             }
             try
@@ -102,9 +119,9 @@ namespace Rushlight
             }
             catch (RushlightException error) when (error.IsBlocked)
             {
-                Blocked?.Invoke();
+                Block(error.Message);
             }
-            catch (Exception error) when (error is RushlightException || error is DllNotFoundException)
+            catch (Exception error)
             {
                 Fail(error.Message);
             }
@@ -113,10 +130,13 @@ namespace Rushlight
         void Finish(JobState state)
         {
             Material material = state == JobState.Done ? LitMaterial.From(Template, job.GetMaterial()) : null;
+            long seed = job.Status.Seed;
+            string message = job.Error?.Message ?? "the job was cancelled";
             // A listener may start the next job.
             Cancel();
             if (material != null)
             {
+                LastSeed = seed;
                 if (Target != null)
                 {
                     Target.sharedMaterial = material;
@@ -125,16 +145,23 @@ namespace Rushlight
             }
             else if (state == JobState.Blocked)
             {
-                Blocked?.Invoke();
+                Block(message);
             }
             else
             {
-                Fail("rushlight could not make the material: its log says why");
+                Fail(message);
             }
+        }
+
+        void Block(string message)
+        {
+            LastError = message;
+            Blocked?.Invoke();
         }
 
         void Fail(string message)
         {
+            LastError = message;
             Debug.LogWarning(message);
             Failed?.Invoke(message);
         }

@@ -34,7 +34,9 @@ static class MakerTest
     {
         for (int frame = 0; frame < limit && maker.IsBusy; frame++)
         {
+            float before = maker.Progress;
             Send(maker, "Update");
+            Check(maker.Progress >= before, "the progress never falls");
             Thread.Sleep(10);
         }
     }
@@ -56,18 +58,23 @@ static class MakerTest
         maker.Model.Guid = "{00000000-0000-0000-0000-000000000000}";
         maker.Generate("sand");
         RunFrames(maker);
+        Check(maker.LastError.Contains("has no card"), "a missing card is named: " + maker.LastError);
         maker.Model.Guid = args[1];
         maker.Generate("hot lava");
         RunFrames(maker);
+        Check(maker.LastError.Contains("lava"), "a blocked word is named: " + maker.LastError);
         maker.Request.Steps = 1000;
         maker.Generate("sand");
         RunFrames(maker, 20);
+        Check(maker.Progress < 1, "a long job is not finished");
         maker.Request.Steps = 4;
         maker.Request.Seed = 1;
         maker.Settings.Compress = true;
         maker.Generate("red brick wall");
         RunFrames(maker);
         Check(events == "failed blocked ready ", "the events, not " + events);
+        Check(maker.LoadingProgress == 1 && maker.Progress == 1, "both fractions end at 1");
+        Check(maker.LastSeed == 1, "the seed is reported");
 
         Material material = maker.Target.sharedMaterial;
         var albedo = (Texture2D)material.Properties["_BaseMap"];

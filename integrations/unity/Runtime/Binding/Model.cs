@@ -1,36 +1,36 @@
 using System;
+using System.Runtime.ExceptionServices;
+using System.Threading;
 
 namespace Rushlight
 {
     /// <summary>A loaded model. It runs one job at a time.</summary>
     public sealed class Model : IDisposable
     {
-        static readonly object CoreLock = new object();
-        static int coreUsers;
-
-        readonly Nvigi.PluginId plugin;
-        IntPtr inference;
-        IntPtr polled;
+        readonly Plugin plugin;
+        readonly Nvigi.InferenceInterface inference;
         Job job;
-        bool usesCore;
 
         internal IntPtr Instance;
-        internal Nvigi.IPolledInferenceInterface Polled;
+        internal readonly Nvigi.IPolledInferenceInterface Polled;
 
-        /// <summary>Loads it and warms it up, which takes seconds. Any thread may do that.</summary>
-        public Model(ModelSettings settings)
+        /// <summary>
+        /// Loads it and warms it up, which takes seconds. Any thread may do that, and `onProgress` gets
+        /// the fraction on that thread.
+        /// </summary>
+        public Model(ModelSettings settings, Action<float> onProgress = null,
+            CancellationToken cancellation = default(CancellationToken))
         {
-            plugin = Nvigi.PluginOf(settings.Backend);
+            plugin = new Plugin(Nvigi.PluginOf(settings.Backend));
             try
             {
-                AcquireCore();
-                Polled = Nvigi.Read<Nvigi.IPolledInferenceInterface>(polled);
-                using (var native = new NativeMemory())
+                inference = plugin.Load<Nvigi.InferenceInterface>(Nvigi.InferenceInterface.TypeId);
+                Polled = plugin.Load<Nvigi.IPolledInferenceInterface>(Nvigi.IPolledInferenceInterface.TypeId);
+                Load(settings, progress =>
                 {
-                    var functions = Nvigi.Read<Nvigi.InferenceInterface>(inference);
-                    uint result = functions.createInstance(CreationParameters(native, settings), out Instance);
-                    RushlightException.Check(result, "load the model " + settings.Guid);
-                }
+                    cancellation.ThrowIfCancellationRequested();
+                    onProgress?.Invoke(progress.fraction);
+                });
             }
             catch
             {
@@ -42,13 +42,34 @@ namespace Rushlight
         /// <summary>Starts a picture, or a whole material, in place of any earlier job.</summary>
         public Job Start(Request request, MaterialSettings material = null)
         {
-            if (Instance == IntPtr.Zero)
+            return StartJob(request, native => material == null ? IntPtr.Zero : native.Material(material));
+        }
+
+        /// <summary>Starts a video of the model's size, in place of any earlier job.</summary>
+        public Job StartVideo(Request request, VideoSettings video)
+        {
+            return StartJob(request, native => native.Video(video));
+        }
+
+        /// <summary>Replaces the memory budget. A running job keeps to it from its next step.</summary>
+        public void SetMaxVram(string maxVram)
+        {
+            CheckNotDisposed();
+            using (var native = new NativeMemory())
             {
-                throw new ObjectDisposedException(nameof(Model));
+                RushlightException.Check(Nvigi.rushlightSetMaxVRAM(Instance, native.Utf8(maxVram)), "set the budget");
             }
-            job?.Dispose();
-            job = new Job(this, request, material);
-            return job;
+        }
+
+        /// <summary>It holds for the next jobs of every model, for as long as any is loaded.</summary>
+        public void SetScheduling(GpuScheduling mode)
+        {
+            CheckNotDisposed();
+            using (var hardware = new Plugin(Nvigi.HwiCommon))
+            {
+                uint result = hardware.Load<Nvigi.IHWICommon>(Nvigi.IHWICommon.TypeId).setMode(mode);
+                RushlightException.Check(result, "set the scheduling");
+            }
         }
 
         public void Dispose()
@@ -56,86 +77,42 @@ namespace Rushlight
             job?.Dispose();
             if (Instance != IntPtr.Zero)
             {
-                Nvigi.Read<Nvigi.InferenceInterface>(inference).destroyInstance(Instance);
+                inference.destroyInstance(Instance);
                 Instance = IntPtr.Zero;
             }
-            ReleaseCore();
+            plugin.Dispose();
         }
 
-        void AcquireCore()
+        void Load(ModelSettings settings, Action<Nvigi.Progress> listen)
         {
-            lock (CoreLock)
+            using (var native = new NativeMemory())
+            using (var listener = new ProgressListener(listen))
             {
-                if (coreUsers == 0)
+                IntPtr budget = native.Budget(settings.LoadingBudget, false, IntPtr.Zero);
+                IntPtr parameters = native.Creation(settings, native.Loading(listener, budget));
+                uint result = inference.createInstance(parameters, out Instance);
+                if (listener.Thrown != null)
                 {
-                    var preferences = new Nvigi.Preferences
-                    {
-                        header = Nvigi.Header(Nvigi.Preferences.TypeId),
-                        showConsole = 1,
-                        logLevel = 1,
-                    };
-                    uint result = Nvigi.nvigiInit(ref preferences, IntPtr.Zero, Nvigi.SdkVersion);
-                    RushlightException.Check(result, "start");
+                    ExceptionDispatchInfo.Capture(listener.Thrown).Throw();
                 }
-                coreUsers++;
-                usesCore = true;
-                inference = LoadInterface(Nvigi.InferenceInterface.TypeId);
-                polled = LoadInterface(Nvigi.IPolledInferenceInterface.TypeId);
+                RushlightException.Check(result, "load the model " + settings.Guid);
             }
         }
 
-        void ReleaseCore()
+        Job StartJob(Request request, Func<NativeMemory, IntPtr> writeKind)
         {
-            lock (CoreLock)
+            CheckNotDisposed();
+            job?.Dispose();
+            job = new Job(this, request, writeKind);
+            return job;
+        }
+
+        void CheckNotDisposed()
+        {
+            if (Instance == IntPtr.Zero)
             {
-                if (!usesCore)
-                {
-                    return;
-                }
-                foreach (IntPtr loaded in new[] { polled, inference })
-                {
-                    if (loaded != IntPtr.Zero)
-                    {
-                        Nvigi.nvigiUnloadInterface(plugin, loaded);
-                    }
-                }
-                usesCore = false;
-                if (--coreUsers == 0)
-                {
-                    Nvigi.nvigiShutdown();
-                }
+                throw new ObjectDisposedException(nameof(Model));
             }
-        }
-
-        IntPtr LoadInterface(string typeId)
-        {
-            var type = new Guid(typeId);
-            uint result = Nvigi.nvigiLoadInterface(plugin, ref type, 1, out IntPtr loaded, IntPtr.Zero);
-            RushlightException.Check(result, "use that back end");
-            return loaded;
-        }
-
-        static IntPtr CreationParameters(NativeMemory native, ModelSettings settings)
-        {
-            int cores = Environment.ProcessorCount;
-            IntPtr common = native.Struct(new Nvigi.CommonCreationParameters
-            {
-                header = Nvigi.Header(Nvigi.CommonCreationParameters.TypeId),
-                numThreads = 1,
-                vramBudgetMB = ulong.MaxValue,
-                modelGUID = native.Utf8(settings.Guid),
-                utf8PathToModels = native.Utf8(settings.Repository),
-            });
-            return native.Struct(new Nvigi.SDCreationParameters
-            {
-                header = Nvigi.Header(Nvigi.SDCreationParameters.TypeId, common),
-                width = settings.Width,
-                height = settings.Height,
-                nThreads = settings.Threads > 0 ? settings.Threads : cores - cores / 4,
-                flashAttention = 1,
-                maxVRAM = native.Utf8(settings.MaxVram),
-                enableMmap = 1,
-            });
         }
     }
 }

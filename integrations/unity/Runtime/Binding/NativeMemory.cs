@@ -41,11 +41,40 @@ namespace Rushlight
             return text == null ? IntPtr.Zero : Bytes(Encoding.UTF8.GetBytes(text + "\0"));
         }
 
+        // Unity's inspector turns a null string into an empty one.
+        public IntPtr Utf8OrNull(string text)
+        {
+            return string.IsNullOrEmpty(text) ? IntPtr.Zero : Utf8(text);
+        }
+
         public IntPtr Bytes(byte[] bytes)
         {
             IntPtr block = Allocate(bytes.Length);
             Marshal.Copy(bytes, 0, block, bytes.Length);
             return block;
+        }
+
+        public static string ReadUtf8(IntPtr address)
+        {
+            int length = 0;
+            while (Marshal.ReadByte(address, length) != 0)
+            {
+                length++;
+            }
+            return Encoding.UTF8.GetString(ReadBytes(address, length));
+        }
+
+        // An item of an array of strings.
+        public static string ReadUtf8(IntPtr array, int index)
+        {
+            return ReadUtf8(Marshal.ReadIntPtr(array, index * IntPtr.Size));
+        }
+
+        public static byte[] ReadBytes(IntPtr address, int length)
+        {
+            var bytes = new byte[length];
+            Marshal.Copy(address, bytes, 0, length);
+            return bytes;
         }
 
         public void Dispose()

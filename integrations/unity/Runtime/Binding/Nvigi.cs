@@ -6,16 +6,19 @@ using System.Runtime.InteropServices;
 
 namespace Rushlight
 {
-    // The parts of rushlight.h that the binding uses. A C bool is a byte.
-    static class Nvigi
+    // NVIGI's part of rushlight.h. A C bool is a byte.
+    static partial class Nvigi
     {
         public const uint ResultOk = 0;
-        public const uint ResultNotReady = 13u << 24;
         public const uint ResultBlocked = 19u << 24;
+        public const uint ResultCanceled = 28u << 24;
         public const uint StateDone = 1u << 24;
         public const uint StateCancel = 2u << 24;
+        public const uint StateDataPending = 3u << 24;
         public const uint StateBlocked = 64u << 24;
         public const ulong SdkVersion = 0x000100060001AB15;
+
+        public static readonly PluginId HwiCommon = new PluginId("3126C2D9-FC19-4B27-B8DF-85BE10450A39", 0x19148C);
 
         public static PluginId PluginOf(Backend backend)
         {
@@ -116,6 +119,17 @@ namespace Rushlight
             public SDVaeTilingParameters vaeTiling;
         }
 
+        public struct CommonCapabilitiesAndRequirements
+        {
+            public BaseStructure header;
+            public ulong numSupportedModels;
+            public IntPtr supportedModelGUIDs;
+            public IntPtr supportedModelNames;
+            public IntPtr modelMemoryBudgetMB;
+            public uint supportedBackends;
+            public IntPtr modelFlags;
+        }
+
         public struct SDRuntimeParameters
         {
             public const string TypeId = "9521794B-B878-4E3D-89F2-887D2A123230";
@@ -125,77 +139,9 @@ namespace Rushlight
             public float cfgScale;
             public long seed;
             public int clipSkip;
-            public int sampleMethod;
-            public int scheduler;
+            public SampleMethod sampleMethod;
+            public SigmaScheduler scheduler;
             public int batchCount;
-        }
-
-        public struct RuntimeParameters
-        {
-            public const string TypeId = "6E1B0C52-7D3A-4F19-A8C4-52D90B7E31F6";
-            public BaseStructure header;
-            public byte literalPrompts;
-            public byte previews;
-            public IntPtr progressCallback;
-            public IntPtr progressUserData;
-            public IntPtr loras;
-            public ulong numLoras;
-            public IntPtr mask;
-            public IntPtr controlImage;
-            public float controlStrength;
-            public byte circularX;
-            public byte circularY;
-        }
-
-        public struct FrameParameters
-        {
-            public const string TypeId = "3C7F52A1-94BE-4D06-8E2B-A15D7C40F983";
-            public BaseStructure header;
-            public byte ticked;
-            public uint sliceMicroseconds;
-            public uint frameMicroseconds;
-        }
-
-        public struct TextureParameters
-        {
-            public const string TypeId = "59E2A8C3-D017-4B7A-B346-08F9E21C7D5E";
-            public BaseStructure header;
-            public IntPtr utf8OutputFolder;
-            public uint size;
-            public Preset preset;
-            public uint format;
-            public byte circularX;
-            public byte circularY;
-            public IntPtr utf8Name;
-            public uint packing;
-        }
-
-        public struct Texture
-        {
-            public IntPtr data;
-            public ulong sizeInBytes;
-            public uint mipLevels;
-            public TexelFormat format;
-            public byte srgb;
-        }
-
-        public struct Material
-        {
-            public BaseStructure header;
-            public uint width;
-            public uint height;
-            public float heightScale;
-            public IntPtr picture;
-            public IntPtr albedo;
-            public IntPtr normal;
-            public IntPtr roughness;
-            public IntPtr metallic;
-            public IntPtr occlusion;
-            public IntPtr heightMap;
-            public Texture albedoTexture;
-            public Texture normalTexture;
-            public Texture packedTexture;
-            public Texture heightTexture;
         }
 
         public struct CpuData
@@ -215,6 +161,7 @@ namespace Rushlight
 
         public struct InferenceDataImage
         {
+            public const string TypeId = "05F87A5D-6F13-4DDF-B011-3B14CD35ECC9";
             public BaseStructure header;
             public IntPtr bytes;
             public int h;
@@ -253,6 +200,8 @@ namespace Rushlight
         public delegate uint ContextFunction(IntPtr context);
         public delegate uint CreateInstance(IntPtr parameters, out IntPtr instance);
         public delegate uint DestroyInstance(IntPtr instance);
+        public delegate uint GetCapsAndRequirements(out IntPtr capabilities, IntPtr parameters);
+        public delegate uint SetSchedulingMode(GpuScheduling mode);
         public delegate uint GetResults(IntPtr context, byte wait, out uint state);
         public delegate uint ReleaseResults(IntPtr context, uint state);
 
@@ -274,7 +223,7 @@ namespace Rushlight
             public BaseStructure header;
             public CreateInstance createInstance;
             public DestroyInstance destroyInstance;
-            public IntPtr getCapsAndRequirements;
+            public GetCapsAndRequirements getCapsAndRequirements;
         }
 
         public struct IPolledInferenceInterface
@@ -283,6 +232,14 @@ namespace Rushlight
             public BaseStructure header;
             public GetResults getResults;
             public ReleaseResults releaseResults;
+        }
+
+        public struct IHWICommon
+        {
+            public const string TypeId = "425CE80B-397A-4FA3-B5BC-C6D17EEB5A26";
+            public BaseStructure header;
+            public SetSchedulingMode setMode;
+            public IntPtr getMode;
         }
 
         [DllImport("rushlight")]
@@ -298,8 +255,5 @@ namespace Rushlight
 
         [DllImport("rushlight")]
         public static extern uint nvigiUnloadInterface(PluginId plugin, IntPtr loaded);
-
-        [DllImport("rushlight")]
-        public static extern uint rushlightTick(IntPtr instance, uint microseconds);
     }
 }

@@ -5,26 +5,44 @@ namespace Rushlight
 {
     public enum JobState { Running, Done, Blocked, Cancelled, Failed }
 
-    public enum TexelFormat : uint { Rgba8, R8, Bc7, Bc5, Bc4 }
+    public enum JobStage : uint
+    {
+        Other, EncodingText, EncodingImage, Sampling, Decoding, Upscaling, MakingMaps, Saving, Loading,
+    }
+
+    public struct JobStatus
+    {
+        /// <summary>Of the whole job, for a progress bar. It never falls, and is 1 only on success.</summary>
+        public float Fraction;
+        public JobStage Stage;
+        /// <summary>The index in the batch of the picture that is being made, or was made last.</summary>
+        public int PictureIndex;
+        /// <summary>That picture's. A request with these two makes it again.</summary>
+        public long Seed;
+        /// <summary>-1 unless it is a variation.</summary>
+        public long VariationSeed;
+    }
 
     public sealed class RushlightException : Exception
     {
         /// <summary>The NvigiResult.</summary>
         public readonly uint Result;
 
-        RushlightException(uint result, string message) : base(message)
+        internal RushlightException(uint result, string action, string reason)
+            : base("rushlight cannot " + action + ": " + reason)
         {
             Result = result;
         }
 
-        /// <summary>Whether the model card's filter has blocked the prompt.</summary>
+        /// <summary>Whether the model card's filter has blocked the prompt or the picture.</summary>
         public bool IsBlocked => Result == Nvigi.ResultBlocked;
 
+        // The message is this thread's, and the next failure replaces it.
         internal static void Check(uint result, string action)
         {
             if (result != Nvigi.ResultOk)
             {
-                throw new RushlightException(result, "rushlight cannot " + action + ": its log says why");
+                throw new RushlightException(result, action, NativeMemory.ReadUtf8(Nvigi.rushlightGetLastError()));
             }
         }
     }
@@ -40,53 +58,52 @@ namespace Rushlight
         internal static Picture Copy(IntPtr address)
         {
             var image = Nvigi.Read<Nvigi.InferenceDataImage>(address);
-            var pixels = new byte[image.w * image.h * image.c];
-            Marshal.Copy(Nvigi.Read<Nvigi.CpuData>(image.bytes).buffer, pixels, 0, pixels.Length);
+            IntPtr buffer = Nvigi.Read<Nvigi.CpuData>(image.bytes).buffer;
+            byte[] pixels = NativeMemory.ReadBytes(buffer, image.w * image.h * image.c);
             return new Picture { Width = image.w, Height = image.h, Channels = image.c, Pixels = pixels };
         }
     }
 
-    /// <summary>Every mipmap level, the largest first. Each starts with its top row.</summary>
-    public sealed class MapTexture
+    /// <summary>Bytes in the library's memory, which live until their job is disposed of.</summary>
+    public class JobBuffer
     {
-        /// <summary>It lives until its job is disposed of.</summary>
         public readonly IntPtr Data;
         public readonly int Length;
-        public readonly int MipLevels;
-        public readonly TexelFormat Format;
-        public readonly bool IsSrgb;
+        readonly Job job;
 
-        internal MapTexture(Nvigi.Texture texture)
+        internal JobBuffer(Job job, IntPtr data, long length)
         {
-            Data = texture.data;
-            Length = checked((int)texture.sizeInBytes);
-            MipLevels = (int)texture.mipLevels;
-            Format = texture.format;
-            IsSrgb = texture.srgb != 0;
+            this.job = job;
+            Data = data;
+            Length = checked((int)length);
+        }
+
+        public byte[] ToArray()
+        {
+            job.CheckNotDisposed();
+            return NativeMemory.ReadBytes(Data, Length);
         }
     }
 
-    public sealed class MaterialMaps
+    public sealed class VideoFrames
     {
         public readonly int Width;
         public readonly int Height;
-        /// <summary>The height map's range, as a fraction of the longer side.</summary>
-        public readonly float HeightScale;
-        public readonly MapTexture Albedo;
-        public readonly MapTexture Normal;
-        /// <summary>Unity's mask map, or else occlusion, roughness and metallic.</summary>
-        public readonly MapTexture Packed;
-        public readonly MapTexture HeightMap;
+        public readonly int Fps;
+        /// <summary>RGB bytes, the top row first.</summary>
+        public readonly JobBuffer[] Frames;
 
-        internal MaterialMaps(Nvigi.Material material)
+        internal VideoFrames(Job job, Nvigi.Video video)
         {
-            Width = (int)material.width;
-            Height = (int)material.height;
-            HeightScale = material.heightScale;
-            Albedo = new MapTexture(material.albedoTexture);
-            Normal = new MapTexture(material.normalTexture);
-            Packed = new MapTexture(material.packedTexture);
-            HeightMap = new MapTexture(material.heightTexture);
+            Width = (int)video.width;
+            Height = (int)video.height;
+            Fps = (int)video.fps;
+            Frames = new JobBuffer[video.numFrames];
+            for (int index = 0; index < Frames.Length; index++)
+            {
+                IntPtr frame = Marshal.ReadIntPtr(video.frames, index * IntPtr.Size);
+                Frames[index] = new JobBuffer(job, frame, 3L * Width * Height);
+            }
         }
     }
 }
