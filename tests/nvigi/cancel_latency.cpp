@@ -13,8 +13,8 @@ constexpr int CANCELS = 50;
 constexpr double LIMIT_MS = 25;
 constexpr double SLICE_MS = 4;
 constexpr double FRAME_MS = 16;
-// A job reaches its moment in one long slice, followed by this many ordinary frames.
-constexpr int LAST_FRAMES = 10;
+// A job is given whole frames until shortly before its moment, and then this many slices.
+constexpr int LAST_SLICES = 8;
 constexpr const char* OUTPUT = "materials";
 constexpr const char* STAGES[] = {"waiting",   "encoding text", "encoding", "sampling", "decoding",
                                   "upscaling", "making maps",   "saving",   "loading"};
@@ -90,14 +90,15 @@ struct MaterialJob {
     uint32_t state = INVALID;
 };
 
-// Returns how many milliseconds the job takes when nothing holds it back.
-double time_without_budget(Core& core, NvigiInferenceInstance* instance) {
-    auto start = Clock::now();
+// Returns the milliseconds of work that the job takes when it is given whole frames.
+double measure_work(Core& core, NvigiInferenceInstance* instance) {
     MaterialJob material(core, instance);
-    while (material.play_frame(1000, FRAME_MS)) {
+    double work_ms = 0;
+    while (material.play_frame(FRAME_MS, FRAME_MS)) {
+        work_ms += FRAME_MS;
     }
     CHECK(material.release() == DONE);
-    return milliseconds_since(start);
+    return work_ms;
 }
 
 void play_whole_job(Core& core, NvigiInferenceInstance* instance) {
@@ -131,10 +132,12 @@ void play_whole_job(Core& core, NvigiInferenceInstance* instance) {
 const char* cancel_at(Core& core, NvigiInferenceInstance* instance, double work_ms,
                       double delay_ms) {
     MaterialJob material(core, instance);
-    double long_slice_ms = std::max(0.0, work_ms - LAST_FRAMES * SLICE_MS);
-    material.play_frame(long_slice_ms, long_slice_ms);
-    for (double done_ms = long_slice_ms; done_ms < work_ms; done_ms += SLICE_MS) {
-        material.play_frame(SLICE_MS, FRAME_MS);
+    while (work_ms > 0) {
+        double slice_ms = work_ms > LAST_SLICES * SLICE_MS + FRAME_MS ? FRAME_MS : SLICE_MS;
+        if (!material.play_frame(slice_ms, FRAME_MS)) {
+            break;
+        }
+        work_ms -= slice_ms;
     }
     material.play_frame(SLICE_MS, delay_ms);
     NvigiResult result = timed("cancelAsyncEvaluation", [&] { return material.job.cancel(); });
@@ -150,8 +153,8 @@ int main() {
     creation.sd.height = 256;
     creation.common.numThreads = -1;
     auto* instance = core.create(creation);
-    double job_ms = time_without_budget(core, instance);
-    std::printf("with no budget: %.1f s\n", job_ms / 1000);
+    double job_ms = measure_work(core, instance);
+    std::printf("with whole frames: %.1f s\n", job_ms / 1000);
     play_whole_job(core, instance);
 
     std::mt19937 random(1);

@@ -301,7 +301,7 @@ fn rushlights_own_structs_are_alike_in_c_and_cpp() {
             conditions.push(format!("sizeof({c}::{member}) == sizeof({cpp}::{member})"));
         }
     }
-    // Six structs, with 40 members between them.
-    assert_eq!(conditions.len(), 6 + 2 * 40);
+    // Six structs, with 41 members between them.
+    assert_eq!(conditions.len(), 6 + 2 * 41);
     assert_all(&conditions, "own_layout.cpp", "nvigi_sd.h");
 }
