@@ -22,7 +22,7 @@ write_import_library() {
     fi
     tools=$(dirname "$(rustc --print target-libdir)")/bin
     echo "LIBRARY rushlight.dll EXPORTS" >"$exports"
-    sed -nE 's/^NvigiResult ((nvigi|rushlight)[A-Za-z]+)\(.*/\1/p' include/rushlight.h >>"$exports"
+    sed -nE 's/^(NvigiResult|const char\*) ((nvigi|rushlight)[A-Za-z]+)\(.*/\2/p' include/rushlight.h >>"$exports"
     "$tools/rust-lld" -flavor link /lib /machine:x64 "/def:$exports" "/out:$sdk/lib/rushlight.dll.lib"
     rm "$exports"
 }

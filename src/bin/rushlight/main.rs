@@ -28,6 +28,7 @@ mod material_args;
 mod materials;
 mod model_args;
 mod op_table;
+mod original;
 mod output;
 mod overrides;
 mod parsers;

@@ -7,9 +7,11 @@ const REPLACES: &[(&[&str], &[&str])] = &[
     (CIRCULAR, CIRCULAR),
     (&["size"], HIRES_SIZE),
     (HIRES_SIZE, &["size"]),
+    (HIRES_SIZE, HIRES_SIZE),
     (&["sigmas"], &["steps", "scheduler"]),
     (&["steps", "scheduler"], &["sigmas"]),
     (&["lora"], &["lora_strength"]),
+    (&["seed"], &["vae_seed"]),
 ];
 const CIRCULAR: &[&str] = &["circular", "circularx", "circulary", "no_circular"];
 const HIRES_SIZE: &[&str] = &["hires_scale", "hires_width", "hires_height"];

@@ -6,16 +6,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use rushlight::image::{DynamicImage, GenericImageView};
-use rushlight::{ControlType, Request, Rng, Sampler, Scheduler, picture, read_text};
+use rushlight::{ControlType, PictureRole, Request, Rng, Sampler, Scheduler, picture, read_text};
 
 use crate::circular_args::CircularArgs;
 use crate::hires_args::HiresArgs;
 use crate::mask_args::MaskArgs;
 use crate::material_args::MaterialArgs;
 use crate::parsers::{enum_parser, sampler_parser, scheduler_parser};
+use crate::remake::RemakeArgs;
 use crate::seed_args::{Seed, VariationArgs};
 use crate::shortcut_args::ShortcutArgs;
-use crate::streams::open_picture;
+use crate::streams::{is_stream, open_picture};
 use crate::video_args::VideoArgs;
 
 #[derive(Args, Clone, Default, PartialEq)]
@@ -96,6 +97,8 @@ pub struct RequestArgs {
     /// The strength of each --lora, in their order [default: 1]
     #[arg(long, value_name = "STRENGTH")]
     lora_strength: Vec<f32>,
+    #[command(flatten)]
+    pub remake: RemakeArgs,
     #[command(flatten)]
     pub circular: CircularArgs,
     #[command(flatten)]
@@ -201,7 +204,24 @@ impl RequestArgs {
     pub fn request(&self, default_prompt: Option<&str>) -> Result<Request> {
         // Before any image is resized to a size that may be absurd.
         let request = self.request_without_pictures(default_prompt)?;
-        self.with_pictures(request)
+        let mut request = self.with_pictures(self.remake.apply(request))?;
+        for (role, paths) in self.picture_paths() {
+            for path in paths.iter().filter(|path| !is_stream(path)) {
+                request = request.picture_path(role, path);
+            }
+        }
+        Ok(request)
+    }
+
+    fn picture_paths(&self) -> [(PictureRole, &[PathBuf]); 6] {
+        [
+            (PictureRole::Init, self.init_img.as_slice()),
+            (PictureRole::Mask, self.mask.mask.as_slice()),
+            (PictureRole::Reference, &self.ref_image),
+            (PictureRole::Control, self.control_image.as_slice()),
+            (PictureRole::IpAdapter, self.ip_adapter_image.as_slice()),
+            (PictureRole::End, self.video.end_img.as_slice()),
+        ]
     }
 
     /// The same with stand-ins for the prompt, the starting picture and the mask, unless they are given.

@@ -87,7 +87,9 @@ pub fn program() -> Command {
 /// `command` is the [`program`].
 pub fn try_parse(command: &mut Command, mut args: Vec<OsString>) -> Result<(Cli, Invocation)> {
     let mut matches = command.try_get_matches_from_mut(&args)?;
+    // `run` hands its `--from` on to each job.
     if let Some((name, typed)) = matches.subcommand()
+        && name != "run"
         && let Ok(Some(from)) = typed.try_get_one::<PathBuf>("from")
         && let Some(subcommand) = command.find_subcommand(name)
     {

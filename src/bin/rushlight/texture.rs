@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use rushlight::{Engine, Material, Preset, Request, TextureRequest};
+use rushlight::{Engine, Material, MaterialInfo, Preset, Request, TextureRequest};
 
 use crate::companion_args::MapModelArgs;
 use crate::contact_sheet::ContactSheet;
@@ -13,9 +13,9 @@ use crate::engine_args::EngineArgs;
 use crate::errors;
 use crate::invocation::Invocation;
 use crate::list::{ListArgs, ListCommand};
+use crate::original::material_at;
 use crate::output::Target;
 use crate::parsers::named_output;
-use crate::remake::material_at;
 use crate::reporter::{JsonArgs, Written};
 use crate::request_args::RequestArgs;
 use crate::seed_args::Seed;
@@ -38,9 +38,6 @@ pub struct TextureArgs {
     /// What the files are named after [default: the prompt's first words, or the photograph]
     #[arg(long, conflicts_with = "list")]
     name: Option<String>,
-    /// Make a material again from its folder or its glb. Other flags override its settings
-    #[arg(long, value_name = "MATERIAL", conflicts_with = "list")]
-    from: Option<PathBuf>,
     #[command(flatten)]
     options: TextureOptions,
     #[command(flatten)]
@@ -79,14 +76,19 @@ pub fn run(
 }
 
 impl TextureArgs {
+    /// The material that is being made again.
+    fn original(&self) -> Option<MaterialInfo> {
+        material_at(self.request.remake.from.as_ref()?).ok()
+    }
+
     /// Validated.
     fn texture_request(&self, image: Request) -> Result<TextureRequest> {
         let mut request = self.options.request(image, self.request.circular);
         if let Some(name) = &self.name {
             request = request.name(name);
         }
-        if let Some(from) = &self.from {
-            request = request.fallback_name(material_at(from)?.name);
+        if let Some(original) = self.original() {
+            request = request.fallback_name(original.name);
         } else if let Some(stem) = self.request.init_img.as_deref().and_then(Path::file_stem) {
             request = request.fallback_name(stem.to_string_lossy());
         }
@@ -215,7 +217,14 @@ impl ListCommand for TextureArgs {
                  prs-eth/marigold-normals-v1-1.",
             );
         }
-        context.engine(self.maps.apply(builder)?)
+        let engine = context.engine(self.maps.apply(builder)?)?;
+        let hash = self.original().and_then(|original| original.model_hash);
+        if hash.is_some() && hash != engine.model().hash {
+            let warning =
+                "the material may not be the same: the model's weights are not the original's";
+            context.console.warn(warning);
+        }
+        Ok(engine)
     }
 
     fn generate(
