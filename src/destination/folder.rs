@@ -5,15 +5,11 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 
+use rayon::ThreadPool;
+
 use super::{TEMPORARY_PREFIX, rename_all};
 use crate::pace::CANCEL_POLL_INTERVAL;
 use crate::progress::{Monitor, PIECE_BYTES};
-
-/// Starts a task that waits for the disk, on a thread that a cancelled job need not wait for.
-pub(crate) type Background<'a> = &'a dyn Fn(Box<dyn FnOnce() + Send>);
-
-/// For a caller that cannot be cancelled.
-pub(crate) const AT_ONCE: Background = &|task| task();
 
 /// A file for [`write_folder`].
 pub(crate) struct NamedFile {
@@ -53,7 +49,7 @@ pub(crate) fn write_folder(
     files: &[NamedFile],
     replaced: &[String],
     monitor: &Monitor,
-    background: Background,
+    pool: Option<&ThreadPool>,
 ) -> io::Result<()> {
     let names: Vec<String> = files.iter().map(|file| file.name.clone()).collect();
     check_folder(folder, &names, replaced)?;
@@ -70,7 +66,7 @@ pub(crate) fn write_folder(
             monitor.pace().map_err(io::Error::other)?;
             file.write_all(piece)?;
         }
-        sync(file, monitor, background)?;
+        sync(file, monitor, pool)?;
     }
     monitor.check().map_err(io::Error::other)?;
 
@@ -87,15 +83,18 @@ pub(crate) fn write_folder(
     rename_all(&Vec::from_iter(old.chain(new)))
 }
 
-/// Flushes a file to disk, unless the job is cancelled first.
-fn sync(file: File, monitor: &Monitor, background: Background) -> io::Result<()> {
+/// Flushes a file to disk. With a pool to do that on, a cancelled job does not wait for it.
+fn sync(file: File, monitor: &Monitor, pool: Option<&ThreadPool>) -> io::Result<()> {
+    let Some(pool) = pool else {
+        return file.sync_all();
+    };
     let (sender, receiver) = channel();
-    background(Box::new(move || {
+    pool.spawn(move || {
         let synced = file.sync_all();
         // Windows does not rename a folder with an open file.
         drop(file);
         let _ = sender.send(synced);
-    }));
+    });
     monitor.uncounted(|| {
         loop {
             match receiver.recv_timeout(CANCEL_POLL_INTERVAL) {

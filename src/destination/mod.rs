@@ -2,7 +2,7 @@
 
 mod folder;
 
-pub(crate) use folder::{AT_ONCE, Background, NamedFile, check_folder, write_folder};
+pub(crate) use folder::{NamedFile, check_folder, write_folder};
 
 use std::fs::{File, Metadata, OpenOptions};
 use std::io;

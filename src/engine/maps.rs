@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use image::{DynamicImage, GrayImage};
 
 use super::output::Report;
-use crate::destination::{AT_ONCE, NamedFile, check_folder, write_folder};
+use crate::destination::{NamedFile, check_folder, write_folder};
 use crate::error::{Error, Result};
 use crate::material::{MAP_NAMES, MAPS_MARK, earlier_files};
 use crate::picture;
@@ -82,7 +82,7 @@ impl MaterialMaps {
             });
         }
         let earlier = earlier_files(folder).map_err(Error::write(folder))?;
-        write_folder(folder, &files, &earlier, &Monitor::default(), AT_ONCE)
+        write_folder(folder, &files, &earlier, &Monitor::default(), None)
             .map_err(Error::write(folder))
     }
 }

@@ -23,11 +23,12 @@ impl Core {
         if let Some((folder, preset, format)) = &request.destination {
             check_writable(folder, &settings, *preset, *format, monitor)?;
         }
-        let photograph = photograph_phases(request);
+        let photograph = photograph_phases(request, self.is_demo);
         monitor.plan(photograph);
         monitor.start(photograph[0]);
         let plan = TexturePlan::new(request, &self.models.main.defaults, !self.is_demo, monitor)?;
-        let host = HostPhases::new(request, &plan);
+        let pool = self.machine.cpu.thread_pool();
+        let host = HostPhases::new(request, &plan, pool.current_num_threads());
         // The picture's cost is known once it starts.
         let mut phases = vec![Phase::Device(0.0)];
         phases.extend(self.phases_after_picture(&plan, monitor)?);
@@ -59,16 +60,14 @@ impl Core {
         monitor.advance(1);
         monitor.start(host.packing);
         if let Some((preset, compression)) = request.packing {
-            material.textures = Some(material.pack(raster, preset, compression)?);
+            material.textures = Some(pool.install(|| material.pack(raster, preset, compression))?);
             monitor.advance(1);
         }
         if let Some((folder, preset, format)) = &request.destination {
             monitor.begin(Stage::Saving, 1);
             monitor.start(host.saving);
             self.models.files().check_unchanged()?;
-            let background = |task| self.machine.cpu.spawn(task);
-            material.files =
-                material.save_within(folder, *preset, *format, monitor, &background)?;
+            material.files = material.save_within(folder, *preset, *format, monitor, Some(pool))?;
             monitor.advance(1);
         }
         Ok(material)

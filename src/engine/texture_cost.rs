@@ -10,18 +10,20 @@ use crate::placement::Workloads;
 use crate::progress::{Monitor, Phase};
 
 /// Nanoseconds for each pixel, as measured on one core of a server.
-const PHOTOGRAPH_NANOS: f64 = 150.0;
-const MAPS_NANOS: f64 = 450.0;
-const PLAIN_PACKING_NANOS: f64 = 150.0;
-const BLOCK_PACKING_NANOS: f64 = 2000.0;
+const PHOTOGRAPH_NANOS: f64 = 75.0;
+const MAPS_NANOS: f64 = 200.0;
+const MIPMAP_NANOS: f64 = 200.0;
+const BC7_NANOS: f64 = 1900.0;
 const PNG_NANOS: f64 = 200.0;
-/// Before a photograph is prepared, the rest of its job is taken to last so many times as long.
-const AFTER_PHOTOGRAPH: f64 = 10.0;
+const PREVIEW_NANOS: f64 = 800.0;
+const MAX_PREVIEW_PIXELS: f64 = 512.0 * 512.0;
 
-/// Preparing the request's photograph, and a guess at all that follows.
-pub(super) fn photograph_phases(request: &TextureRequest) -> [Phase; 2] {
+/// Preparing the request's photograph, and a guess at all that follows. The demo model does not
+/// redraw its seams.
+pub(super) fn photograph_phases(request: &TextureRequest, is_demo: bool) -> [Phase; 2] {
     let seconds = 1e-9 * PHOTOGRAPH_NANOS * request.photograph_pixels() as f64;
-    [seconds, 1.0 + AFTER_PHOTOGRAPH * seconds].map(Phase::Host)
+    let later_seconds = if is_demo { 0.5 } else { 5.0 };
+    [seconds, later_seconds].map(Phase::Host)
 }
 
 /// The work that follows the networks'.
@@ -32,21 +34,30 @@ pub(super) struct HostPhases {
 }
 
 impl HostPhases {
-    pub fn new(request: &TextureRequest, plan: &TexturePlan) -> Self {
+    pub fn new(request: &TextureRequest, plan: &TexturePlan, threads: usize) -> Self {
         let pixels = f64::from(plan.size.0) * f64::from(plan.size.1);
-        let phase = |nanos| Phase::Host(1e-9 * nanos * pixels);
+        let seconds = |nanos| 1e-9 * nanos * pixels;
+        let preview = 1e-9 * PREVIEW_NANOS * pixels.min(MAX_PREVIEW_PIXELS);
+        let compressing = |maps: usize| {
+            // The mipmaps add a third.
+            let levels = maps as f64 * 4.0 / 3.0;
+            Phase::Counted {
+                units: levels * pixels,
+                seconds: seconds(levels * BC7_NANOS / threads as f64 + MIPMAP_NANOS),
+            }
+        };
         Self {
-            maps: phase(MAPS_NANOS),
-            packing: phase(match request.packing {
-                None => 0.0,
-                Some((_, Compression::Block)) => BLOCK_PACKING_NANOS,
-                Some(_) => PLAIN_PACKING_NANOS,
-            }),
-            saving: phase(match request.destination {
-                None => 0.0,
-                Some((.., MapFormat::Png)) => PNG_NANOS,
-                Some(_) => PNG_NANOS + BLOCK_PACKING_NANOS,
-            }),
+            maps: Phase::Host(seconds(MAPS_NANOS)),
+            packing: match request.packing {
+                None => Phase::Host(0.0),
+                Some((preset, Compression::Block)) => compressing(preset.bc7_maps().0),
+                Some(_) => Phase::Host(seconds(MIPMAP_NANOS)),
+            },
+            saving: match request.destination {
+                None => Phase::Host(0.0),
+                Some((.., MapFormat::Png)) => Phase::Host(seconds(PNG_NANOS) + preview),
+                Some((_, preset, _)) => compressing(preset.bc7_maps().1),
+            },
         }
     }
 }

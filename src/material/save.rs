@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use image::GenericImageView;
+use rayon::ThreadPool;
 
 use super::folder::replaced_files;
 use super::format::{MapFormat, encode_png};
@@ -13,7 +14,7 @@ use super::gltf::encode_glb;
 use super::info::{MaterialSettings, Record, VERSION};
 use super::maps::Material;
 use super::presets::Preset;
-use crate::destination::{AT_ONCE, Background, NamedFile, check_folder, write_folder};
+use crate::destination::{NamedFile, check_folder, write_folder};
 use crate::error::{Error, Result};
 use crate::picture::raster::Raster;
 use crate::progress::Monitor;
@@ -82,23 +83,17 @@ impl Material {
         preset: Preset,
         format: MapFormat,
     ) -> Result<Vec<PathBuf>> {
-        self.save_within(
-            folder.as_ref(),
-            preset,
-            format,
-            &Monitor::default(),
-            AT_ONCE,
-        )
+        self.save_within(folder.as_ref(), preset, format, &Monitor::default(), None)
     }
 
-    /// The same as a part of a job.
+    /// The same as a part of a job, whose threads are `pool`.
     pub(crate) fn save_within(
         &self,
         folder: &Path,
         preset: Preset,
         format: MapFormat,
         monitor: &Monitor,
-        background: Background,
+        pool: Option<&ThreadPool>,
     ) -> Result<Vec<PathBuf>> {
         let sizes = [
             self.roughness.dimensions(),
@@ -114,12 +109,14 @@ impl Material {
             return Err(Error::write(folder)("the material's maps are empty"));
         }
         let names = FileNames::new(&self.settings, preset, format);
-        let files = self
-            .encode(self.raster(monitor), &names, preset, format)
-            .map_err(write_error(folder, monitor))?;
+        let encode = || {
+            self.encode(self.raster(monitor), &names, preset, format)
+                .map_err(write_error(folder, monitor))
+        };
+        let files = pool.map_or_else(encode, |pool| pool.install(encode))?;
         let replaced = replaced_files(folder, &names.glb, Some(&self.settings), monitor)
             .map_err(write_error(folder, monitor))?;
-        write_folder(folder, &files, &replaced, monitor, background)
+        write_folder(folder, &files, &replaced, monitor, pool)
             .map_err(write_error(folder, monitor))?;
         Ok(files.iter().map(|file| folder.join(&file.name)).collect())
     }

@@ -14,7 +14,7 @@ use crate::picture::raster::{Dimensions, Field, Kernel, Raster, to_byte, to_unit
 use crate::picture::{to_linear, to_srgb};
 
 /// So many blocks are compressed at once, which takes well under a millisecond.
-const BLOCKS_AT_ONCE: u32 = 32;
+const BLOCKS_AT_ONCE: u32 = 8;
 
 /// How a [packed](crate::TextureRequest::pack) material's texels are stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -95,7 +95,7 @@ impl MapTexture {
         raster: Raster,
         (width, height): Dimensions,
         has_alpha: bool,
-        texel: impl Fn(u32, u32) -> [u8; 4],
+        texel: impl Fn(u32, u32) -> [u8; 4] + Sync,
     ) -> Result<()> {
         let data = &mut self.data;
         let variant = match self.format {
@@ -110,9 +110,24 @@ impl MapTexture {
             TextureFormat::Bc5 => CompressionVariant::BC5,
             TextureFormat::Bc4 => CompressionVariant::BC4,
         };
-        for top in (0..height).step_by(4) {
-            for left in (0..width).step_by(4 * BLOCKS_AT_ONCE as usize) {
-                raster.pace()?;
+        let start = data.len();
+        let level_len = self.format.byte_len((width, height));
+        let row_len = self.format.byte_len((width, 1));
+        while data.len() < start + level_len {
+            raster.pace()?;
+            data.resize(data.len() + row_len, 0);
+        }
+        let strip_len = self.format.byte_len((4 * BLOCKS_AT_ONCE, 1));
+        let rows = data[start..].chunks_mut(row_len).zip((0..).step_by(4));
+        let strips = rows.flat_map(|(row, top)| {
+            let lefts = (0..).step_by(4 * BLOCKS_AT_ONCE as usize);
+            row.chunks_mut(strip_len)
+                .zip(lefts.map(move |left| (left, top)))
+        });
+        let is_bc7 = self.format == TextureFormat::Bc7;
+        raster
+            .monitor
+            .par_for_each(strips, |(blocks, (left, top))| {
                 let strip_width = (width - left).next_multiple_of(4).min(4 * BLOCKS_AT_ONCE);
                 // A block that is not whole repeats the edge.
                 let mut strip = Vec::new();
@@ -121,13 +136,12 @@ impl MapTexture {
                         strip.extend(texel(x.min(width - 1), y.min(height - 1)));
                     }
                 }
-                let start = data.len();
-                data.resize(start + variant.blocks_byte_size(strip_width, 4), 0);
-                let blocks = &mut data[start..];
                 compress_rgba8(variant, &strip, blocks, strip_width, 4, 4 * strip_width);
-            }
-        }
-        Ok(())
+                if is_bc7 {
+                    raster.monitor.count(4 * strip_width as usize);
+                }
+                Ok(())
+            })
     }
 }
 
@@ -143,6 +157,19 @@ pub struct MaterialTextures {
     pub packed: MapTexture,
     /// In 8 bits.
     pub height: MapTexture,
+}
+
+impl Preset {
+    /// How many of its maps are BC7 when they are packed, and when they are saved. That takes nearly
+    /// all the time of either, and its texels are [counted](crate::progress::Monitor::count).
+    pub(crate) fn bc7_maps(self) -> (usize, usize) {
+        let count = |maps: &[(MapKind, &str)]| {
+            let is_bc7 =
+                |(kind, _): &&(MapKind, &str)| *kind != MapKind::Height && !kind.is_normal();
+            maps.iter().filter(is_bc7).count()
+        };
+        (count(&self.maps()[..4]), count(self.maps()))
+    }
 }
 
 impl Material {
@@ -180,7 +207,7 @@ fn mipmapped(
     (width, height): Dimensions,
     kind: MapKind,
     compression: Compression,
-    texel: impl Fn(u32, u32) -> [u8; 4],
+    texel: impl Fn(u32, u32) -> [u8; 4] + Sync,
 ) -> Result<MapTexture> {
     let format = match compression {
         Compression::None if kind == MapKind::Height => TextureFormat::R8,

@@ -7,6 +7,8 @@ use std::collections::VecDeque;
 
 /// The seconds of measuring that the speed of earlier jobs counts for.
 const ASSUMED_SECONDS: f64 = 0.05;
+/// The share of a counted phase that its estimate counts as a measurement of.
+const ASSUMED_SHARE: f64 = 0.02;
 /// Work that has outlasted its estimate is taken to have this share still to come.
 const OVERRUN: f64 = 0.05;
 const MAX_UNFINISHED: f64 = 0.999;
@@ -18,6 +20,8 @@ pub(crate) enum Phase {
     Device(f64),
     /// Work on pixels that takes about so many seconds.
     Host(f64),
+    /// Work whose units are counted as they are done, which corrects the estimate of its seconds.
+    Counted { units: f64, seconds: f64 },
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,6 +36,11 @@ enum Current {
     },
     Host {
         expected: f64,
+        spent: f64,
+    },
+    Counted {
+        units_left: f64,
+        done: f64,
         spent: f64,
     },
     /// A stage whose units take the fraction from one value to another.
@@ -82,7 +91,22 @@ impl Fraction {
                 expected,
                 spent: 0.0,
             },
+            Phase::Counted { units, seconds } => Current::Counted {
+                units_left: units,
+                done: ASSUMED_SHARE * units,
+                spent: ASSUMED_SHARE * seconds,
+            },
         };
+    }
+
+    pub fn count(&mut self, units: f64) {
+        if let Current::Counted {
+            units_left, done, ..
+        } = &mut self.current
+        {
+            *units_left -= units;
+            *done += units;
+        }
     }
 
     pub fn begin_run(&mut self, flops: f64) {
@@ -142,7 +166,7 @@ impl Fraction {
     pub fn elapse(&mut self, seconds: f64) {
         match &mut self.current {
             Current::Nothing | Current::Share { .. } => return,
-            Current::Host { spent, .. } => *spent += seconds,
+            Current::Host { spent, .. } | Current::Counted { spent, .. } => *spent += seconds,
             Current::Device { .. } => {
                 self.count_flops(seconds * self.speed(), OVERRUN);
                 self.seconds += seconds;
@@ -157,11 +181,16 @@ impl Fraction {
     fn seconds_left(&self) -> f64 {
         let seconds = |phase: &Phase| match *phase {
             Phase::Device(flops) => flops / self.speed(),
-            Phase::Host(seconds) => seconds,
+            Phase::Host(seconds) | Phase::Counted { seconds, .. } => seconds,
         };
         let current = match self.current {
             Current::Device { flops_left, .. } => seconds(&Phase::Device(flops_left)),
             Current::Host { expected, spent } => (expected - spent).max(OVERRUN * spent),
+            Current::Counted {
+                units_left,
+                done,
+                spent,
+            } => spent * (units_left / done).max(OVERRUN),
             Current::Nothing | Current::Share { .. } => 0.0,
         };
         current + self.later.iter().map(seconds).sum::<f64>()
@@ -227,6 +256,20 @@ mod tests {
             // The host's estimate is off by up to a quarter, and may be nearly all of the job.
             let error = largest_error(&mut rng);
             assert!(error < 0.25, "{error}");
+        }
+    }
+
+    #[test]
+    fn counted_work_corrects_an_estimate_that_is_five_times_too_short() {
+        let mut fraction = Fraction::default();
+        fraction.start(Phase::Counted {
+            units: 1000.0,
+            seconds: 2.0,
+        });
+        for unit in 1..=1000 {
+            fraction.elapse(0.01);
+            fraction.count(1.0);
+            assert!((fraction.value() - f64::from(unit) / 1000.0).abs() < 0.1);
         }
     }
 

@@ -188,6 +188,11 @@ impl Monitor {
         self.estimate(|fraction| fraction.start(phase));
     }
 
+    /// Counts units of a [`Phase::Counted`] as done.
+    pub fn count(&self, units: usize) {
+        self.estimate(|fraction| fraction.count(units as f64));
+    }
+
     /// Runs a graph that costs so many FLOP.
     pub fn run_graph<T>(&self, flops: f64, run: impl FnOnce() -> T) -> T {
         self.estimate(|fraction| fraction.begin_run(flops));

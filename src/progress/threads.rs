@@ -36,15 +36,19 @@ fn admit(monitor: &Monitor, cost: Duration) -> Result<Option<Instant>> {
 }
 
 impl Monitor {
-    /// Runs `task` on each item, on the current rayon pool and within the frame budget. A task should
-    /// take well under a millisecond.
+    /// Runs `task` on each item within the frame budget, on all threads of the caller's rayon pool if
+    /// it has one. A task should take well under a millisecond.
     pub fn par_for_each<T>(
         &self,
-        items: impl ExactSizeIterator<Item = T> + Send,
+        mut items: impl Iterator<Item = T> + Send,
         task: impl Fn(T) -> Result<()> + Sync,
     ) -> Result<()> {
+        if rayon::current_thread_index().is_none() {
+            return items.try_for_each(|item| self.pace().and_then(|()| task(item)));
+        }
         let slices = Slices::new(self)?;
-        let threads = 0..items.len().min(rayon::current_num_threads());
+        let most_items = items.size_hint().1.unwrap_or(usize::MAX);
+        let threads = 0..most_items.min(rayon::current_num_threads());
         let items = Mutex::new(items);
         let next = || lock(&items).next();
         threads.into_par_iter().with_max_len(1).try_for_each(|_| {

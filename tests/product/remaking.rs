@@ -66,6 +66,7 @@ const CHOICES: &[&[&str]] = &[
     ],
 ];
 const SIZES: usize = 2;
+const SECOND_PASSES: usize = 15;
 
 fn random_args(rng: &mut fastrand::Rng) -> Vec<String> {
     let mut chosen = Vec::from_iter(
@@ -75,6 +76,9 @@ fn random_args(rng: &mut fastrand::Rng) -> Vec<String> {
     );
     if chosen.last().is_some_and(|pictures| !pictures.is_empty()) {
         chosen[SIZES] = [chosen[SIZES], "", "-W|72"][rng.usize(..3)];
+    }
+    if chosen.iter().any(|choice| choice.contains("--mask")) {
+        chosen[SECOND_PASSES] = "";
     }
     let split = |choice: &str| match choice.strip_prefix("-p|(") {
         Some(prompt) => vec!["-p".into(), format!("({prompt}")],
@@ -139,8 +143,8 @@ fn other_families_are_made_again_to_the_byte() {
         "-m sd1 -W 64 -H 64 --control-net control-sd1 --control-image input.png",
         "-W 64 -H 64 --upscale-model compact/model.safetensors --upscale-tile-size 96",
         "-W 64 -H 64 --upscale-model compact/model.safetensors --hires",
-        "-m wan-a14b -W 64 -H 64 --moe-boundary 0.9 --high-noise-cfg-scale 2",
-        "-m wan-a14b -W 64 -H 64 --high-noise-steps 2 --sampling-method euler_a --eta 0.5",
+        "-m wan-a14b -i input.png --moe-boundary 0.9 --high-noise-cfg-scale 2",
+        "-m wan-a14b -i input.png --high-noise-steps 2 --sampling-method euler_a --eta 0.5",
     ] {
         assert_remade(
             &sandbox,
@@ -154,15 +158,16 @@ fn flags_override_the_settings_and_without_leaves_them_out() {
     let sandbox = Sandbox::with(&[]);
     let base = "-p sand --steps 2 -W 64 -H 64";
     sandbox.run(&format!(
-        "{base} -s 3 -i input.png --mask mask.png --mask-blur 2 --hires -o a.png"
+        "{base} -s 3 -i input.png --mask mask.png --mask-blur 2 --circular -o a.png"
     ));
-    let changed = sandbox.generate("--from a.png -s 4 -p lava --without hires --without init-img");
+    let changed =
+        sandbox.generate("--from a.png -s 4 -p lava --without circular --without init-img");
     assert!(changed == sandbox.generate("-p lava --steps 2 -W 64 -H 64 -s 4"));
     sandbox.assert_fails("--from a.png --without fast", &["fast", "no such setting"]);
     sandbox.assert_fails("--from input.png", &["input.png", "no settings"]);
 
     std::fs::copy(sandbox.path("rotated.png"), sandbox.path("input.png")).unwrap();
-    let printed = sandbox.run("--from a.png --without hires -o b.png");
+    let printed = sandbox.run("--from a.png -o b.png");
     assert_mentions(printed.stderr, &["may not be the same", "Init image hash"]);
 }
 

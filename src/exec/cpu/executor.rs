@@ -104,9 +104,9 @@ impl Cpu {
         self.pool.rayon.install(work)
     }
 
-    /// Starts `task` on one of its threads, and returns at once.
-    pub fn spawn(&self, task: impl FnOnce() + Send + 'static) {
-        self.pool.rayon.spawn(task);
+    /// For work of a job's that is not a graph's.
+    pub fn thread_pool(&self) -> &rayon::ThreadPool {
+        &self.pool.rayon
     }
 
     /// The FLOP/s of each arithmetic's instructions on all threads, at the best of a few tries.
