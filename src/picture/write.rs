@@ -83,6 +83,8 @@ pub(crate) fn encode_png(
         _ => (png::ColorType::Rgb, image.to_rgb8().into_raw()),
     };
     encoder.set_color(color_type);
+    // The default takes ten times as long, and saves little on a generated picture's noise.
+    encoder.set_compression(png::Compression::Fast);
     if let Some(text) = parameters {
         add_parameters(&mut encoder, text)?;
     }

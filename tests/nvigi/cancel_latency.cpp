@@ -50,7 +50,7 @@ struct MaterialJob {
         texture.utf8OutputFolder = folder.c_str();
         texture.base.next = &frame.base;
         job.extras.base.next = &texture.base;
-        job.sd.steps = 4;
+        job.sd.steps = 20;
         job.use_polling();
         CHECK_OK(timed("evaluateAsync", [&] { return job.start(); }));
     }
@@ -161,8 +161,9 @@ int main() {
     std::uniform_real_distribution<double> unit;
     std::map<std::string, int> cancels;
     for (int i = 0; i < CANCELS; i++) {
-        // One moment in each fiftieth of the job. Half of them fall within a slice.
-        double share = (i + unit(random)) / CANCELS;
+        // The moments are denser towards both ends of the job, whose phases are short. Half of
+        // them fall within a slice.
+        double share = (1 - std::cos(std::acos(-1.0) * (i + unit(random)) / CANCELS)) / 2;
         double delay_ms = 2 * SLICE_MS * unit(random);
         const char* stage;
         while (!(stage = cancel_at(core, instance, share * job_ms, delay_ms))) {
