@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use anyhow::Result;
-use rushlight::TextureRequest;
+use rushlight::{TextureRequest, picture};
 use serde_json::json;
 
 use crate::job_lines::json_lines;
@@ -98,7 +98,7 @@ fn a_list_resumes_with_json_and_reports_a_wrong_setting_once() {
 }
 
 #[test]
-fn a_piped_picture_gives_the_bytes_that_a_file_does() -> Result<()> {
+fn a_piped_picture_gives_what_a_file_does_but_for_its_path() -> Result<()> {
     let sandbox = Sandbox::with(&["esrgan-x2"]);
     sandbox.run(&format!("txt2img {QUICK} -o made.png"));
     for args in [
@@ -111,7 +111,10 @@ fn a_piped_picture_gives_the_bytes_that_a_file_does() -> Result<()> {
             .stdin(File::open(sandbox.path("made.png"))?)
             .output()?;
         assert!(output.status.success(), "{args}");
-        assert!(output.stdout == sandbox.read("file.png"), "{args}");
+        let settings = picture::parameters(sandbox.path("file.png"))?.unwrap();
+        let settings = settings.replace(", Init image path: made.png, Mask path: made.png", "");
+        let expected = picture::png_bytes(&sandbox.image("file.png"), Some(&settings))?;
+        assert!(output.stdout == expected, "{args}");
     }
     assert!(!sandbox.path("-").exists());
     Ok(())
